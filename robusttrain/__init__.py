@@ -1,0 +1,37 @@
+"""PyTorch DDP training that never hangs in silence and loses no work."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from robusttrain.errors import ConfigError, DataError, TrainingFailed, TrainingStopped
+
+if TYPE_CHECKING:
+    from robusttrain.config.loading import load_config
+    from robusttrain.engine.losses import Logged, Summed
+    from robusttrain.engine.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Logged",
+    "Summed",
+    "Trainer",
+    "TrainingFailed",
+    "TrainingStopped",
+    "load_config",
+]
+
+# Loaded on first use, so that the launcher, `--help` and `status` never import torch.
+_HOMES = {
+    "load_config": "robusttrain.config.loading",
+    "Logged": "robusttrain.engine.losses",
+    "Summed": "robusttrain.engine.losses",
+    "Trainer": "robusttrain.engine.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'robusttrain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Save, verify and restore checkpoints and weights."""

@@ -1,0 +1,1 @@
+"""The Trainer, its loop, the step and evaluation."""

@@ -1,0 +1,45 @@
+"""Exception types, and the exit status that each one stands for."""
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+EXIT_INTERRUPTED = 130
+
+
+class RobustTrainError(Exception):
+    """An error whose message is the whole story: it is shown without a traceback."""
+
+    exit_status = EXIT_FAILED
+
+
+class ConfigError(RobustTrainError, ValueError):
+    """The config, the command line, the run folder or the subclass cannot be used as it is."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class DataError(RobustTrainError, ValueError):
+    """The data, or a weights file, cannot be used as it is."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class TrainingFailed(RobustTrainError, RuntimeError):
+    """The run ended on a fault. The message is the diagnosis."""
+
+
+class TrainingStopped(RobustTrainError):
+    """The run was stopped on request. Starting it again resumes it."""
+
+    def __init__(self, message: str, exit_status: int = EXIT_STOPPED) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+class PeerLost(TrainingFailed):
+    """A collective failed, so the cause lies with another rank or with the link to it."""
+
+
+class Stalled(BaseException):
+    """Raised into a stuck rank. Not an `Exception`, so that a retry loop cannot swallow it."""

@@ -1,0 +1,1 @@
+"""Progress, metrics writers and the HTML report."""

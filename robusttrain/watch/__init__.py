@@ -1,0 +1,1 @@
+"""Heartbeats, resources and diagnosis. No torch."""
