@@ -1,0 +1,1 @@
+"""What every dataset reader needs from the disk. Nothing here imports torch."""
