@@ -1,0 +1,1 @@
+"""From a trainer or its weights to an audit, predictions and an ONNX file."""

@@ -1,0 +1,172 @@
+"""A trained model with its preprocessing: pictures in, labels out."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+
+from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.drawing import as_picture, draw_labels
+from robusttrain.vision.tiling import blended_bands, detect_in_tiles
+
+DEFAULT_OVERLAP = 0.25
+DEFAULT_THRESHOLD = 0.3
+SMALLEST_TILE = 32
+
+
+def class_path(model: object) -> str:
+    """What `describe()` stores as "model_class", so that another network is never rebuilt."""
+    return f"{type(model).__module__}.{type(model).__qualname__}"
+
+
+class Predictor:
+    """Call it with an image file, a Pillow image or an HxWx3 uint8 array.
+
+    For a task of your own, subclass it as `Predictor` inside your trainer and write `predict`.
+    """
+
+    input_note: Any = "The picture at its own size."
+    """How `prepare` resizes, for those who run the ONNX file."""
+    output_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self, model: nn.Module, description: Mapping[str, Any], device: str | torch.device = "cpu"
+    ) -> None:
+        self.device = torch.device(device)
+        self.model = model.to(self.device).eval()
+        self.description = dict(description)
+        self.classes: list[str] = [str(name) for name in description.get("classes", ())]
+
+    @staticmethod
+    def load(
+        run_or_weights: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        trainer: type | str | None = None,
+    ) -> "Predictor":
+        """Rebuild a predictor from a run folder or a weights file, offline.
+
+        Code that the file names is never imported. A model of your own needs `trainer`: your
+        Trainer subclass, or its "module:Class".
+        """
+        from robusttrain.vision.deploy.loading import load_predictor
+
+        return load_predictor(Path(run_or_weights), device, trainer)[0]
+
+    @classmethod
+    def build_model(cls, description: Mapping[str, Any]) -> nn.Module | None:
+        """The untrained network, from the description alone. None leaves it to the trainer."""
+        return None
+
+    def prepare(self, image: np.ndarray) -> torch.Tensor:
+        """The network's input for one picture, on the CPU. By default [1, 3, H, W] in uint8."""
+        return torch.from_numpy(image.transpose(2, 0, 1).copy())[None]
+
+    def exported(self) -> nn.Module:
+        """What `export` writes: a module from the tensor of `prepare` to one or more tensors."""
+        return self.model
+
+    def predict(self, image: np.ndarray) -> Any:
+        """The result for one picture: a mask, `Boxes`, or anything that JSON can hold."""
+        return self.model(self.prepare(image).to(self.device))[0].tolist()
+
+    def __call__(
+        self,
+        image: Any,
+        *,
+        tile: int | None = None,
+        overlap: float = DEFAULT_OVERLAP,
+        threshold: float = DEFAULT_THRESHOLD,
+    ) -> Any:
+        """The prediction, in the upright picture's own pixels.
+
+        With `tile`, a larger picture is cut into squares of that many pixels, which share
+        `overlap` of their side. Boxes that score under `threshold` are left out.
+        """
+        if tile is not None and tile < SMALLEST_TILE:
+            raise ConfigError(f"tile is {tile}, but must be at least {SMALLEST_TILE} pixels.")
+        if not 0 <= overlap <= 0.9:
+            raise ConfigError(f"overlap is {overlap}, but must be a fraction from 0 to 0.9.")
+        picture = upright_picture(image)
+        with torch.no_grad():
+            if tile is not None and max(picture.shape[:2]) > tile:
+                result = self._predict_tiles(picture, tile, overlap)
+            else:
+                result = self.predict(picture)
+        if isinstance(result, Boxes) and result.scores is not None:
+            return result[result.scores >= threshold]
+        return result
+
+    def draw(self, image: Any, prediction: Any) -> np.ndarray:
+        """The picture with the prediction on it."""
+        colors = self.description.get("colors")
+        return draw_labels(upright_picture(image), prediction, self.classes, colors)
+
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> Any:
+        raise ConfigError("Tiling needs a model that gives masks or boxes. Leave out the tile.")
+
+
+class MaskPredictor(Predictor):
+    """Gives an HxW array of class indices."""
+
+    output_names = ("logits",)
+
+    def logits(self, image: np.ndarray) -> torch.Tensor:
+        """Class scores [C, H, W] at the picture's own size."""
+        scores = self.model(self.prepare(image).to(self.device))
+        return nn.functional.interpolate(scores, image.shape[:2], mode="bilinear")[0]
+
+    def predict(self, image: np.ndarray) -> np.ndarray:
+        return _best_class(self.logits(image))
+
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> np.ndarray:
+        bands = blended_bands(self.logits, image, size, overlap)
+        return np.concatenate([_best_class(band) for band in bands])
+
+
+class BoxPredictor(Predictor):
+    """Gives `Boxes`."""
+
+    output_names = ("boxes", "scores", "labels")
+
+    def detect(self, image: np.ndarray) -> Boxes:
+        """Every box that the model finds, in the picture's own pixels."""
+        batch = self.prepare(image)
+        corners, scores, labels = self.exported()(batch.to(self.device))
+        found = Boxes(corners, labels, scores)
+        found.xyxy *= np.tile(np.divide(image.shape[:2], batch.shape[-2:])[::-1], 2)
+        return found
+
+    def predict(self, image: np.ndarray) -> Boxes:
+        return self.detect(image)
+
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> Boxes:
+        return detect_in_tiles(self.detect, image, size, overlap)
+
+
+def _best_class(scores: torch.Tensor) -> np.ndarray:
+    # `max` is several times faster than `argmax` over the leading dimension on a CPU.
+    indices = scores.max(dim=0).indices
+    return indices.to(torch.uint8 if len(scores) <= 256 else torch.int32).cpu().numpy()
+
+
+def upright_picture(image: Any) -> np.ndarray:
+    """The picture as training would have read it."""
+    if isinstance(image, str | os.PathLike):
+        from robusttrain.vision.files.images import read_image
+
+        return read_image(Path(image))
+    if isinstance(image, Image.Image):
+        return as_picture(ImageOps.exif_transpose(image))
+    if "uint8" not in str(getattr(image, "dtype", "")):
+        raise DataError(
+            f"A predictor takes a path, a Pillow image or a uint8 RGB array, not "
+            f"{type(image).__name__} {getattr(image, 'dtype', '')}. It scales and normalises itself."
+        )
+    return as_picture(image)
