@@ -1,0 +1,140 @@
+"""Find bundled configs, and the class that a config's `trainer` names."""
+
+import ast
+import dataclasses
+import difflib
+import importlib
+import importlib.machinery
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from robusttrain.config.binding import refuse
+from robusttrain.config.schema import Config
+from robusttrain.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_HARMLESS_MODULES = {"__future__", "dataclasses", "typing", "pathlib"}
+
+
+def bundled_folder(name: str) -> Path:
+    """`configs` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    inside = _PACKAGE / name
+    return inside if any(inside.glob("[a-z]*.*")) else _PACKAGE.parent / name
+
+
+def find_config(path: str | os.PathLike[str]) -> Path:
+    given = Path(path).expanduser()
+    if given.is_dir() and (given / "config.yaml").is_file():
+        return given / "config.yaml"
+    if given.exists() and not given.is_dir():
+        return given
+    bundled = {file.name: file for file in bundled_folder("configs").glob("*.yaml")}
+    if given.parent in (Path(), Path("configs")):
+        for name in (given.name, f"{given.name}.yaml"):
+            if name in bundled:
+                return bundled[name]
+    listed = ", ".join(f"configs/{name}" for name in sorted(bundled))
+    raise ConfigError(f"{path}: there is no such config file. Give its path, or one of: {listed}.")
+
+
+def import_trainer(config: Config) -> Any:
+    """Import the class that `config.trainer` names. This is what imports torch."""
+    module_name, class_name = _split(config)
+    sys.path[:0] = [folder for folder in _folders(config) if folder not in sys.path]
+    _require_module(config, module_name)
+    found: Any = importlib.import_module(module_name)
+    for part in class_name.split("."):
+        if not hasattr(found, part):
+            classes = [name for name, value in vars(found).items() if hasattr(value, "build_model")]
+            close = difflib.get_close_matches(part, classes, 1, 0)
+            hint = f"Did you mean {close[0]}?" if close else "Name a Trainer subclass."
+            refuse(config.source, "trainer", f"names {part}, which {module_name} lacks. {hint}")
+        found = getattr(found, part)
+    base = importlib.import_module("robusttrain").Trainer
+    if not (isinstance(found, type) and issubclass(found, base)):
+        problem = f"names {class_name}, which is not a Trainer. Derive it from robusttrain.Trainer."
+        refuse(config.source, "trainer", problem)
+    return found
+
+
+def peek_options(config: Config) -> type | None:
+    """The trainer's `Options`, taken from its source, or None unless that class stands alone.
+
+    Importing the module takes seconds, because of torch; a typo should be refused sooner.
+    """
+    module_name, class_name = _split(config)
+    file = _require_module(config, module_name)
+    try:
+        body = ast.parse(Path(file).read_bytes()).body if file else []
+        (trainer,) = (n for n in body if isinstance(n, ast.ClassDef) and n.name == class_name)
+        (options,) = (n for n in trainer.body if getattr(n, "name", "") == "Options")
+        imports = [node for node in body if _is_harmless_import(node)]
+        scratch = types.ModuleType("robusttrain_options_preview")
+        sys.modules[scratch.__name__] = scratch  # dataclasses and typing look the module up
+        code = compile(ast.Module([*imports, options], []), str(file), "exec", dont_inherit=True)
+        exec(code, vars(scratch))
+    except Exception:
+        return None
+    if trainer.decorator_list or not _stands_alone(options, vars(scratch)):
+        return None
+    return scratch.Options if dataclasses.is_dataclass(scratch.Options) else None  # type: ignore[return-value]
+
+
+def _stands_alone(options: ast.stmt, scope: dict[str, Any]) -> bool:
+    nodes = list(ast.walk(options))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+    return {node.id for node in names} <= {*bound, *scope, *scope["__builtins__"]}
+
+
+def _is_harmless_import(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module in _HARMLESS_MODULES
+    return isinstance(node, ast.Import) and {name.name for name in node.names} <= _HARMLESS_MODULES
+
+
+def _split(config: Config) -> tuple[str, str]:
+    if not config.trainer:
+        problem = "is missing. Add a line such as `trainer: my_trainer:Segmenter` (module:Class)."
+        refuse(config.source, "trainer", problem)
+    module_name, _, class_name = config.trainer.rpartition(":")
+    return module_name.removesuffix(".py").replace("/", "."), class_name
+
+
+def _folders(config: Config) -> list[str]:
+    return [os.getcwd(), *([config.source.folder] if config.source.folder else [])]
+
+
+def _require_module(config: Config, module_name: str) -> str | None:
+    """The module's source file, found without importing it or its parents."""
+    if module_name in sys.modules:
+        return getattr(sys.modules[module_name], "__file__", None)
+    if module_name.startswith("robusttrain.recipes."):
+        parts, search = module_name.split(".")[2:], [str(bundled_folder("recipes"))]
+    else:
+        parts, search = module_name.split("."), [*_folders(config), *sys.path]
+    origin = None
+    for depth, part in enumerate(parts):
+        spec = importlib.machinery.PathFinder.find_spec(part, search) if part else None
+        if spec is None and depth == 0 and part and _installed_by_a_hook(part):
+            return None
+        if spec is None:
+            refuse(
+                config.source,
+                "trainer",
+                f"names the module {module_name}, which was not found. Put {parts[-1]}.py in the "
+                "working directory or beside the config, or correct the name.",
+            )
+        origin, search = spec.origin, list(spec.submodule_search_locations or [])
+    return origin
+
+
+def _installed_by_a_hook(name: str) -> bool:
+    return any(
+        finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
+    )

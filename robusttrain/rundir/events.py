@@ -1,0 +1,64 @@
+"""events.jsonl: every skip, restart, fallback and warning, from any process of the run."""
+
+import contextlib
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from robusttrain.rundir import console
+from robusttrain.rundir.files import append_line, read_lines
+
+Event = dict[str, Any]
+
+_SUMMARY_TITLES = {
+    "skip": "Skipped steps",
+    "overflow": "Steps skipped in the fp16 scale search",
+    "bad_sample": "Samples replaced or left out",
+    "worker_restart": "Loader workers restarted",
+    "restart": "Restarts",
+    "out_of_memory": "Micro-batch reduced",
+    "fallback": "Fallbacks",
+    "checkpoint_damaged": "Damaged checkpoints passed over",
+    "checkpoint_failed": "Checkpoints not written",
+    "memory": "Memory warnings",
+    "dropped": "Dropped by a metrics writer",
+}
+_QUOTED_KINDS = ("fallback", "dropped")
+
+
+class EventLog:
+    def __init__(self, path: Path, rank: int | None = None) -> None:
+        self.path = path
+        self.rank = rank
+
+    def record(self, kind: str, step: int, message: str, **details: Any) -> None:
+        event = {"kind": kind, "step": step, "rank": self.rank, "message": message, **details}
+        with contextlib.suppress(OSError):  # a full disk is reported by the checkpoint
+            append_line(self.path, {**event, "time": round(time.time(), 3)})
+
+    def announce(self, kind: str, step: int, message: str, **details: Any) -> None:
+        self.record(kind, step, message, **details)
+        console.warn(message)
+
+    def read(self, *kinds: str) -> list[Event]:
+        return [event for event in read_lines(self.path) if not kinds or event.get("kind") in kinds]
+
+    def summary(self) -> list[str]:
+        """One line for each kind of incident in the whole run."""
+        by_kind: dict[str, dict[Any, str]] = defaultdict(dict)
+        for position, event in enumerate(self.read(*_SUMMARY_TITLES)):
+            kind = event["kind"]
+            if kind in _QUOTED_KINDS:
+                label = event["message"].split(". ")[0].rstrip(".")
+            elif kind == "bad_sample":
+                label = f"{event.get('split', 'train')} sample {event.get('sample')}"
+            else:
+                label = f"step {event['step']}"
+            by_kind[kind][position if kind.endswith("restart") else label] = label
+        lines = []
+        for kind, title in _SUMMARY_TITLES.items():
+            if labels := list(by_kind[kind].values()):
+                more = f" and {len(labels) - 10} more" if len(labels) > 10 else ""
+                lines.append(f"  {title}: {len(labels)} ({', '.join(labels[:10])}{more})")
+        return [f"Incidents (see {self.path}):", *lines] if lines else []

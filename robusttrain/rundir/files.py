@@ -1,0 +1,76 @@
+"""Writes that leave either the old file or the whole new one, whenever the process dies."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` if the block succeeds."""
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        yield scratch
+        if durable:
+            _sync(scratch, os.O_RDWR)
+        os.replace(scratch, path)
+        if durable:
+            with contextlib.suppress(OSError):  # not every file system syncs a folder
+                _sync(path.parent, os.O_RDONLY)
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
+        scratch.write_bytes(content)
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    write_atomically(path, json.dumps(value, indent=1).encode(), durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in the file; empty if the file is missing or unreadable."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def append_line(path: Path, record: dict[str, Any]) -> None:
+    """Append one JSON line in one write, so that lines from several processes never mix."""
+    line = json.dumps(record, default=str).encode() + b"\n"
+    with path.open("a+b", buffering=0) as file:
+        if file.seek(0, os.SEEK_END):
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a kill or a full disk cut the last line short
+                line = b"\n" + line
+        if file.write(line) != len(line):
+            raise OSError(f"{path} was written only in part")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole records of a JSON-lines file."""
+    records = []
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict)]
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,71 @@
+"""How much memory and how many cores this job may really use, cgroup limits included."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+@dataclass(frozen=True)
+class MemoryState:
+    available: int
+    limit: int
+    source: str
+
+
+def memory_state() -> MemoryState:
+    """The tightest of the machine's memory and every cgroup limit above this process."""
+    machine = psutil.virtual_memory()
+    states = [MemoryState(machine.available, machine.total, "this machine")]
+    for folder in _cgroup_folders("memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((folder / limit_file).read_text())
+                if limit < machine.total:
+                    used = int((folder / usage_file).read_text()) - _page_cache(folder, prefix)
+                    states.append(MemoryState(max(limit - used, 0), limit, "the cgroup limit"))
+    return min(states, key=lambda state: state.available)
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"
+
+
+def _page_cache(folder: Path, prefix: str) -> int:
+    """Cached files count as usage, but the kernel drops them before it kills anything."""
+    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return sum(int(stats.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / part for part in (own, *own.parents))
