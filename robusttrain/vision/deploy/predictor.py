@@ -167,6 +167,6 @@ def upright_picture(image: Any) -> np.ndarray:
     if "uint8" not in str(getattr(image, "dtype", "")):
         raise DataError(
             f"A predictor takes a path, a Pillow image or a uint8 RGB array, not "
-            f"{type(image).__name__} {getattr(image, 'dtype', '')}. It scales and normalises itself."
+            f"{getattr(image, 'dtype', type(image).__name__)}. It does its own normalising."
         )
     return as_picture(image)

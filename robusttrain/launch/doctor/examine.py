@@ -1,0 +1,214 @@
+"""Everything that `robusttrain doctor` checks, in the order that it prints."""
+
+import os
+import platform
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import robusttrain
+from robusttrain.launch.doctor import nccl
+from robusttrain.launch.doctor.quick import has_nvidia_driver, host_results
+from robusttrain.launch.doctor.result import Result
+from robusttrain.launch.doctor.running import Outcome, Probe
+from robusttrain.watch.resources import gigabytes, usable_cores
+
+_PACKAGES = ("torchvision", "timm", "transformers", "numpy", "pillow", "onnxruntime")
+_SETTINGS = re.compile(r"(NCCL|GLOO|TORCH_NCCL|PYTORCH)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS")
+_SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
+_TESTED_TORCH = (2, 11), (2, 14)
+_LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
+_SHORTEST_TRY = 4.0
+_INSTALL = "https://pytorch.org/get-started/locally/"
+_IF_ONLY_SLOW = "If this machine or its disk is only slow, run again with --timeout 120."
+
+
+def examine(run_dir: Path, seconds: float) -> Iterator[Result]:
+    """Results as they become known. All probes together get `seconds`."""
+    deadline = time.monotonic() + seconds
+    yield from _software()
+    with (
+        Probe("inventory", 1, seconds) as inventory_probe,
+        Probe("vision", 1, seconds) as vision_probe,
+        Probe("gloo", 2, seconds) as gloo_probe,
+    ):
+        inventory = inventory_probe.outcome()
+        facts = inventory.ranks[0]
+        gpus = facts.get("gpus", [])
+        yield from host_results(run_dir, max(1, len(gpus)), uses_nccl=len(gpus) > 1)
+        yield from _interfaces()
+        if "torch" not in facts or inventory.failure:
+            fix = f"Install torch again, and see that nvidia-smi answers: {_INSTALL}"
+            yield _failed("torch", f"torch {inventory.failure}", fix, inventory)
+            return
+        yield _torch(facts)
+        yield from _gpus(facts, deadline)
+        yield _vision(vision_probe.outcome())
+        yield _gloo(gloo_probe.outcome())
+
+
+def _failed(topic: str, finding: str, fix: str, outcome: Outcome) -> Result:
+    return Result(topic, "problem", finding, f"{fix}\n{_IF_ONLY_SLOW}" if _hung(outcome) else fix)
+
+
+def _hung(outcome: Outcome) -> bool:
+    return outcome.timed_out and not any(facts.get("problem") for facts in outcome.ranks)
+
+
+def _software() -> Iterator[Result]:
+    cores = usable_cores()
+    system = f"{platform.system()} {platform.release()}, {platform.machine()}, {cores} cores"
+    yield Result("system", "ok", f"{system}, Python {platform.python_version()}")
+    if platform.system() != "Linux":
+        yield Result("system", "note", "The guards that need Linux are off.", "Use Linux or WSL.")
+    versions = [f"robusttrain {robusttrain.__version__}"]
+    for name in _PACKAGES:
+        try:
+            versions.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            versions.append(f"no {name}")
+    yield Result("packages", "ok", ", ".join(versions))
+    settings = {
+        name: "(hidden)" if _SECRET.search(name) else value
+        for name, value in sorted(os.environ.items())
+        if _SETTINGS.fullmatch(name)
+    }
+    yield Result("environment", "ok", nccl.as_shell(settings) or "No NCCL or CUDA settings.")
+
+
+def _interfaces() -> Iterator[Result]:
+    """The probes use loopback, so they would not notice these."""
+    present = [name for _, name in socket.if_nameindex()]
+    for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        value = os.environ.get(variable, "")
+        if not value or value.startswith("^"):
+            continue
+        exact = value.startswith("=") or variable.startswith("GLOO")
+        wanted = tuple(value.removeprefix("=").split(","))
+        if not any(name in wanted if exact else name.startswith(wanted) for name in present):
+            finding = f"{variable}={value} matches no network interface."
+            yield Result("network", "warning", finding, f"Unset it, or pick from {present}.")
+
+
+def _torch(facts: dict[str, Any]) -> Result:
+    build = f"CUDA {facts['cuda'] or 'none'}, NCCL {facts['nccl'] or 'none'}"
+    finding = f"{facts['torch']} ({build}). A kernel on the CPU ({facts['cpu']}) is right."
+    version = tuple(int(part) for part in re.findall(r"\d+", facts["torch"])[:2])
+    if _TESTED_TORCH[0] <= version <= _TESTED_TORCH[1]:
+        return Result("torch", "ok", finding)
+    low, high = (".".join(map(str, end)) for end in _TESTED_TORCH)
+    return Result("torch", "warning", finding, f"Install a supported torch, {low} to {high}.")
+
+
+def _vision(outcome: Outcome) -> Result:
+    if outcome.failure is None:
+        return Result("torchvision", "ok", "Its operators work with this torch.")
+    fix = f"Install torch and torchvision together, in one command: {_INSTALL}"
+    return _failed("torchvision", f"torchvision {outcome.failure}", fix, outcome)
+
+
+def _gloo(outcome: Outcome) -> Result:
+    if outcome.failure is None:
+        return Result("gloo", "ok", _all_reduce_text(outcome))
+    fix = "Ranks talk over loopback: check that it is up (ip link) and that no firewall filters it."
+    return _failed("gloo", f"An all-reduce on the CPU failed. {outcome.failure}", fix, outcome)
+
+
+def _all_reduce_text(outcome: Outcome) -> str:
+    facts = outcome.ranks[0]
+    timing = f"{gigabytes(facts['size'])} in {1000 * facts['seconds']:.0f} ms"
+    return f"An all-reduce over {len(outcome.ranks)} ranks gave the right values ({timing})."
+
+
+def _gpus(facts: dict[str, Any], deadline: float) -> Iterator[Result]:
+    gpus, driver = facts["gpus"], _driver_version()
+    if not gpus:
+        yield why_no_gpu(facts["cuda"], driver, has_nvidia_driver(), facts["cuda_warning"])
+        return
+    yield Result(
+        "driver",
+        "note",
+        f"{driver or 'Unknown version'}. The GPU checks follow NVIDIA's manuals, and have not "
+        "themselves been tested on real GPUs.",
+    )
+    with Probe("kernels", len(gpus), deadline - time.monotonic()) as probe:
+        outcome = probe.outcome()
+    for index, (name, memory, capability) in enumerate(gpus):
+        card = f"{name}, {gigabytes(memory)}, compute capability {capability}"
+        if failure := outcome.failure_of(index):
+            fix = "" if outcome.ranks[index].get("problem") else "Look for Xid errors in dmesg."
+            yield _failed(f"GPU {index}", f"{card}: {failure}", fix, outcome)
+        else:
+            yield Result(f"GPU {index}", "ok", f"{card}. A kernel ran, with the right result.")
+    if len(gpus) == 1 or outcome.failure:
+        yield Result("nccl", "note", "Not tried: it takes two working GPUs.")
+    elif not facts["nccl"]:
+        yield Result("nccl", "warning", "This torch has no NCCL.", "Use a CUDA build on Linux.")
+    else:
+        yield all_reduce_result("nccl", len(gpus), nccl.FALLBACKS, deadline)
+
+
+def why_no_gpu(cuda: str | None, driver: str | None, has_device: bool, warning: str) -> Result:
+    if not has_device:
+        return Result(
+            "GPU",
+            "note",
+            "None is visible, so training runs on the CPU. No GPU or NCCL check was made.",
+            "If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES; Docker needs --gpus all.",
+        )
+    if cuda is None:
+        finding = "There is an NVIDIA driver, but this torch was built without CUDA."
+        return Result("GPU", "problem", finding, f"Install a CUDA build: {_INSTALL}")
+    lowest = _LOWEST_DRIVER.get(int(cuda.split(".")[0]), 0)
+    if driver and int(driver.split(".")[0]) < lowest:
+        finding = f"This torch is for CUDA {cuda}, which needs driver {lowest}; this is {driver}."
+        fix = f"Update the driver, or install a torch built for an older CUDA: {_INSTALL}"
+        return Result("GPU", "problem", finding, fix)
+    finding = f"There is an NVIDIA driver, but torch finds no GPU. {warning}".strip()
+    fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES. After a driver update, reboot."
+    return Result("GPU", "problem", finding, fix)
+
+
+def _driver_version() -> str | None:
+    try:
+        text = Path("/proc/driver/nvidia/version").read_text()
+    except OSError:
+        return None
+    match = re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", text)
+    return match and match.group()
+
+
+def all_reduce_result(
+    backend: str, ranks: int, fallbacks: Sequence[dict[str, str]], deadline: float
+) -> Result:
+    """Try an all-reduce and, if it fails, each fallback in turn for as long as time lasts."""
+    # Half is kept back, so that after a hang there is time to try the likeliest cure.
+    allowed = (deadline - time.monotonic()) / 2
+    with Probe(backend, ranks, allowed) as probe:
+        first = probe.outcome()
+    if first.failure is None:
+        return Result(backend, "ok", _all_reduce_text(first))
+    said = dict.fromkeys(re.findall(r"NCCL WARN .*", first.output))
+    finding = " ".join([f"An all-reduce over {ranks} ranks failed. {first.failure}", *[*said][:3]])
+    for index, settings in enumerate(fallbacks):
+        left = deadline - time.monotonic()
+        if left < _SHORTEST_TRY:
+            fix = (
+                f"Time ran out after {index} of {len(fallbacks)} settings that might mend it. Run "
+                f"again with --timeout 300, or try {nccl.as_shell(settings)}."
+            )
+            return Result(backend, "problem", finding, fix)
+        share = max(left / (len(fallbacks) - index), min(left, allowed, 30))
+        with Probe(backend, ranks, share, settings) as probe:
+            if probe.outcome().failure is None:
+                fix = f"It works with: export {nccl.as_shell(settings)}\n"
+                return _failed(backend, finding, fix + nccl.likely_cause(settings), first)
+    fix = (
+        "No NCCL setting mended it. Try pairs of GPUs with CUDA_VISIBLE_DEVICES to find a bad one, "
+        "and look for Xid errors in dmesg. Meanwhile run.devices=1 needs no NCCL."
+    )
+    return _failed(backend, finding, fix, first)

@@ -1,0 +1,52 @@
+"""Settings that route NCCL around a broken transport. From NCCL's manual; not yet run on GPUs."""
+
+# Each entry is the whole set to apply, and gives up more speed than the one before it.
+FALLBACKS: list[dict[str, str]] = [
+    {"NCCL_P2P_DISABLE": "1"},
+    {"NCCL_CUMEM_HOST_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"},
+    {
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_CUMEM_HOST_ENABLE": "0",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_IB_DISABLE": "1",
+    },
+    {
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_CUMEM_HOST_ENABLE": "0",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_SHM_DISABLE": "1",
+    },
+]
+
+_CAUSES = (
+    (
+        "NCCL_SHM_DISABLE",
+        "Shared memory is at fault, and sockets are much slower. In Docker, add "
+        "--shm-size=1g --ulimit memlock=-1; under systemd, set RemoveIPC=no in logind.conf.",
+    ),
+    (
+        "NCCL_IB_DISABLE",
+        "InfiniBand is at fault, or both peer-to-peer and cuMem host memory are. Take the "
+        "settings away one at a time to see which are needed.",
+    ),
+    (
+        "NCCL_CUMEM_HOST_ENABLE",
+        "cuMem host memory or NVLink SHARP is at fault. The first needs NUMA support (in Docker, "
+        "--cap-add SYS_NICE); the second is only on NVSwitch machines.",
+    ),
+    (
+        "NCCL_P2P_DISABLE",
+        "Direct transfer between the GPUs is at fault, most often because of PCI ACS or the "
+        "IOMMU (VT-d). `nvidia-smi topo -p2p p` shows which pairs claim to support it.",
+    ),
+)
+
+
+def as_shell(settings: dict[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def likely_cause(settings: dict[str, str]) -> str:
+    """What it says of the machine that this entry of FALLBACKS was the first to work."""
+    return next(cause for name, cause in _CAUSES if name in settings)

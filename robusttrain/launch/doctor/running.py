@@ -1,0 +1,122 @@
+"""Start a probe in processes of its own, and kill it when its time is up."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_GRACE_AFTER_FAILURE = 0.5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ranks: list[dict[str, Any]]
+    """What each process noted. One without the key "problem" did not finish."""
+    output: str
+    waited: float
+    timed_out: bool
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong, as the end of a sentence about the probe."""
+        causes: dict[str, list[str]] = {}
+        for rank, facts in enumerate(self.ranks):
+            # Ranks that were only waiting for a failed one have nothing to add.
+            if (cause := self.failure_of(rank)) and (facts.get("problem") or not self._blamed):
+                causes.setdefault(cause, []).append(str(rank))
+        if len(self.ranks) == 1 or not causes:
+            return next(iter(causes), None)
+        return " ".join(f"Rank {', '.join(ranks)} {cause}" for cause, ranks in causes.items())
+
+    def failure_of(self, rank: int) -> str | None:
+        facts = self.ranks[rank]
+        if "problem" in facts:
+            return facts["problem"]
+        stage = facts.get("stage", "importing torch")
+        if self.timed_out:
+            return f"was still {stage} after {self.waited:.0f} s."
+        last_words = self.output.strip().rpartition("\n")[2][:300]
+        return f"ended while {stage}: {last_words or 'no message'}"
+
+    @property
+    def _blamed(self) -> bool:
+        return any(facts.get("problem") for facts in self.ranks)
+
+
+class Probe:
+    """Starts at once, so that several can run side by side. Leaving the block kills it."""
+
+    def __init__(
+        self, name: str, ranks: int, seconds: float, settings: Mapping[str, str] | None = None
+    ) -> None:
+        self._ranks, self._is_collective = ranks, name in ("gloo", "nccl")
+        self._started = time.monotonic()
+        self._deadline = self._started + seconds
+        self._scratch = tempfile.TemporaryDirectory(prefix="robusttrain-doctor-")
+        self._folder = Path(self._scratch.name)
+        environment = {
+            **os.environ,
+            "NCCL_DEBUG": "WARN",
+            "OMP_NUM_THREADS": "1",
+            **(settings or {}),
+        }
+        environment.pop("NCCL_COMM_ID", None)
+        if sys.platform != "win32":
+            environment.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+        # -P: a torch.py or a checkout in the working directory must not stand in for the real one.
+        command = [sys.executable, "-P", "-m", "robusttrain.launch.doctor.probe"]
+        package_parent = Path(__file__).parents[3]
+        if package_parent.name not in ("site-packages", "dist-packages"):
+            paths = filter(None, [environment.get("PYTHONPATH"), str(package_parent)])
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        with (self._folder / "output").open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, str(self._folder), str(seconds), name, str(ranks)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        # A process stuck in a GPU driver cannot be killed, and must not take the doctor with it.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        with contextlib.suppress(OSError):
+            self._scratch.cleanup()
+
+    def outcome(self) -> Outcome:
+        deadline = self._deadline
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            if self._is_collective and any(facts.get("problem") for facts in self._notes()):
+                deadline = min(deadline, time.monotonic() + _GRACE_AFTER_FAILURE)
+        timed_out = self._process.poll() is None or self._process.returncode == -14  # SIGALRM
+        output = (self._folder / "output").read_text("utf-8", "replace")
+        return Outcome(self._notes(), output, time.monotonic() - self._started, timed_out)
+
+    def _notes(self) -> list[dict[str, Any]]:
+        notes: list[dict[str, Any]] = [{} for _ in range(self._ranks)]
+        for rank, facts in enumerate(notes):
+            with contextlib.suppress(OSError, ValueError):  # not started yet, or in mid-line
+                for line in (self._folder / f"{rank}.jsonl").read_text("utf-8").splitlines():
+                    facts.update(json.loads(line))
+        return notes
