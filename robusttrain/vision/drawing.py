@@ -40,7 +40,7 @@ def draw_labels(
         return _draw_boxes(picture, labels, classes, colors)
     if isinstance(labels, str):
         canvas = Image.fromarray(picture)
-        _draw_tag(canvas, labels, (0, 0), (0, 0, 0), _text_size(picture))
+        draw_caption(canvas, labels, (0, 0), (0, 0, 0), _text_size(picture))
         return np.array(canvas)
     return _draw_mask(picture, as_array(labels), classes, colors)
 
@@ -139,7 +139,7 @@ def _draw_boxes(
         name = name if _font_for(name, size) else f"#{label}"
         text = name if boxes.scores is None else f"{name} {boxes.scores[index]:.2f}"
         left, top = boxes.xyxy[index, :2].tolist()
-        _draw_tag(canvas, text, (left, top - size - 2), tuple(palette[label].tolist()), size)
+        draw_caption(canvas, text, (left, top - size - 2), tuple(palette[label].tolist()), size)
     return np.array(canvas)
 
 
@@ -147,7 +147,7 @@ def _text_size(picture: np.ndarray) -> int:
     return max(10, min(48, max(picture.shape[:2]) // 50))
 
 
-def _draw_tag(
+def draw_caption(
     canvas: Image.Image, text: str, at: tuple[float, float], color: tuple[int, ...], size: int
 ) -> None:
     text = " ".join(text.split())[:80]

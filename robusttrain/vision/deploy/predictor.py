@@ -12,12 +12,10 @@ from torch import nn
 
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.deploy import settings
 from robusttrain.vision.drawing import as_picture, draw_labels
+from robusttrain.vision.files.images import read_image
 from robusttrain.vision.tiling import blended_bands, detect_in_tiles
-
-DEFAULT_OVERLAP = 0.25
-DEFAULT_THRESHOLD = 0.3
-SMALLEST_TILE = 32
 
 
 def class_path(model: object) -> str:
@@ -81,18 +79,15 @@ class Predictor:
         image: Any,
         *,
         tile: int | None = None,
-        overlap: float = DEFAULT_OVERLAP,
-        threshold: float = DEFAULT_THRESHOLD,
+        overlap: float = settings.OVERLAP,
+        threshold: float = settings.THRESHOLD,
     ) -> Any:
         """The prediction, in the upright picture's own pixels.
 
         With `tile`, a larger picture is cut into squares of that many pixels, which share
         `overlap` of their side. Boxes that score under `threshold` are left out.
         """
-        if tile is not None and tile < SMALLEST_TILE:
-            raise ConfigError(f"tile is {tile}, but must be at least {SMALLEST_TILE} pixels.")
-        if not 0 <= overlap <= 0.9:
-            raise ConfigError(f"overlap is {overlap}, but must be a fraction from 0 to 0.9.")
+        settings.validate(tile, overlap, threshold)
         picture = upright_picture(image)
         with torch.no_grad():
             if tile is not None and max(picture.shape[:2]) > tile:
@@ -159,8 +154,6 @@ def _best_class(scores: torch.Tensor) -> np.ndarray:
 def upright_picture(image: Any) -> np.ndarray:
     """The picture as training would have read it."""
     if isinstance(image, str | os.PathLike):
-        from robusttrain.vision.files.images import read_image
-
         return read_image(Path(image))
     if isinstance(image, Image.Image):
         return as_picture(ImageOps.exif_transpose(image))

@@ -1,0 +1,168 @@
+"""Gather what is known of a trainer's data: the datasets' own audits, and what loading shows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.audit import Audit, Finding
+from robusttrain.vision.deploy.check import samples
+from robusttrain.vision.deploy.check.copies import image_findings
+
+_SAMPLES_WHEN_AUDITED, _SAMPLES_OTHERWISE = 64, 2000
+_IMBALANCE = 50
+
+
+@dataclass
+class Split:
+    dataset: Any
+    size: int | None
+    audit: Audit | None
+    survey: samples.Survey
+
+    @property
+    def class_counts(self) -> dict[str, int]:
+        if self.audit:
+            return {str(name): int(count) for name, count in self.audit.class_counts.items()}
+        return samples.label_counts(self.survey, self.dataset)
+
+    @property
+    def unit(self) -> str:
+        return self.audit.unit if self.audit else self.survey.label_unit
+
+    @property
+    def is_counted_in_full(self) -> bool:
+        return self.audit is not None or self.survey.tried == self.size
+
+
+@dataclass
+class Inspection:
+    splits: dict[str, Split]
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
+    """Raises what `fit` would refuse. Everything else is a finding."""
+    splits = {}
+    for name in ("train", "val"):
+        samples.seed_sample(trainer.config.run.seed, 0)
+        dataset = trainer.build_dataset(name)
+        if dataset is not None and samples.length(dataset) != 0:
+            splits[name] = _survey(name, dataset, most_samples, trainer.config.run.seed)
+        elif name == "train":
+            raise DataError('build_dataset("train") gave no samples. Check where it looks.')
+    audits = [split.audit for split in splits.values() if split.audit]
+    found = [finding for audit in audits for finding in audit.findings]
+    for name, split in splits.items():
+        found += _sample_findings(name, split, trainer)
+    found += _class_findings(splits)
+    found += _split_findings(splits)
+    unique = {(f.kind, f.message, tuple(map(str, f.files))): f for f in found}
+    notes = list(dict.fromkeys(note for audit in audits for note in audit.notes))
+    return Inspection(splits, notes, sorted(unique.values(), key=lambda f: f.level != "warning"))
+
+
+def _survey(name: str, dataset: Any, most: int | None, seed: int) -> Split:
+    size = samples.length(dataset)
+    if not isinstance(dataset, IterableDataset) and (size is None or not _is_indexed(dataset)):
+        raise ConfigError(
+            f'build_dataset("{name}") returned a {type(dataset).__name__}. Return a Dataset with '
+            "__len__ and __getitem__, or an IterableDataset; the trainer makes the loader."
+        )
+    audit = dataset.audit() if hasattr(dataset, "audit") else None
+    if audit is not None and not isinstance(audit, Audit):
+        raise ConfigError(
+            f"{type(dataset).__name__}.audit() must return a robusttrain.vision.Audit."
+        )
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(0)
+    survey = samples.Survey()
+    most = most or (_SAMPLES_WHEN_AUDITED if audit and audit.images else _SAMPLES_OTHERWISE)
+    for index, sample in samples.load(dataset, most, seed):
+        samples.add_sample(survey, samples.sample_name(dataset, index), sample)
+    if name == "train" and len(survey.errors) == survey.tried:
+        first = next((f"{where}: {error}" for where, error in survey.errors.items()), "it is empty")
+        raise DataError(f"No training sample could be loaded ({survey.tried} tried): {first}")
+    return Split(dataset, size, audit, survey)
+
+
+def _is_indexed(dataset: Any) -> bool:
+    return hasattr(dataset, "__getitem__")
+
+
+def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]:
+    survey = split.survey
+    if survey.errors:
+        yield Finding(
+            "sample_error",
+            f"Of the {survey.tried:,} {name} samples tried, some raise an error. `fit` tolerates "
+            "up to guards.max_bad_samples of them.",
+            [f"{where}: {error}" for where, error in survey.errors.items()],
+        )
+    if survey.not_finite:
+        message = f"Samples in {name} hold NaN or infinity, which can cost their whole step."
+        yield Finding("not_finite", f"{message} Mend or remove them.", survey.not_finite)
+    batch = survey.first_samples[: _batch_size(trainer.config, name)]
+    try:
+        if batch:
+            trainer.collate(batch, name)
+    except Exception as error:
+        raise DataError(
+            f"Samples of {name} cannot be put into a batch ({type(error).__name__}: {error}). "
+            "Bring them to one shape, or give the trainer a static collate(samples, split)."
+        ) from None
+
+
+def _batch_size(config: Any, split: str) -> int | None:
+    own = config.eval.batch_size if split == "val" else None
+    train = config.train
+    return own or train.micro_batch_size or train.batch_size or train.batch_size_per_device
+
+
+def _class_findings(splits: dict[str, Split]) -> Iterator[Finding]:
+    train = splits["train"]
+    counts = train.class_counts
+    present = {name: count for name, count in counts.items() if count}
+    if present and max(present.values()) >= _IMBALANCE * min(present.values()):
+        rare, *_, common = sorted(present, key=present.__getitem__)
+        yield Finding(
+            "imbalance",
+            f"'{common}' has {present[common] / present[rare]:,.0f} times the {train.unit} of "
+            f"'{rare}'. Watch the per-class scores, and label more of those that lag.",
+            level="note",
+        )
+    if "val" not in splits:
+        return
+    val = splits["val"]
+    val_counts = val.class_counts
+    untrained = [name for name, count in val_counts.items() if count and name not in present]
+    unscored = [name for name in present if not val_counts.get(name)]
+    if untrained and train.is_counted_in_full:
+        message = f"Only in val, so never learnt: {_listed(untrained)}. Move some into train."
+        yield Finding("class_not_in_train", message, count=len(untrained))
+    if unscored and val.is_counted_in_full:
+        message = f"Only in train, so never scored: {_listed(unscored)}. Move some into val."
+        yield Finding("class_not_in_val", message, count=len(unscored), level="note")
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return ", ".join(f"'{name}'" for name in names[:12]) + more
+
+
+def _split_findings(splits: dict[str, Split]) -> Iterator[Finding]:
+    train, val = splits["train"], splits.get("val")
+    if val is None:
+        message = "There is no validation data, so there will be no scores and no best weights."
+        yield Finding("no_validation", message, level="note")
+    if train.audit and train.audit.images:
+        yield from image_findings(train.audit.images, val.audit.images if val and val.audit else ())
+    elif val is not None:
+        known = train.survey.digests
+        pairs = val.survey.digests.items()
+        if shared := [f"val {name} = train {known[key]}" for key, name in pairs if key in known]:
+            message = "Validation inputs are also in train, which flatters the validation score."
+            yield Finding("shared_sample", f"{message} Keep each in one split only.", shared)

@@ -1,0 +1,49 @@
+"""A contact sheet: training samples as the model will see them, with their labels."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import IterableDataset
+
+from robusttrain.vision.deploy.check import samples
+from robusttrain.vision.drawing import as_picture, draw_caption, shrink
+
+_COLUMNS, _ROWS = 5, 4
+_SIDE, _GAP, _CAPTION = 320, 8, 20
+
+
+def contact_sheet(dataset: Any, seed: int) -> bytes | None:
+    """A PNG file, or None if the samples are not pictures."""
+    cells = []
+    for index, sample in samples.load(dataset, _COLUMNS * _ROWS, seed):
+        if isinstance(sample, Exception):
+            continue
+        if hasattr(dataset, "draw_sample") and not isinstance(dataset, IterableDataset):
+            samples.seed_sample(seed, index)
+            picture: np.ndarray | None = as_picture(dataset.draw_sample(index))
+        else:
+            picture = samples.draw_plain(sample, dataset, _SIDE)
+        if picture is not None:
+            cells.append((_caption(dataset, index), shrink(picture, None, _SIDE)[0]))
+    if not cells:
+        return None
+    width = max(picture.shape[1] for _, picture in cells) + _GAP
+    height = max(picture.shape[0] for _, picture in cells) + _CAPTION + _GAP
+    columns = min(_COLUMNS, len(cells))
+    size = columns * width + _GAP, math.ceil(len(cells) / columns) * height + _GAP
+    sheet = Image.new("RGB", size, "white")
+    for position, (caption, picture) in enumerate(cells):
+        left, top = _GAP + position % columns * width, _GAP + position // columns * height
+        sheet.paste(Image.fromarray(picture), (left, top))
+        draw_caption(sheet, caption, (left, top + len(picture) + 2), (255, 255, 255), 13)
+    buffer = io.BytesIO()
+    sheet.save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def _caption(dataset: Any, index: int) -> str:
+    name = samples.sample_name(dataset, index).removeprefix(f"sample {index}").strip()[1:-1]
+    return f"{index}  {name if len(name) <= 38 else '...' + name[-35:]}"

@@ -1,0 +1,47 @@
+"""Pictures to check an export on: real ones where there are any, and always of several shapes."""
+
+import base64
+import contextlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from robusttrain.rundir.files import read_json
+from robusttrain.vision.files.images import read_image
+
+_FROM_THE_RUN = 2
+
+
+def example_pictures(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarray], str]:
+    """The pictures, and where they came from."""
+    pictures, origin = [read_image(file) for file in files], "your pictures"
+    if not pictures:
+        pictures, origin = _validation_pictures(run_dir), "validation pictures"
+    if not pictures:
+        pictures, origin = [_generated()], "generated pictures"
+    first = pictures[0]
+    height, width = first.shape[:2]
+    wide = first[: max(1, min(height, width * 5 // 8) - 3)]
+    tall = first[:, : max(1, min(width, height * 5 // 7) - 5)]
+    return [*pictures, np.ascontiguousarray(wide), np.ascontiguousarray(tall)], origin
+
+
+def _validation_pictures(run_dir: Path) -> list[np.ndarray]:
+    """The evaluation's best examples: the model is sure to find something in those."""
+    pictures = []
+    with contextlib.suppress(LookupError, TypeError, ValueError, OSError):
+        for example in read_json(run_dir / "evaluation.json")["examples"]:
+            if example["group"] == "best":
+                jpeg = io.BytesIO(base64.b64decode(example["image"]))
+                pictures.append(np.array(Image.open(jpeg, formats=["JPEG"]).convert("RGB")))
+    return pictures[:_FROM_THE_RUN]
+
+
+def _generated() -> np.ndarray:
+    """Patches of colour with some grain, which excite a network more than noise alone does."""
+    generator = np.random.default_rng(0)
+    patches = generator.integers(0, 232, (6, 8, 3), dtype=np.uint8).repeat(48, 0).repeat(48, 1)
+    return patches + generator.integers(0, 24, patches.shape, dtype=np.uint8)

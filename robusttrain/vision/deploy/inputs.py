@@ -1,0 +1,74 @@
+"""Which images `predict` reads, and where their results go. No torch: a typo is refused at once."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from robusttrain.errors import ConfigError, DataError
+from robusttrain.rundir.console import warn
+from robusttrain.rundir.files import read_json
+from robusttrain.vision.files.images import is_image_name
+from robusttrain.vision.files.walk import list_files
+
+INDEX_NAME = "predictions.json"
+INDEX_FORMAT = "robusttrain-predictions"
+MASKS, OVERLAYS = "masks", "overlays"
+
+
+@dataclass(frozen=True)
+class Input:
+    path: Path
+    name: str
+    """Relative to the input folder."""
+    stem: str
+    """The same without its extension, and unlike any other input's."""
+
+
+def find_inputs(source: Path, output: Path) -> list[Input]:
+    _refuse_overwriting(source, output)
+    if os.path.isfile(source):
+        return [Input(source, source.name, source.stem)]
+    if not os.path.exists(source):
+        raise DataError(f"{source}: there is no such file or folder. Give an image or a folder.")
+    listing = list_files(source)
+    for entry in listing.skipped:
+        warn(f"Passed over {entry}.")
+    root, results = source.resolve(), [output.resolve() / name for name in (MASKS, OVERLAYS)]
+    earlier = tuple(
+        f"{path.relative_to(root).as_posix()}/" for path in results if root in path.parents
+    )
+    names = [name for name in listing.names if is_image_name(name) and not name.startswith(earlier)]
+    if not names:
+        raise DataError(f"{source}: holds no images (JPEG, PNG, BMP, TIFF, WebP...) at any depth.")
+    return [Input(source / n, n, stem) for n, stem in zip(names, _stems(names), strict=True)]
+
+
+def _stems(names: list[str]) -> list[str]:
+    """a.jpg gives a, but beside a.png it gives a_jpg, also on a disk that ignores case."""
+    bare = [name.removesuffix(PurePosixPath(name).suffix) for name in names]
+    counts = Counter(stem.casefold() for stem in bare)
+    taken, stems = set(counts), []
+    for name, stem in zip(names, bare, strict=True):
+        if counts[stem.casefold()] > 1:
+            stem = f"{stem}_{name[len(stem) + 1 :]}"
+            while stem.casefold() in taken:
+                stem += "_"
+            taken.add(stem.casefold())
+        stems.append(stem)
+    return stems
+
+
+def _refuse_overwriting(source: Path, output: Path) -> None:
+    """A dataset's own masks/ must survive `--output` pointing at the dataset."""
+    elsewhere = "Give --output a new folder."
+    if os.path.exists(output) and not output.is_dir():
+        raise ConfigError(f"{output}: is a file, but predictions go into a folder. {elsewhere}")
+    if os.path.exists(source) and output.resolve() == source.resolve():
+        raise ConfigError(f"{output}: is the input folder, which is never written to. {elsewhere}")
+    is_ours = read_json(output / INDEX_NAME).get("format") == INDEX_FORMAT
+    for name in (MASKS, OVERLAYS, INDEX_NAME):
+        if os.path.exists(output / name) and not is_ours:
+            raise ConfigError(f"{output / name}: exists, and is not from predict. {elsewhere}")
+        if source.resolve().is_relative_to(output.resolve() / name):
+            raise ConfigError(f"{source}: would be overwritten by its own results. {elsewhere}")

@@ -1,0 +1,180 @@
+"""Predict many images, and write the masks, the overlays and predictions.json."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from robusttrain.errors import ConfigError, DataError
+from robusttrain.rundir.console import warn
+from robusttrain.rundir.files import write_atomically
+from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.deploy.inputs import INDEX_FORMAT, INDEX_NAME, MASKS, OVERLAYS, Input
+from robusttrain.vision.deploy.predictor import MaskPredictor, Predictor
+from robusttrain.vision.drawing import class_colors
+from robusttrain.vision.files.images import read_image
+
+FORMAT_VERSION = 1
+_IN_FLIGHT = 2
+_PROGRESS_SECONDS = 10.0
+_LARGEST_JPEG_SIDE = 65500
+
+
+def predict_files(
+    predictor: Predictor,
+    inputs: Sequence[Input],
+    output: Path,
+    settings: dict[str, Any],
+    source: dict[str, Any],
+) -> dict[str, Any]:
+    """Write everything, and return the index. Unreadable images are named there, and passed over.
+
+    `settings` go to the predictor; `source` says in the index where the weights came from.
+    """
+    index: dict[str, Any] = {
+        "format": INDEX_FORMAT,
+        "version": FORMAT_VERSION,
+        "task": predictor.description.get("task"),
+        "classes": predictor.classes,
+        **{k: v for k, v in predictor.description.items() if k in ("mask_values", "category_ids")},
+        **source,
+        **settings,
+        "complete": False,
+        "unreadable": [],
+        "images": [],
+    }
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        _write_index(output, index)  # claims the folder, so that a killed command can be repeated
+        try:
+            _fill(index, predictor, inputs, output, settings)
+            index["complete"] = True
+        finally:
+            _write_index(output, index)
+    except OSError as error:
+        raise ConfigError(
+            f"{error.filename or output}: cannot be written ({error.strerror or error}). "
+            "Give another --output."
+        ) from None
+    return index
+
+
+def _fill(
+    index: dict[str, Any],
+    predictor: Predictor,
+    inputs: Sequence[Input],
+    output: Path,
+    settings: dict[str, Any],
+) -> None:
+    """Decoding and encoding run on threads beside the model, a few images at a time."""
+    next_line = time.monotonic() + _PROGRESS_SECONDS
+    writing: deque[Future[dict[str, Any]]] = deque()
+    with ThreadPoolExecutor(2 * _IN_FLIGHT) as pool:
+        for done, (item, reading) in enumerate(_read_ahead(pool.submit, inputs), 1):
+            try:
+                image = reading.result()
+            except DataError as error:
+                warn(str(error))
+                index["unreadable"].append({"file": item.name, "error": str(error)})
+                continue
+            result = predictor(image, **settings)
+            writing.append(pool.submit(_write, predictor, item, image, result, output))
+            if len(writing) > _IN_FLIGHT:
+                index["images"].append(writing.popleft().result())
+            if time.monotonic() > next_line:
+                warn(f"Predicted {done:,} of {len(inputs):,}")
+                next_line = time.monotonic() + _PROGRESS_SECONDS
+        index["images"] += [future.result() for future in writing]
+
+
+def _read_ahead(
+    submit: Callable[..., Future[np.ndarray]], inputs: Sequence[Input]
+) -> Iterator[tuple[Input, Future[np.ndarray]]]:
+    pending: deque[tuple[Input, Future[np.ndarray]]] = deque()
+    for item in inputs:
+        pending.append((item, submit(read_image, item.path)))
+        if len(pending) > _IN_FLIGHT:
+            yield pending.popleft()
+    yield from pending
+
+
+def _write(
+    predictor: Predictor, item: Input, image: np.ndarray, result: Any, output: Path
+) -> dict[str, Any]:
+    entry: dict[str, Any] = {"file": item.name, "width": image.shape[1], "height": image.shape[0]}
+    is_mask = isinstance(predictor, MaskPredictor)
+    if is_mask or isinstance(result, Boxes | str):
+        suffix = "jpg" if max(image.shape) <= _LARGEST_JPEG_SIDE else "png"
+        entry["overlay"] = f"{OVERLAYS}/{item.stem}.{suffix}"
+        overlay = Image.fromarray(predictor.draw(image, result))
+        _save(overlay, output / entry["overlay"], quality=92, subsampling=0)
+    if is_mask:
+        entry["mask"] = f"{MASKS}/{item.stem}.png"
+        _save(_mask_image(result, predictor), output / entry["mask"])
+        entry["pixels"] = np.bincount(result.ravel(), minlength=len(predictor.classes)).tolist()
+    elif isinstance(result, Boxes):
+        entry["boxes"] = _box_entries(result, predictor.classes)
+    else:
+        entry["prediction"] = result
+    return entry
+
+
+def _save(picture: Image.Image, path: Path, **options: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path, **options)
+
+
+def _mask_image(mask: np.ndarray, predictor: Predictor) -> Image.Image:
+    """Pixel values are class indices. The palette makes the file look like the user's own masks."""
+    if mask.dtype != np.uint8:
+        return Image.fromarray(mask.astype(np.uint16))
+    count = len(predictor.classes) or int(mask.max()) + 1
+    picture = Image.fromarray(mask)
+    palette = np.zeros((256, 3), np.uint8)  # a full one, or Pillow packs several pixels in a byte
+    palette[:count] = predictor.description.get("colors") or class_colors(count)
+    picture.putpalette(palette.tobytes())
+    return picture
+
+
+def _box_entries(boxes: Boxes, classes: Sequence[str]) -> list[dict[str, Any]]:
+    scores = [1.0] * len(boxes) if boxes.scores is None else boxes.scores.tolist()
+    entries = [
+        {
+            "class": classes[label] if 0 <= label < len(classes) else str(label),
+            "label": label,
+            "score": round(score, 8),
+            "xyxy": [round(corner, 4) for corner in corners],
+        }
+        for corners, label, score in zip(
+            boxes.xyxy.tolist(), boxes.labels.tolist(), scores, strict=True
+        )
+    ]
+    return sorted(entries, key=lambda entry: -entry["score"])
+
+
+def _write_index(output: Path, index: dict[str, Any]) -> None:
+    """One line an image: it can be read by eye, and searched with grep."""
+
+    def dump(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+
+    lines = [f" {dump(key)}: {dump(value)}" for key, value in index.items() if key != "images"]
+    images = ",".join(f"\n  {dump(entry)}" for entry in index["images"])
+    text = "{\n" + ",\n".join([*lines, f' "images": [{images}\n ]']) + "\n}\n"
+    # A file name that is not UTF-8 becomes a JSON escape.
+    write_atomically(output / INDEX_NAME, text.encode("utf-8", "backslashreplace"), durable=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise ConfigError(
+        f"The predictor returned a {type(value).__name__}, which JSON cannot hold. Return numbers, "
+        "text, lists, dicts or arrays."
+    )
