@@ -6,7 +6,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +59,9 @@ def read_image(path: Path | str) -> np.ndarray:
     return np.array(open_rgb(path))
 
 
-def open_rgb(path: Path | str) -> Image.Image:
+def open_rgb(path: Path | str, data: bytes | None = None) -> Image.Image:
     """The same pixels as `read_image`, as a Pillow image. Alpha is dropped, not blended."""
-    image, orientation = decode(path)
+    image, orientation = decode(path, data)
     if image.mode in _DEEP_MODES:
         image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     if image.mode != "RGB":
@@ -71,34 +71,37 @@ def open_rgb(path: Path | str) -> Image.Image:
     return turn_upright(image, orientation)
 
 
-def read_header(path: Path | str) -> ImageFacts:
+def read_header(path: Path | str, data: bytes | None = None) -> ImageFacts:
     """Size and orientation without decoding, so a truncated file passes."""
-    with _explained(path), _open(path) as image:
+    with _explained(path), _open(path, data) as image:
         return _facts(image)
 
 
-def inspect_image(path: Path | str) -> ImageFacts:
+def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
     """Like `read_header`, but proves that the file decodes, and fingerprints its pixels."""
-    facts = read_header(path)
-    image, _ = decode(path, reduced=True)
+    facts = read_header(path, data)
+    image, _ = decode(path, data, reduced=True)
     digest = hashlib.sha256(repr((image.size, image.mode)).encode())
     digest.update(image.tobytes())
-    return ImageFacts(**{**vars(facts), "digest": int.from_bytes(digest.digest()[:8]) >> 1})
+    return replace(facts, digest=int.from_bytes(digest.digest()[:8]) >> 1)
 
 
-def decode(path: Path | str, reduced: bool = False) -> tuple[Image.Image, int]:
+def decode(
+    path: Path | str, data: bytes | None = None, reduced: bool = False
+) -> tuple[Image.Image, int]:
     """The stored pixels in their own mode, and the EXIF orientation that is still to apply.
 
+    `data` is the image itself, where `path` only holds it.
     `reduced` lets a JPEG decode at an eighth of its size, which still reads every byte.
     """
-    with _explained(path), _open(path) as image:
+    with _explained(path), _open(path, data) as image:
         orientation = _orientation(image)
         if reduced:
             image.draft(None, (1, 1))
         try:
             image.load()
         except OSError:
-            if image.format != "JPEG" or (mended := _without_end_marker(Path(path))) is None:
+            if image.format != "JPEG" or (mended := _without_end_marker(path, data)) is None:
                 raise
             return mended, orientation
         return image, orientation
@@ -108,8 +111,8 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
 
 
-def _open(path: Path | str) -> Image.Image:
-    size = Path(path).stat().st_size
+def _open(path: Path | str, data: bytes | None) -> Image.Image:
+    size = Path(path).stat().st_size if data is None else len(data)
     if size == 0:
         raise DataError(f"{path}: is empty (0 bytes). Copy it again, or remove it.")
     if size > MAX_FILE_BYTES:
@@ -118,7 +121,8 @@ def _open(path: Path | str) -> Image.Image:
             "for one image. Cut it into tiles."
         )
     Image.init()
-    image = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+    source = path if data is None else io.BytesIO(data)
+    image = Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN])
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise Image.DecompressionBombError
@@ -165,9 +169,9 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _TO_UPRIGHT else 1
 
 
-def _without_end_marker(path: Path) -> Image.Image | None:
+def _without_end_marker(path: Path | str, data: bytes | None) -> Image.Image | None:
     """A JPEG that lost only its last marker: whatever is appended, the pixels are the same."""
-    data = path.read_bytes().removesuffix(b"\xff")
+    data = (data or Path(path).read_bytes()).removesuffix(b"\xff")
     first, second = (
         Image.open(io.BytesIO(data + filler + _JPEG_END)) for filler in (b"", b"\xa5" * 256)
     )

@@ -69,7 +69,7 @@ def list_files(root: Path | str) -> FileList:
 def _entries(root: Path, prefix: str, skipped: list[str]) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(root / prefix) as entries:
-            return [
+            found = [
                 entry
                 for entry in entries
                 if not entry.name.startswith(".") and entry.name.lower() not in _LITTER
@@ -79,6 +79,9 @@ def _entries(root: Path, prefix: str, skipped: list[str]) -> list[os.DirEntry[st
             raise DataError(f"{root}: cannot be read ({error.strerror}).") from None
         skipped.append(f"{prefix} ({error.strerror})")
         return []
+    # With `options.data=.` the run folder lies inside the data, and changes all the time.
+    is_a_run = prefix and {"run.json", "config.yaml"} <= {entry.name for entry in found}
+    return [] if is_a_run else found
 
 
 def _identity(folder: Path | str) -> tuple[int, int]:

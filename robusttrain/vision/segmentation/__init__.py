@@ -1,0 +1,1 @@
+"""Semantic segmentation: readers, DeepLabV3+, losses, scores and prediction."""

@@ -1,0 +1,226 @@
+"""A folder of images and masks, read in place: its classes, its splits and its oddities."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.audit import Audit, Finding
+from robusttrain.vision.files.packed import PackedStrings
+from robusttrain.vision.files.split import hold_out
+from robusttrain.vision.files.walk import FileList, list_files
+from robusttrain.vision.segmentation.augment import MaskAugmentation
+from robusttrain.vision.segmentation.classes import read_classes
+from robusttrain.vision.segmentation.dataset import SegmentationDataset
+from robusttrain.vision.segmentation.demo import demo_folder
+from robusttrain.vision.segmentation.evidence import Evidence, listed
+from robusttrain.vision.segmentation.findings import file_findings, mask_turns
+from robusttrain.vision.segmentation.inference import Sizing
+from robusttrain.vision.segmentation.masks import COLOR_CODES
+from robusttrain.vision.segmentation.scan import SPLITS, FolderScan, scan_folder
+from robusttrain.vision.segmentation.split_lists import UNLISTED
+from robusttrain.vision.segmentation.tally import codes_of_rows
+
+_AUTO_IMAGE_SIZES = range(64, 513, 32)
+
+
+@dataclass
+class _Settings:
+    data: str | None = None
+    val_data: str | None = None
+    images: str | None = None
+    masks: str | None = None
+    val_fraction: float = 0.2
+    split_seed: int = 0
+    classes: list[str] = field(default_factory=list)
+    label_map: Any = None
+    ignore_value: Any = "auto"
+    mask_frame: str = "auto"
+    image_size: int | str = "auto"
+    resize: bool = True
+    tile_size: int | str = "auto"
+
+
+class SegmentationData:
+    """`options` is any object with some of the DeepLab recipe's data options as attributes.
+
+    Without `options.data` it is the generated demo set. `notify` is `Trainer.notify`.
+    """
+
+    def __init__(self, options: Any, notify: Callable[..., Any] | None = None) -> None:
+        given = (one.name for one in fields(_Settings) if hasattr(options, one.name))
+        self._settings = settings = _Settings(**{name: getattr(options, name) for name in given})
+        self._files, self._scan, findings = _read_folders(settings)
+        evidence = Evidence(self._scan, self._files, settings)
+        self._codebook, reading = read_classes(evidence)
+        self._turns, rotations = mask_turns(self._scan, self._files.root, settings.mask_frame)
+        self._findings = [*findings, *evidence.findings, *rotations]
+        self._members, division = self._divide()
+        self.classes: list[str] = [one.name for one in self._codebook.classes]
+        self.sizing = self._choose_sizing()
+        self._pixel_counts = {split: self._count_pixels(split) for split in self._members}
+        self._notes = [self._describe_layout(), reading, division, self.sizing.describe()]
+        self._note_gaps()
+        if notify:
+            self._announce(notify)
+
+    def dataset(
+        self, split: str, augmentation: MaskAugmentation | None = None
+    ) -> SegmentationDataset | None:
+        """Random crops with an `augmentation`, whole images without. None for an empty split."""
+        members = self._members[split]
+        if split == "train" and not members.size:
+            raise DataError(
+                f"{self._files.root}: has validation images but none to train on. Add a train "
+                "split, or set options.data to the folder inside it, to have that divided."
+            )
+        if not members.size:
+            return None
+        counts = dict(zip(self.classes, self._pixel_counts[split].tolist(), strict=True))
+        return SegmentationDataset(
+            root=self._files.root,
+            images=PackedStrings(self._scan.images[index] for index in members),
+            masks=PackedStrings(self._scan.masks[index] for index in members),
+            turns=self._turns[members],
+            codebook=self._codebook,
+            sizing=self.sizing,
+            augmentation=augmentation,
+            summary=Audit(self._notes, counts, "pixels", self._findings),
+        )
+
+    def class_weights(self, choice: list[float] | str | None) -> list[float] | None:
+        """A checked list; or, for "balanced", the inverse square root of each class's share."""
+        if choice == "balanced":
+            counts = self._pixel_counts["train"]
+            share = np.maximum(counts / max(counts.sum(), 1), 1e-4)
+            return (share**-0.5 / (share**0.5).sum()).tolist()
+        if choice is not None and (len(choice) != len(self.classes) or not any(choice)):
+            raise ConfigError(
+                f"options.class_weights is {choice}, but needs a weight for each of the "
+                f"{len(self.classes)} classes, not all of them 0: {listed(self.classes)}."
+            )
+        return None if choice is None else [float(weight) for weight in choice]
+
+    def describe(self) -> dict[str, Any]:
+        """The data's share of a weights file's description."""
+        classes = self._codebook.classes
+        description: dict[str, Any] = {"classes": self.classes, "sizing": vars(self.sizing)}
+        if all(one.color for one in classes):
+            description["colors"] = [list(one.color or ()) for one in classes]
+        values = [one.codes[0] if one.codes else COLOR_CODES for one in classes]
+        if max(values) < COLOR_CODES:
+            description["mask_values"] = values
+        return description
+
+    def _divide(self) -> tuple[dict[str, np.ndarray], str]:
+        scan, settings = self._scan, self._settings
+        among = {name: scan.pairs["split"] == code for code, name in enumerate(SPLITS)}
+        train, val = among["train"] | among[""], among["val"]
+        source = listed(scan.facts["lists"], 3) or "the folders' names"
+        how = "with options.val_data" if settings.val_data else f"by {source}"
+        if not val.any() and among["test"].any():
+            val, how = among["test"], f"{how}; there is no validation split, so the test split is"
+            how += " scored"
+        elif not val.any():
+            val = np.zeros_like(train)
+            val[train] = self._held_out(np.flatnonzero(train))
+            train = train & ~val
+            how = f"at random (options.val_fraction, options.split_seed={settings.split_seed})"
+        if among[UNLISTED].any():
+            names = [self._files.root / scan.images[i] for i in np.flatnonzero(among[UNLISTED])]
+            message = "Labelled images that no split's list names are left out."
+            self._findings.append(Finding("unlisted", message, names))
+        line = f"{train.sum():,} images for training and {val.sum():,} for validation, split {how}"
+        return {"train": np.flatnonzero(train), "val": np.flatnonzero(val)}, line
+
+    def _held_out(self, members: np.ndarray) -> np.ndarray:
+        # By the path without its extension, so that converting the images keeps the split.
+        names = [self._scan.images[index].rpartition(".")[0] for index in members]
+        fraction, seed = self._settings.val_fraction, self._settings.split_seed
+        held = hold_out(names, fraction, seed, self._scan.pairs["digest"][members].tolist())
+        lopsided = not held.any() or held.mean() > (1 + fraction) / 2
+        return hold_out(names, fraction, seed) if lopsided else held
+
+    def _choose_sizing(self) -> Sizing:
+        settings, pairs = self._settings, self._scan.pairs
+        size = settings.image_size
+        if isinstance(size, str):
+            typical = float(np.median(np.minimum(pairs["width"], pairs["height"])))
+            size = min(_AUTO_IMAGE_SIZES, key=lambda candidate: abs(candidate - typical))
+        tile = 2 * size if isinstance(settings.tile_size, str) else settings.tile_size
+        return Sizing(size, settings.resize, tile)
+
+    def _count_pixels(self, split: str) -> np.ndarray:
+        rows = self._scan.values[np.isin(self._scan.values["pair"], self._members[split])]
+        classes = self._codebook.classify(codes_of_rows(rows, self._codebook.by_index))
+        return np.bincount(classes, rows["count"], 256)[: len(self.classes)].astype(np.int64)
+
+    def _describe_layout(self) -> str:
+        scan, settings = self._scan, self._settings
+        place = self._files.root if settings.data or settings.val_data else "generated demo set"
+        sizes = np.unique(scan.pairs[["width", "height"]]).tolist()
+        ends = (min(sizes, key=np.prod), max(sizes, key=np.prod))
+        span = " to ".join(dict.fromkeys(f"{width}x{height}" for width, height in ends))
+        return (
+            f"{place}: {len(scan.pairs):,} images of {span} with masks, "
+            f"such as {scan.images[0]} with {scan.masks[0]}"
+        )
+
+    def _note_gaps(self) -> None:
+        if not self._members["val"].size:
+            message = "There are no validation images, so nothing is scored. Set options.val_data."
+            self._findings.append(Finding("no_validation", message))
+        for split, members in self._members.items():
+            if members.size and not self._pixel_counts[split].any():
+                files = [self._files.root / self._scan.masks[index] for index in members]
+                message = f"Every pixel of the {split} masks is ignored. See options.ignore_value."
+                self._findings.append(Finding("all_ignored", message, files))
+
+    def _announce(self, notify: Callable[..., Any]) -> None:
+        for line in self._notes:
+            notify(line, kind="data")
+        for finding in self._findings:
+            files = [str(file) for file in finding.files]
+            where = f" ({listed(files, 2)})" if files else ""
+            notify(finding.message + where, kind="data" if finding.level == "note" else "warning")
+
+
+def _read_folders(settings: _Settings) -> tuple[FileList, FolderScan, list[Finding]]:
+    def read(folder: str | Path) -> tuple[FileList, FolderScan, list[Finding]]:
+        files = list_files(folder)
+        scan = scan_folder(files, settings.images, settings.masks)
+        return files, scan, file_findings(scan, files)
+
+    if not settings.val_data:
+        return read(settings.data or demo_folder())
+    val_files, val, val_findings = read(settings.val_data)
+    val.pairs = val.pairs.copy()
+    val.pairs["split"] = SPLITS.index("val")
+    if not settings.data:
+        return val_files, val, val_findings
+    files, train, findings = read(settings.data)
+    return files, _joined(train, files.root, val, val_files.root), findings + val_findings
+
+
+def _joined(train: FolderScan, root: Path, val: FolderScan, val_root: Path) -> FolderScan:
+    """One scan, in which only `val` is for validation. Its names become absolute."""
+    val_images = [os.path.abspath(val_root / name) for name in val.images]
+    val_masks = [os.path.abspath(val_root / name) for name in val.masks]
+    taken = set(val_images)
+    pairs, values = train.pairs.copy(), val.values.copy()
+    inside = np.array([os.path.abspath(root / name) in taken for name in train.images])
+    pairs["split"][inside | (pairs["split"] == SPLITS.index("val"))] = SPLITS.index("test")
+    values["pair"] += len(pairs)
+    labels = sorted({*train.facts["labels"], *val.facts["labels"]})
+    return replace(
+        train,
+        images=PackedStrings([*train.images, *val_images]),
+        masks=PackedStrings([*train.masks, *val_masks]),
+        pairs=np.concatenate([pairs, val.pairs]),
+        values=np.concatenate([train.values, values]),
+        facts={**train.facts, "labels": labels},
+    )

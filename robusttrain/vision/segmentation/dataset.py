@@ -1,0 +1,87 @@
+"""One split's samples."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset, default_collate
+
+from robusttrain.vision.audit import Audit
+from robusttrain.vision.drawing import draw_labels
+from robusttrain.vision.files.images import open_rgb, turn_upright
+from robusttrain.vision.files.packed import PackedStrings
+from robusttrain.vision.segmentation import labelme
+from robusttrain.vision.segmentation.augment import MaskAugmentation
+from robusttrain.vision.segmentation.codebook import Codebook
+from robusttrain.vision.segmentation.inference import Sizing
+from robusttrain.vision.segmentation.masks import read_mask
+
+Sample = tuple[torch.Tensor, torch.Tensor, int]
+
+
+@dataclass(eq=False, repr=False)
+class SegmentationDataset(Dataset[Sample]):
+    """Gives (image [3, h, w], mask [H, W], index), both in uint8; 255 in a mask is ignored.
+
+    With an augmentation both are square crops. Without, the image is at the network's scale and
+    the mask keeps its own size, at which it is scored.
+    """
+
+    root: Path
+    images: PackedStrings
+    masks: PackedStrings
+    turns: np.ndarray
+    codebook: Codebook
+    sizing: Sizing
+    augmentation: MaskAugmentation | None
+    summary: Audit
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        image, mask = self.load(index)
+        if self.augmentation:
+            scale = self.sizing.scale_for(*image.size)
+            image, mask = self.augmentation(image, mask, self.sizing.image_size, scale)
+        else:
+            image = self.sizing.to_working_size(image)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return pixels, torch.from_numpy(np.array(mask)), index
+
+    @staticmethod
+    def collate(samples: list[Sample], split: str) -> Any:
+        """Stacked for training; as lists for validation, where sizes differ."""
+        if split == "train":
+            return tuple(default_collate(samples))
+        return tuple(list(column) for column in zip(*samples, strict=True))
+
+    def load(self, index: int) -> tuple[Image.Image, Image.Image]:
+        """The upright image and its mask of class indices, at the image's own size."""
+        image_path, mask_path = self.root / self.images[index], self.root / self.masks[index]
+        image = open_rgb(image_path, labelme.embedded_image(image_path))
+        if mask_path.suffix.lower() == ".json":
+            stored = labelme.draw_shapes(mask_path, image.size).mask
+        else:
+            stored = read_mask(mask_path)
+        mask = turn_upright(Image.fromarray(self.codebook.encode(stored)), int(self.turns[index]))
+        if mask.size != image.size:
+            mask = mask.resize(image.size, Image.Resampling.NEAREST)
+        return image, mask
+
+    def describe_sample(self, index: int) -> str:
+        return str(self.root / self.images[index])
+
+    def audit(self) -> Audit:
+        files = [self.root / name for name in self.images if not name.lower().endswith(".json")]
+        return replace(self.summary, images=files)
+
+    def draw_sample(self, index: int) -> np.ndarray:
+        image, mask = self[index][:2] if self.augmentation else self.load(index)
+        picture = image.permute(1, 2, 0) if isinstance(image, torch.Tensor) else image
+        classes = self.codebook.classes
+        colors = [one.color for one in classes if one.color]
+        return draw_labels(picture, np.asarray(mask), [one.name for one in classes], colors)

@@ -1,0 +1,100 @@
+"""Infer the classes from the mask values alone."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from robusttrain.errors import DataError
+from robusttrain.vision.segmentation.codebook import (
+    MaskClass,
+    show_color,
+)
+from robusttrain.vision.segmentation.evidence import Draft, Evidence
+from robusttrain.vision.segmentation.masks import COLOR_CODES, color_code, color_of
+from robusttrain.vision.segmentation.published import voc_color
+from robusttrain.vision.segmentation.scan import KINDS
+from robusttrain.vision.segmentation.tally import (
+    find_strays,
+    palettes_agree,
+)
+
+_SMALLEST_GAP_OF_GREY_LEVELS = 25
+_VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
+
+
+def infer_classes(seen: Evidence) -> Draft:
+    by_index = _reads_by_index(seen)
+    tally, _ = seen.tally(by_index)
+    codes = tally[~find_strays(tally, len(seen.scan.pairs))].values
+    colored = [code for code in codes if code >= COLOR_CODES]
+    if not colored:
+        return _from_numbers(seen, {code: [code] for code in codes}, by_index)
+    if all(code in _VOC_INDEX or code < 64 or code == 255 for code in codes) and not (
+        255 in codes and seen.kinds <= {"color", "palette"}
+    ):
+        numbers = defaultdict(list)
+        for code in codes:
+            numbers[_VOC_INDEX.get(code, code)].append(code)
+        draft = _from_numbers(seen, dict(sorted(numbers.items())), False)
+        return replace(draft, how="Pascal VOC's colours")
+    is_grey = seen.scan.pairs["kind"][seen.rows["pair"]] == KINDS.index("grey")
+    indices = is_grey & np.isin(seen.rows["code"], [c for c in codes if 0 < c < 16])
+    if indices.any():
+        raise DataError(
+            f"{seen.mask(seen.rows['pair'][indices][0])}: holds class numbers, but "
+            f"{seen.files_with(colored, False)[0]} holds colours. Give each class both, as in "
+            "options.label_map=\"{0: background, 1: road, '#6EC1E4': road}\"."
+        )
+    if "palette" in seen.kinds and not palettes_agree(seen.rows):
+        message = (
+            "The palettes differ from file to file, so the masks are read by colour. If the "
+            "indices are the classes, name them in options.label_map."
+        )
+        with_palette = np.flatnonzero(seen.scan.pairs["kind"] == KINDS.index("palette"))
+        seen.warn("palettes_differ", message, map(seen.mask, with_palette), "note")
+    colors = sorted((color, code) for code in codes if (color := color_of(code)))
+    classes = [MaskClass(show_color(color), (code,), color) for color, code in colors]
+    return Draft("colours", classes, [], False)
+
+
+def _reads_by_index(seen: Evidence) -> bool:
+    if "palette" not in seen.kinds or "color" in seen.kinds:
+        return False
+    rows = seen.rows[seen.rows["index"] >= 0]
+    all_grey = rows["code"].max() <= 255 and rows["index"].max() < 255
+    distinct = len(np.unique(rows["code"])) >= len(np.unique(rows["index"]))
+    return palettes_agree(rows) and not (all_grey and distinct)
+
+
+def _from_numbers(seen: Evidence, numbers: dict[int, list[int]], by_index: bool) -> Draft:
+    gaps = [high - low for low, high in pairwise(sorted({0, *numbers}))]
+    levels = min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS and max(numbers) < COLOR_CODES
+    levels = levels and (not by_index or len(numbers) <= 2)
+    ignored = numbers.pop(-1, [])
+    if not levels and seen.options.ignore_value is not None and max(numbers) == 255:
+        if list(numbers) == [0, 1, 255] and seen.options.ignore_value == "auto":
+            _refuse_two_binary_styles(seen, numbers, by_index)
+        ignored += numbers.pop(255)
+    indices, first_rows = np.unique(seen.rows["index"], return_index=True)
+    palette = dict(zip(indices.tolist(), seen.rows["code"][first_rows].tolist(), strict=True))
+    classes = []
+    for number, codes in numbers.items():
+        shade = palette.get(number, number) if by_index else codes[-1]
+        color = color_of(shade) if levels or by_index or codes != [number] else None
+        classes.append(MaskClass(str(number), (*dict.fromkeys((number, *codes)),), color))
+    how = "palette indices" if by_index else "grey levels" if levels else "class indices"
+    return Draft(how, classes, ignored, by_index, numbered=not levels)
+
+
+def _refuse_two_binary_styles(
+    seen: Evidence, numbers: dict[int, list[int]], by_index: bool
+) -> None:
+    ones, whites = (seen.files_with(numbers[value], by_index) for value in (1, 255))
+    if not set(ones) & set(whites):
+        raise DataError(
+            f"{whites[0]}: marks pixels with 255, and {ones[0]} with 1, but no mask has both. "
+            "If they are one class, set options.label_map='{0: background, 1: object, 255: "
+            "object}'. If 255 is unlabelled, set options.ignore_value=255."
+        )
