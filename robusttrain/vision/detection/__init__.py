@@ -1,0 +1,1 @@
+"""Object detection: readers, augmentation, models and COCO scoring."""

@@ -1,0 +1,148 @@
+"""COCO's average precision, computed by faster-coco-eval."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+
+from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.detection.annotations import CROWD, DIFFICULT, Annotations
+from robusttrain.watch.heartbeat import note_progress
+
+_THRESHOLDS, _RECALLS, _SIZES = 10, 101, 4
+_AT_50, _AT_75 = 0, 5
+
+
+@dataclass
+class Detections:
+    """The detections on many images, as columns."""
+
+    images: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def join(cls, per_image: Sequence[Boxes]) -> "Detections":
+        """Less those that are not finite, which a diverged model gives and JSON cannot hold."""
+        parts = [*per_image, Boxes([], [], [])]
+        images = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        boxes, labels, scores = (
+            np.concatenate([getattr(part, column) for part in parts])
+            for column in ("xyxy", "labels", "scores")
+        )
+        keep = np.isfinite(boxes).all(1) & np.isfinite(scores)
+        return cls(images[keep], boxes[keep], labels[keep], scores[keep])
+
+
+@dataclass
+class AveragePrecision:
+    """From 0 to 1, and NaN where there is no object to find."""
+
+    table: np.ndarray  # by class, IoU threshold and size: all, small, medium, large
+    recall: np.ndarray  # by class and IoU threshold
+
+    def overall(self) -> dict[str, float]:
+        return {
+            "map": _mean(self.table[:, :, 0]),
+            "map50": _mean(self.table[:, _AT_50, 0]),
+            "map75": _mean(self.table[:, _AT_75, 0]),
+            "map_small": _mean(self.table[:, :, 1]),
+            "map_medium": _mean(self.table[:, :, 2]),
+            "map_large": _mean(self.table[:, :, 3]),
+            "mar": _mean(self.recall),
+        }
+
+    def by_class(self) -> dict[str, np.ndarray]:
+        return {
+            "AP": self.table[:, :, 0].mean(1),
+            "AP50": self.table[:, _AT_50, 0],
+            "AR": self.recall.mean(1),
+        }
+
+
+def average_precision(
+    truth: Annotations, found: Detections, class_count: int, max_detections: int = 100
+) -> AveragePrecision:
+    """Scored a class at a time, on the images that hold it.
+
+    The result is the same, while time and memory follow the boxes and not images times classes.
+    """
+    table = np.full((class_count, _THRESHOLDS, _SIZES), np.nan)
+    recall = np.full((class_count, _THRESHOLDS), np.nan)
+    number = _numbers_in_id_order(truth)
+    true_images, found_images = number[truth.image_of_each_box()], number[found.images]
+    # An area outside every size range has a box ignored, without a crowd's looser matching.
+    true_areas = np.where(truth.flags == DIFFICULT, -1.0, truth.areas)
+    found_boxes = found.boxes.astype(np.float64)
+    found_areas = (found_boxes[:, 2:] - found_boxes[:, :2]).prod(1)
+    rows = _rows_by_class(truth.labels, class_count), _rows_by_class(found.labels, class_count)
+    for label, (true, guessed) in enumerate(zip(*rows, strict=True)):
+        if not len(true):
+            continue
+        images = np.union1d(true_images[true], found_images[guessed]).tolist()
+        crowds = (truth.flags[true] == CROWD).astype(int)
+        ground = _coco(images, true_images[true], truth.boxes[true], true_areas[true], crowds)
+        results = _coco(
+            images,
+            found_images[guessed],
+            found_boxes[guessed],
+            found_areas[guessed],
+            found.scores[guessed],
+            last_key="score",
+        )
+        scorer = COCOeval_faster(ground, results, "bbox", print_function=_silence)
+        scorer.params.maxDets = [max_detections]
+        scorer.evaluate()
+        scorer.accumulate()
+        precision = scorer.eval["precision"].reshape(_THRESHOLDS, _RECALLS, _SIZES)
+        table[label] = np.where(precision < 0, np.nan, precision).mean(1)
+        reached = scorer.eval["recall"].reshape(_THRESHOLDS, _SIZES)[:, 0]
+        recall[label] = np.where(reached < 0, np.nan, reached)
+        note_progress()
+    return AveragePrecision(table, recall)
+
+
+def _numbers_in_id_order(truth: Annotations) -> np.ndarray:
+    """Image numbers from 1. COCO's scorer breaks ties between equal scores by image id."""
+    ids = [truth.image_id(index) for index in range(len(truth))]
+    order = sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index]))
+    return np.argsort(order) + 1
+
+
+def _rows_by_class(labels: np.ndarray, class_count: int) -> list[np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.searchsorted(labels[order], np.arange(1, class_count)))
+
+
+def _coco(
+    images: list[int],
+    image_of_box: np.ndarray,
+    corners: np.ndarray,
+    areas: np.ndarray,
+    last_column: np.ndarray,
+    last_key: str = "iscrowd",
+) -> COCO:
+    extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    columns = (column.tolist() for column in (image_of_box, extents, areas, last_column))
+    # Ids start at 1 whatever the data's are: to the scorer, id 0 means "matched nothing".
+    annotations = [
+        {"id": row, "image_id": image, "category_id": 1, "bbox": box, "area": area, last_key: last}
+        for row, (image, box, area, last) in enumerate(zip(*columns, strict=True), 1)
+    ]
+    content = {
+        "images": [{"id": image} for image in images],
+        "categories": [{"id": 1}],
+        "annotations": annotations,
+    }
+    return COCO(content, print_function=_silence)
+
+
+def _silence(*message: object) -> None:
+    """The scorer prints its timings unless it is given somewhere else to put them."""
+
+
+def _mean(values: np.ndarray) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if known.size else float("nan")

@@ -1,0 +1,70 @@
+"""One split of a detection data set, as samples for a loader."""
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from robusttrain.vision.audit import Audit
+from robusttrain.vision.detection.augmentation import BoxAugmentation
+from robusttrain.vision.detection.batch import BoxSample
+from robusttrain.vision.detection.data import DetectionData
+from robusttrain.vision.detection.sizing import Sizing
+from robusttrain.vision.drawing import draw_labels
+from robusttrain.vision.files.images import read_image
+
+
+class DetectionDataset(Dataset[BoxSample]):
+    """Training samples all share one canvas, so that none depends on what else is in its batch."""
+
+    def __init__(
+        self,
+        data: DetectionData,
+        split: str,
+        sizing: Sizing,
+        augmentation: BoxAugmentation | None = None,
+    ) -> None:
+        self.annotations = data.split(split)
+        self.classes = data.classes
+        self.sizing = sizing
+        self.augmentation = augmentation if split == "train" else None
+        self.canvas = sizing.canvas(self.annotations.sizes) if split == "train" else None
+        self.progress = 0.0
+        self._account: tuple[Any, Any] = data.notes, data.findings
+
+    def __len__(self) -> int:
+        return len(self.annotations)
+
+    def __getitem__(self, index: int) -> BoxSample:
+        picture = read_image(self.annotations.files[index])
+        objects = self.annotations.objects(index)
+        size = picture.shape[0], picture.shape[1]
+        if self.augmentation is not None and self.canvas is not None:
+            image, objects = self.augmentation(
+                picture, objects, self.sizing, self.canvas, self.progress
+            )
+        else:
+            image = self.sizing.resize(picture)
+            objects.xyxy *= np.tile(np.divide(image.shape[1:], size)[::-1], 2)
+        canvas = self.canvas or self.sizing.padded(*image.shape[1:])
+        return BoxSample(image, objects, canvas, size, index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The findings list files by name, which the workers have no use for.
+        return {**vars(self), "_account": ((), ())}
+
+    def set_progress(self, fraction: float) -> None:
+        self.progress = fraction
+
+    def describe_sample(self, index: int) -> str:
+        return self.annotations.files[index]
+
+    def draw_sample(self, index: int) -> np.ndarray:
+        sample = self[index]
+        return draw_labels(sample.image.permute(1, 2, 0), sample.objects, self.classes)
+
+    def audit(self) -> Audit:
+        notes, findings = self._account
+        counts = np.bincount(self.annotations.labels, minlength=len(self.classes)).tolist()
+        class_counts = dict(zip(self.classes, counts, strict=True))
+        return Audit(notes, class_counts, "boxes", findings, list(self.annotations.files))

@@ -1,0 +1,1 @@
+"""One reader per annotation format. Each gives the boxes as the files state them."""

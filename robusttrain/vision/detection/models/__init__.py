@@ -1,0 +1,1 @@
+"""The detectors, each behind the one interface of `base.DetectionModel`."""

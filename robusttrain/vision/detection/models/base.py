@@ -1,0 +1,119 @@
+"""What every detector offers to a recipe, whichever library it comes from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.detection.batch import BoxBatch
+from robusttrain.vision.detection.sizing import Sizing
+
+DESCRIPTION_VERSION = 1
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+Size = tuple[int, int]
+Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # corners, scores and class indices
+
+
+@dataclass
+class ModelSpec:
+    """All that it takes to build a detector again, offline. Weights files carry it."""
+
+    model: str
+    classes: list[str]
+    sizing: Sizing
+    head_size: int
+    """How many outputs the class head has: more than `classes`, if it is a checkpoint's own."""
+    class_outputs: list[int]
+    """The head's output for each of `classes`."""
+    architecture: dict[str, Any] = field(default_factory=dict)
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    max_detections: int = 100
+
+
+class DetectionModel(nn.Module):
+    """`model(batch)` gives the losses, and `model.detect(batch)` the boxes."""
+
+    spec: ModelSpec
+    pixel_mean: torch.Tensor
+    pixel_std: torch.Tensor
+    class_of_output: torch.Tensor
+
+    def adopt(self, spec: ModelSpec) -> None:
+        """Subclasses call this once their layers exist."""
+        self.spec = spec
+        class_of_output = torch.full((spec.head_size,), -1)
+        class_of_output[spec.class_outputs] = torch.arange(len(spec.classes))
+        for name, value in {
+            "pixel_mean": 255 * torch.tensor(spec.mean).view(1, 3, 1, 1),
+            "pixel_std": 255 * torch.tensor(spec.std).view(1, 3, 1, 1),
+            "class_of_output": class_of_output,
+        }.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def count_items(self, batch: BoxBatch) -> dict[str, int]:
+        """The denominators of this model's losses, from the host batch."""
+        return {}
+
+    def find(self, images: torch.Tensor, sizes: Sequence[Size]) -> list[Found]:
+        """Each padded uint8 image's detections in its own pixels, the surest first."""
+        raise NotImplementedError
+
+    def detect(self, batch: BoxBatch) -> list[Boxes]:
+        """Each image's detections, in the pixels of the original image.
+
+        Padding changes a network's output, so each image gets its own, whatever shares its batch.
+        """
+        members = defaultdict(list)
+        sizes = [(height, width) for height, width in batch.sizes.tolist()]
+        for position, size in enumerate(sizes):
+            members[self.spec.sizing.padded(*size)].append(position)
+        detections = {}
+        for (height, width), positions in members.items():
+            images = batch.images[positions, :, :height, :width]
+            results = self.find(images, [sizes[position] for position in positions])
+            for position, (corners, scores, labels) in zip(positions, results, strict=True):
+                found = Boxes(corners, labels, scores)
+                found.xyxy *= np.tile((batch.original_sizes[position] / sizes[position])[::-1], 2)
+                detections[position] = found
+        return [detections[position] for position in range(len(sizes))]
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": DESCRIPTION_VERSION, **asdict(self.spec)}
+
+    def normalise(self, images: torch.Tensor) -> torch.Tensor:
+        return (images.to(self.pixel_mean.dtype) - self.pixel_mean) / self.pixel_std
+
+    def head_labels(self, batch: BoxBatch) -> np.ndarray:
+        return np.array(self.spec.class_outputs)[batch.labels]
+
+    def to_device(self, values: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        dtype = self.pixel_mean.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.pixel_mean.device, dtype, non_blocking=True)
+
+    def per_image(self, values: np.ndarray, batch: BoxBatch) -> Sequence[torch.Tensor]:
+        """One value per box, copied to the device in one piece and then split by image."""
+        return self.to_device(values).split(batch.box_counts.tolist())
+
+
+def widened(value: Any) -> Any:
+    """Half-precision tensors as float32: bf16 cannot tell pixel 600 from pixel 602."""
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
+    if isinstance(value, dict):
+        return {key: widened(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(widened(item) for item in value)
+    return value
+
+
+def widen_output(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook, for a layer whose dtype a library hands on to box coordinates."""
+    return widened(output)

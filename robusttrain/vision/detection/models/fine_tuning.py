@@ -1,0 +1,69 @@
+"""Start from a checkpoint: whether its class head can stay, and an account of what was loaded."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import nn
+
+# Several published checkpoints give these COCO classes their Pascal VOC names.
+_SYNONYMS = {
+    "aeroplane": "airplane",
+    "motorbike": "motorcycle",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+    "hairdryer": "hairdrier",
+}
+
+
+def outputs_for(classes: Sequence[str], checkpoint_classes: Sequence[str]) -> list[int] | None:
+    """The checkpoint's output for each class, if it knows them all."""
+    if list(classes) == list(checkpoint_classes):
+        return list(range(len(classes)))
+    known = {_plain(name): output for output, name in enumerate(checkpoint_classes)}
+    outputs = [known.get(_plain(name), -1) for name in classes]
+    return outputs if -1 not in outputs and len(set(outputs)) == len(outputs) else None
+
+
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_-]", "", name.casefold())
+    return _SYNONYMS.get(plain, plain)
+
+
+def load_fitting(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """Load every tensor whose name and shape fit, and return the names that stay as they were."""
+    # timm's feature extractors rename "stages.0" to "stages_0".
+    given = {name.replace(".", "_"): tensor for name, tensor in tensors.items()}
+    untouched = set()
+    with torch.no_grad():
+        for name, own in module.state_dict().items():
+            tensor = given.get(name.replace(".", "_"))
+            if tensor is not None and tensor.shape == own.shape:
+                own.copy_(tensor)
+            elif not name.endswith("num_batches_tracked"):
+                untouched.add(name)
+    return untouched
+
+
+def loading_account(source: str, model: nn.Module, new: Collection[str], head_kept: bool) -> str:
+    names = [name for name in model.state_dict() if not name.endswith("num_batches_tracked")]
+    new = set(new).intersection(names)
+    account = f"Loaded {len(names) - len(new):,} of {len(names):,} tensors from {source}."
+    if new:
+        account += f" Not loaded, so untrained: {', '.join(_outermost(new, names))}."
+    if head_kept:
+        account += " Its class head is kept, since it has all the data's class names."
+    return account
+
+
+def _outermost(new: Collection[str], names: Collection[str]) -> list[str]:
+    """The largest modules that hold only new tensors."""
+
+    def prefixes(name: str) -> list[str]:
+        parts = name.split(".")
+        return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+    loaded = Counter(prefix for name in names if name not in new for prefix in prefixes(name))
+    found = sorted({next(p for p in prefixes(name) if not loaded[p]) for name in new})
+    return found if len(found) <= 12 else [*found[:12], f"and {len(found) - 12} more"]
