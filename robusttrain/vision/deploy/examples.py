@@ -26,7 +26,11 @@ def example_pictures(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndar
     height, width = first.shape[:2]
     wide = first[: max(1, min(height, width * 5 // 8) - 3)]
     tall = first[:, : max(1, min(width, height * 5 // 7) - 5)]
-    return [*pictures, np.ascontiguousarray(wide), np.ascontiguousarray(tall)], origin
+    # A trace can bake in how many boxes its picture had, so try far fewer and far more as well.
+    # The grain keeps scores from tying, which would leave it to chance which boxes are kept.
+    blank = np.random.default_rng(1).integers(112, 144, first.shape, dtype=np.uint8)
+    crowded = np.tile(first[::2, ::2], (2, 2, 1))
+    return [*pictures, *map(np.ascontiguousarray, (wide, tall, blank, crowded))], origin
 
 
 def _validation_pictures(run_dir: Path) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
+from torch.overrides import TorchFunctionMode
 
 import robusttrain
 from robusttrain.errors import RobustTrainError
@@ -53,7 +54,7 @@ def export_onnx(
 
     failures: list[str] = []
     for free_axes, checked in plans:
-        with torch.no_grad():
+        with torch.no_grad(), _TiesAsInOnnx():
             expected = [_arrays(module(batch)) for batch in checked]
         names = _output_names(predictor, len(expected[0]))
         # The tracer is several times quicker and handles torchvision's detectors, but is
@@ -61,6 +62,7 @@ def export_onnx(
         for use_dynamo in (False, True):
             try:
                 model = _convert(module, first, names, expected[0], free_axes, use_dynamo)
+                _declare_fixed_sizes(model, expected)
                 _add_metadata(model, predictor, source)
                 content = model.SerializeToString()
                 agreement = _check(content, predictor, checked, expected)
@@ -76,6 +78,21 @@ def export_onnx(
         "The predictor's exported() must be a module of tensor operations that ONNX has, with "
         "no Python branch on the input's values."
     )
+
+
+class _TiesAsInOnnx(TorchFunctionMode):
+    """Among equal values ONNX's top-k takes the first, and PyTorch's takes any."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_topk = func in (torch.topk, torch.Tensor.topk)
+        return (_stable_topk if is_topk else func)(*args, **(kwargs or {}))
+
+
+def _stable_topk(
+    input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    ordered = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
 
 
 def _arrays(outputs: Any) -> list[np.ndarray]:
@@ -140,6 +157,15 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+
+
+def _declare_fixed_sizes(model: onnx.ModelProto, expected: list[list[np.ndarray]]) -> None:
+    """The tracer invents a name for a size that it cannot infer, such as the number of classes."""
+    for position, output in enumerate(model.graph.output):
+        for axis, dim in enumerate(output.type.tensor_type.shape.dim):
+            sizes = {results[position].shape[axis] for results in expected}
+            if dim.dim_param.endswith(f"_dim_{axis}") and len(sizes) == 1:
+                dim.dim_value = sizes.pop()
 
 
 def _add_metadata(model: onnx.ModelProto, predictor: Predictor, source: dict[str, Any]) -> None:
