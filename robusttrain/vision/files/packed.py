@@ -1,6 +1,7 @@
 """Strings in two arrays: a list of them would be copied, page by page, into every worker."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -14,9 +15,9 @@ class PackedStrings:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> str:
-        index = range(len(self))[index]
-        start, end = self._offsets[index : index + 2]
+    def __getitem__(self, index: SupportsIndex) -> str:
+        place = range(len(self))[index]
+        start, end = self._offsets[place : place + 2]
         return self._bytes[start:end].tobytes().decode("utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:

@@ -165,9 +165,10 @@ class SegmentationData:
         sizes = np.unique(scan.pairs[["width", "height"]]).tolist()
         ends = (min(sizes, key=np.prod), max(sizes, key=np.prod))
         span = " to ".join(dict.fromkeys(f"{width}x{height}" for width, height in ends))
+        first = int(np.concatenate([*self._members.values(), [0]])[0])
         return (
             f"{place}: {len(scan.pairs):,} images of {span} with masks, "
-            f"such as {scan.images[0]} with {scan.masks[0]}"
+            f"such as {scan.images[first]} with {scan.masks[first]}"
         )
 
     def _note_gaps(self) -> None:

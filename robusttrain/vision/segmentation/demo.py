@@ -1,5 +1,6 @@
-"""A small generated dataset: shapes of random colours, which only their outline tells apart."""
+"""A small generated dataset: discs, squares and triangles on a mottled ground."""
 
+import colorsys
 import math
 import random
 import shutil
@@ -12,8 +13,8 @@ from robusttrain.vision.files.cache import cache_folder, one_at_a_time
 
 CLASSES = ("background", "disc", "square", "triangle")
 _CORNERS = {1: 48, 2: 4, 3: 3}
-_IMAGES = {"train": 400, "val": 40}
-_SIDE = 96
+_IMAGES = {"train": 64, "val": 24}
+_SIDE = 64
 _FOLDER = "shapes-1"
 
 
@@ -53,10 +54,9 @@ def _draw(draw: random.Random) -> tuple[Image.Image, Image.Image]:
         start = draw.uniform(0, math.tau)
         angles = [start + math.tau * corner / _CORNERS[label] for corner in range(_CORNERS[label])]
         points = [(x + radius * math.cos(angle), y + radius * math.sin(angle)) for angle in angles]
-        color = draw.sample(
-            [draw.randint(190, 255), draw.randint(90, 255), draw.randint(0, 255)], 3
-        )
-        ImageDraw.Draw(image).polygon(points, fill=tuple(color))
+        hue = (label / 3 + draw.uniform(-0.14, 0.14)) % 1
+        color = colorsys.hsv_to_rgb(hue, draw.uniform(0.5, 1), draw.uniform(190, 255))
+        ImageDraw.Draw(image).polygon(points, fill=tuple(map(round, color)))
         ImageDraw.Draw(mask).polygon(points, fill=label)
     grain = noise.integers(-8, 9, (_SIDE, _SIDE, 3))
     return Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8)), mask

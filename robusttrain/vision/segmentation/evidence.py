@@ -23,6 +23,7 @@ from robusttrain.vision.segmentation.tally import (
     BLEND_TOLERANCE,
     Tally,
     codes_of_rows,
+    palettes_agree,
     tally_of,
     without_blends,
 )
@@ -42,6 +43,8 @@ class Evidence:
         self.scan, self.files, self.options = scan, files, options
         self.rows = scan.values
         self.kinds = {KINDS[kind] for kind in np.unique(scan.pairs["kind"])}
+        by_color = "palette" in self.kinds and not palettes_agree(self.rows)
+        self._are_colors = "color" in self.kinds or (by_color and self.rows["code"].max() > 255)
         self.lossy = bool(scan.pairs["lossy"].any())
         self.findings: list[Finding] = []
         self._tallies: dict[bool, tuple[Tally, bool]] = {}
@@ -74,7 +77,7 @@ class Evidence:
         if "labelme" in self.kinds:
             labels = self.scan.facts["labels"]
             return next((repr(x) for x in labels if label_code(x) == code), "background")
-        color = color_of(code) if "color" in self.kinds else None
+        color = color_of(code) if self._are_colors else None
         return show_color(color) if color else show_code(code)
 
     def files_with(self, codes: list[int], by_index: bool) -> list[str]:

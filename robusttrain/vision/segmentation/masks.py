@@ -114,10 +114,11 @@ def edges_of(pixels: np.ndarray) -> np.ndarray:
     return edge
 
 
-def is_photograph(census: Census, size: int) -> bool:
+def is_photograph(census: Census, mask: Mask) -> bool:
     values = census.values
     are_indices = values[-1] < 200 and values[0] == 0 and len(values) == values[-1] + 1 <= 64
-    return len(values) > 40 and not are_indices and census.solid.sum() < 0.25 * size
+    flat_enough = (0.1 if mask.lossy else 0.25) * mask.pixels.size
+    return len(values) > 40 and not are_indices and census.solid.sum() < flat_enough
 
 
 def mask_likeness(path: Path) -> int | None:

@@ -22,7 +22,7 @@ from robusttrain.vision.segmentation.tally import (
 from robusttrain.vision.segmentation.unnamed_classes import infer_classes
 
 _MOST_UNNAMED_SHARE = 0.05
-_BACKGROUND_LABELS = ("_background_", "__background__", "background", "背景")
+_BACKGROUND_LABELS = ("_background_", "__background__", "background", "bg", "背景")
 _MAP_EXAMPLE = "options.label_map='{0: background, 1: object, 255: ignore}'"
 
 
@@ -33,9 +33,10 @@ def from_label_map(seen: Evidence, label_map: LabelMap) -> Draft:
         numbers = [one.codes[0] for one in draft.classes]
         kept = len(seen.without_ignored(draft).classes)
         one_each = len(entries) in (len(numbers), kept) and numbers[-1] >= len(entries)
-        if not draft.numbered or one_each:
+        from_one = 0 in seen.ignored_codes() and numbers[-1] == len(entries)
+        if not draft.numbered or (one_each and not from_one):
             return renamed(seen, draft, [e.name for e in entries], label_map.source)
-        if 0 in seen.ignored_codes() and numbers[-1] >= len(entries):
+        if from_one:
             entries = [Entry(None), *entries]
         # A list of names fits VOC's colours as it fits the indices behind them.
         entries = [replace(entry, color=voc_color(at)) for at, entry in enumerate(entries)]
@@ -72,7 +73,7 @@ def _draft_of(
     for entry, code in keyed:
         if owners.setdefault(code, entry.name) != entry.name and code == entry.value:
             raise DataError(f"{source.source}: gives {code} two names. Keep one of them.")
-        groups[owners[code]].append(code)
+        groups.setdefault(owners[code], []).append(code)
     ignored = groups.pop(None, [])
     present = seen.tally(by_index)[0].values
     if seen.options.ignore_value is not None:
@@ -134,10 +135,8 @@ def from_labelme(seen: Evidence, given: LabelMap | None) -> Draft:
     if given:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
     named["__ignore__"] = None
-    first = next(iter(named))
-    is_spare = given and given.is_names_only and first not in labels
     backgrounds = [label for label in named if label.lower() in _BACKGROUND_LABELS]
-    background = first if is_spare else next(iter(backgrounds), "background")
+    background = next(iter(backgrounds), "background")
     if background == "_background_" and not given:
         background = "background"
     groups: dict[str | None, list[int]] = defaultdict(list, {background: [0]})

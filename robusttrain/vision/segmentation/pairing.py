@@ -69,7 +69,7 @@ class _File:
 
 def find_pairs(files: FileList, images: str | None = None, masks: str | None = None) -> Pairing:
     """`images` and `masks` are folders or patterns that say which files are which."""
-    if not images and not masks and (cityscapes := _pair_cityscapes(files.names)).pairs:
+    if not images and not masks and (cityscapes := _pair_cityscapes(files)).pairs:
         return cityscapes
     matcher = _Matcher(files.root, _candidates(files, images, masks))
     pairing = matcher.run()
@@ -78,15 +78,15 @@ def find_pairs(files: FileList, images: str | None = None, masks: str | None = N
     return pairing
 
 
-def _pair_cityscapes(names: list[str]) -> Pairing:
+def _pair_cityscapes(files: FileList) -> Pairing:
     images: dict[str, str] = {}
     kinds: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in filter(is_image_name, names):
+    for name in filter(is_image_name, files.names):
         if match := _CITYSCAPES_IMAGE.search(name):
             if (first := images.setdefault(match[1], name)) != name:
                 raise DataError(
-                    f"{name}: has the same name as {first}, so this folder holds two copies of "
-                    "Cityscapes. Set options.data to one of them."
+                    f"{files.root / name}: has the same name as {first}, so this folder holds two "
+                    "copies of Cityscapes. Set options.data to one of them."
                 )
         elif match := _CITYSCAPES_MASK.search(name):
             kinds[match[2].lower()][match[1]] = name
@@ -118,7 +118,7 @@ def _candidates(files: FileList, images: str | None, masks: str | None) -> list[
         if pattern
     }
     has_json = any(name.lower().endswith(".json") for name in names)
-    candidates = []
+    candidates: list[_File] = []
     for name in names:
         if len(candidates) % 1024 == 0:
             note_progress()

@@ -150,7 +150,7 @@ def _inspect_pair(image_path: Path, mask_path: Path) -> _Seen:
     else:
         mask = masks.read_mask(mask_path)
     census = masks.take_census(mask.pixels)
-    if not mask.lossy and masks.is_photograph(census, mask.pixels.size):
+    if masks.is_photograph(census, mask):
         raise _Unusable(
             "not_a_mask",
             f"{mask_path}: has the many shades of a photograph, not a value for each class. "
