@@ -55,18 +55,18 @@ def load_config(
     return _build(tree, source)
 
 
-def with_options(config: Config, options_class: type, trainer_name: str | None = None) -> Config:
+def with_options(config: Config, options_class: type, trainer: str | None = None) -> Config:
     """A validated copy whose `options` is an `options_class`, with nothing left open."""
     source = copy.deepcopy(config.source)
     result = _build(plain(config), source)
+    result.trainer = trainer or result.trainer
+    result.run.dir = run_dir_of(result)
     result.options = bind(options_class, result.options, "options", source)
-    result.trainer = trainer_name or result.trainer
     train = result.train
     if train.steps is None and train.epochs is None:
         train.epochs = DEFAULT_EPOCHS
     if train.batch_size is None and train.batch_size_per_device is None:
         train.batch_size = DEFAULT_BATCH_SIZE
-    result.run.dir = os.path.expanduser(result.run.dir or _default_run_dir(result))
     return result
 
 
@@ -164,7 +164,10 @@ def _build(tree: dict[str, Any], source: Source) -> Config:
     return config
 
 
-def _default_run_dir(config: Config) -> str:
+def run_dir_of(config: Config) -> str:
+    """`run.dir`, by default named after the config and the data, so that each has its own."""
+    if config.run.dir:
+        return os.path.expanduser(config.run.dir)
     if config.source.folder:
         name = Path(config.source.name).stem
     else:

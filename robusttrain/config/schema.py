@@ -29,7 +29,7 @@ class TrainConfig:
     sync_bn_exclude: list[str] = field(default_factory=list)
     freeze: dict[str, int | None] = field(default_factory=dict, metadata={"min": 0})
     init_from: str | None = None
-    channels_last: bool | Literal["auto"] = "auto"
+    channels_last: bool = False
     compile: bool = False
     deterministic: bool = False
 

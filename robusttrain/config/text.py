@@ -1,6 +1,7 @@
 """Decode text files as editors really save them."""
 
 import codecs
+import re
 from pathlib import Path
 
 from robusttrain.errors import DataError
@@ -47,10 +48,24 @@ def _likely_encodings(raw: bytes) -> list[str]:
     # An accented Latin letter and the ASCII letter after it also make a valid GBK pair. Everyday
     # Chinese has both bytes high, so lone high bytes point to a Western code page.
     if _decodes(raw, "utf-8"):
-        return ["utf-8"]
+        return ["gb18030"] if _is_gbk_by_chance(raw) else ["utf-8"]
     if _decodes(raw, "gb2312") or not _mostly_lone_high_bytes(raw[:65536]):
         return ["gb18030", "cp1252"]
     return ["cp1252", "gb18030"]
+
+
+def _is_gbk_by_chance(raw: bytes) -> bool:
+    """A few Chinese words in GBK can be valid UTF-8 too, as letters that nobody writes so."""
+    if raw.isascii() or len(raw) > 2**20 or not _decodes(raw, "gb2312"):
+        return False
+    text = raw.decode()
+    letters = set(re.findall(r"[^\0-\x7f]", text))
+    if max(letters) > "\u07ff":
+        return False
+    if re.search("[\u0180-\u0217\u021c-\u02ff\u0370-\u0385\u0460-\u048f\u0500-\u052f]", text):
+        return True
+    in_a_word = re.search(r"[A-Za-z0-9][^\0-\x7f]|[^\0-\x7f][A-Za-z0-9]", text)
+    return not in_a_word and min(letters) >= "\u00c0" and max(letters) < "\u0180"
 
 
 def _decodes(raw: bytes, encoding: str) -> bool:

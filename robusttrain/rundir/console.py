@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import queue
+import select
 import sys
 import threading
 import time
@@ -99,6 +100,18 @@ def is_terminal(stream: TextIO | None = None) -> bool:
 
 def is_closed() -> bool:
     """Whether the terminal or pipe has gone away."""
+    return _console.closed
+
+
+def notice_if_closed() -> bool:
+    """Look for a dead stream, after the user's own print has raised."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and hasattr(select, "poll"):
+            waiter = select.poll()
+            waiter.register(stream, select.POLLERR | select.POLLHUP)
+            if waiter.poll(0):
+                _console.closed = True
+                silence(stream)
     return _console.closed
 
 

@@ -42,7 +42,14 @@ class EventLog:
         console.warn(message)
 
     def read(self, *kinds: str) -> list[Event]:
-        return [event for event in read_lines(self.path) if not kinds or event.get("kind") in kinds]
+        """The events of these kinds since the folder took on its present experiment."""
+        found: list[Event] = []
+        for event in read_lines(self.path):
+            if event.get("kind") == "start":
+                found.clear()
+            elif event.get("kind") in kinds:
+                found.append(event)
+        return found
 
     def summary(self) -> list[str]:
         """One line for each kind of incident in the whole run."""

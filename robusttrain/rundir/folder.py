@@ -107,14 +107,21 @@ class RunFolder:
             return not _try_lock(file)
         return False
 
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.pt"
+
+    def saved_steps(self) -> list[int]:
+        numbers = (file.stem.removeprefix("step-") for file in self.checkpoints.glob("step-*.pt"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
     def has_work(self) -> bool:
         return self.final_weights.exists() or any(self.checkpoints.glob("step-*"))
 
-    def check_same_experiment(self, config: Config) -> None:
+    def check_same_experiment(self, config: Config, only: tuple[str, ...] = ("",)) -> None:
         before = read_json(self.marker).get("experiment")
         if not before or not (self.has_work() or self.best_weights.exists()):
             return
-        now = experiment(config)
+        now = {key: value for key, value in experiment(config).items() if key.startswith(only)}
         # A key that only one side has was added or removed with the code, at its default.
         shared = [key for key in now if key in before or key in config.source.origins]
         changed = [key for key in shared if not _same(key, before.get(key), now[key])]
@@ -123,18 +130,30 @@ class RunFolder:
             raise ConfigError(
                 f"{self.name} holds a run of another experiment:{lines}\nNothing was changed. To "
                 "resume it, put those values back. For a new run, set run.dir to a new folder; "
-                f"add train.init_from={self.name} to start from this run's weights."
+                f"add train.init_from={self.name} to start from this run's weights, or "
+                f"eval.weights={self.name} to score them."
             )
 
     def adopt(self, config: Config) -> None:
         """Record `config` as this folder's. Until there is work to lose, any config may be."""
         self.check_same_experiment(config)
-        marker = read_json(self.marker) if self.has_work() else {}
-        now = experiment(config)
+        marker, now = read_json(self.marker), experiment(config)
         if marker.get("experiment") != now:
+            if not self.has_work():
+                if marker.get("experiment"):
+                    self.events().record("start", 0, "Starting afresh, with another config.")
+                marker = {}
             write_json(self.marker, {**marker, "version": FORMAT_VERSION, "experiment": now})
         with contextlib.suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(self.config, to_yaml(config).encode(errors="backslashreplace"))
+
+    def fix_at_first_start(self, facts: dict[str, Any]) -> dict[str, Any]:
+        """The values that `facts` had when the run first started."""
+        marker = read_json(self.marker)
+        if "first_start" not in marker or not self.has_work():
+            marker["first_start"] = facts
+            write_json(self.marker, marker)
+        return dict(marker["first_start"])
 
     def _acquire(self, patience: float) -> None:
         file = (self.path / ".lock").open("a+b")
@@ -164,7 +183,7 @@ class RunFolder:
         )
 
 
-def experiment(config: Config) -> dict[str, Any]:
+def experiment(config: Config, also: tuple[str, ...] = ()) -> dict[str, Any]:
     """The keys that decide what the run computes, flat, with secrets as digests."""
 
     def flat(tree: dict[str, Any]) -> dict[str, Any]:
@@ -177,7 +196,11 @@ def experiment(config: Config) -> dict[str, Any]:
         if any(f"{name}.".startswith(f"{key}.") for name in config.source.from_environment):
             digest = hashlib.sha256(repr(resolved[key]).encode()).hexdigest()[:6]
             values[key] = f"(from the environment, digest {digest})"
-    kept = {key: value for key, value in values.items() if not key.startswith(_FREE_KEYS)}
+    kept = {
+        key: value
+        for key, value in values.items()
+        if key.startswith(also) or not key.startswith(_FREE_KEYS)
+    }
     return json.loads(json.dumps(kept))
 
 

@@ -28,7 +28,6 @@ class Phase(enum.IntEnum):
     SAVING = 11
     EXITING = 12
     IDLE = 13
-    DONE = 14
 
     @property
     def words(self) -> str:
@@ -50,14 +49,14 @@ _PHASE_WORDS = {
     Phase.SAVING: "saving",
     Phase.EXITING: "exiting",
     Phase.IDLE: "idle",
-    Phase.DONE: "done",
 }
 NO_SAMPLE = -1
 STREAM_SAMPLE = -2
+WORKER_UNBORN = -1
 
 # Slots of 8 bytes each, then two texts.
 _TICK, _PID, _PHASE, _STEP, _SAMPLE, _EPOCH, _AWAITED, _WARM, _USUAL, _CALLS, _TOTAL = range(11)
-_SECONDS = 11
+_WAITED, _SECONDS = 11, 12
 _NUMBERS = struct.Struct(f"{_SECONDS + len(Phase)}d")
 _COLLECTIVE = slice(_NUMBERS.size, _NUMBERS.size + 96)
 _FILE = slice(_COLLECTIVE.stop, _COLLECTIVE.stop + 256)
@@ -79,6 +78,7 @@ class Pulse:
     usual_step_seconds: float
     collectives: int
     total_steps: int
+    waited: float
     seconds: tuple[float, ...]
     collective: str
     file: str
@@ -99,7 +99,7 @@ class Heartbeat:
     def __init__(self, path: Path | None = None) -> None:
         self._memory = map_file(path, _SIZE)
         self._slots = memoryview(self._memory)[: _NUMBERS.size].cast("d")
-        self._since = time.perf_counter()
+        self._since = self._waiting_since = time.perf_counter()
         self.phase = Phase.STARTING
         self._slots[_SAMPLE] = NO_SAMPLE
         self._slots[_PID] = os.getpid()
@@ -137,11 +137,13 @@ class Heartbeat:
         self._slots[_CALLS] += 1
 
     def wait_in(self, collective: str) -> None:
-        """Name the collective that this rank is blocked in; empty when it is in none."""
         self._write(_COLLECTIVE, collective)
+        self._waiting_since = time.perf_counter()
 
-    def seconds_in(self, phase: Phase) -> float:
-        return self._slots[_SECONDS + phase]
+    def stop_waiting(self) -> None:
+        self._memory[_COLLECTIVE.start] = 0
+        if self.phase in (Phase.FETCHING, Phase.COMPUTING):
+            self._slots[_WAITED] += time.perf_counter() - self._waiting_since
 
     def _write(self, field: slice, text: str) -> None:
         width = field.stop - field.start
@@ -166,8 +168,9 @@ def read_pulse(path: Path) -> Pulse | None:
                 usual_step_seconds=numbers[_USUAL],
                 collectives=whole[_CALLS],
                 total_steps=whole[_TOTAL],
+                waited=numbers[_WAITED],
                 seconds=numbers[_SECONDS:],
-                collective=raw[_COLLECTIVE].rstrip(b"\0").decode(errors="ignore"),
+                collective=raw[_COLLECTIVE].partition(b"\0")[0].decode(errors="ignore"),
                 file=raw[_FILE].rstrip(b"\0").decode(errors="ignore"),
             )
     return None

@@ -1,0 +1,77 @@
+"""Copy training state into a form that `torch.load(weights_only=True)` opens."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from robusttrain.errors import ConfigError
+
+_ARRAY = "__numpy__"
+
+
+class Snapshotter:
+    """Copies tensors to the host, into memory that is kept for the next time: fresh pages cost
+    more than the copy itself."""
+
+    def __init__(self) -> None:
+        self.memory: dict[str, torch.Tensor] = {}
+
+    def take(self, state: Any, copy: bool = True) -> Any:
+        result = self._plain(state, "state", copy)
+        if copy and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return result
+
+    def _plain(self, value: Any, path: str, copy: bool) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._copy(value.detach(), path) if copy else value.detach().cpu()
+        if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
+            return value
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {_ARRAY: torch.from_numpy(value.copy())}
+        if isinstance(value, Mapping):
+            result = type(value)() if type(value) in (Counter, OrderedDict) else {}
+            for key, item in value.items():
+                result[self._plain(key, path, copy)] = self._plain(item, f"{path}[{key!r}]", copy)
+            if hasattr(value, "_metadata"):  # the modules' versions, which load_state_dict reads
+                result._metadata = value._metadata
+            return result
+        for kind in (list, tuple, set):
+            if isinstance(value, kind):
+                return kind(self._plain(v, f"{path}[{i}]", copy) for i, v in enumerate(value))
+        raise ConfigError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold without pickled "
+            "code. Use tensors, arrays, numbers, text, lists and dicts."
+        )
+
+    def _copy(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if tensor.layout != torch.strided:
+            return tensor.to("cpu", copy=True)
+        kept = self.memory.get(path)
+        if kept is None or kept.shape != tensor.shape or kept.dtype != tensor.dtype:
+            kept = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            self.memory[path] = kept
+        return kept.copy_(tensor, non_blocking=True)
+
+
+def revive_arrays(value: Any) -> Any:
+    if type(value) is dict:
+        if set(value) == {_ARRAY}:
+            return value[_ARRAY].numpy()
+        return {key: revive_arrays(item) for key, item in value.items()}
+    return type(value)(map(revive_arrays, value)) if type(value) in (list, tuple) else value
+
+
+def not_finite(value: Any, path: str = "") -> Iterator[str]:
+    """The names of the tensors inside `value` that hold NaN or infinity."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.is_sparse:
+        if not value.sum().isfinite() and not value.isfinite().all():  # the sum is the quick test
+            yield path
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from not_finite(item, f"{path}.{key}".lstrip("."))

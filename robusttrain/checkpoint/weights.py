@@ -1,0 +1,96 @@
+"""Weights files: safetensors under the model's own names, which also say what they are."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from robusttrain.errors import DataError, TrainingFailed
+from robusttrain.rundir.files import replacing
+from robusttrain.rundir.folder import RunFolder
+
+FORMAT_VERSION = 1
+_KEY = "robusttrain"
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    tensors: dict[str, torch.Tensor]
+    trainer: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    description: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def write_weights(path: Path, state: Mapping[str, Any], **facts: Any) -> None:
+    tensors = {
+        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    metadata = {_KEY: json.dumps({"version": FORMAT_VERSION, **facts})}
+    try:
+        with replacing(path) as scratch:
+            scratch.touch()
+            mode = scratch.stat().st_mode
+            save_file(tensors, scratch, metadata)
+            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
+    except (OSError, SafetensorError) as error:
+        raise TrainingFailed(
+            f"{path} was not written: {error}. Free some space on that disk; the same command "
+            "then goes on from the last checkpoint."
+        ) from None
+
+
+def find_weights(run_or_file: str | os.PathLike[str]) -> Path:
+    """A weights file itself; for a run, its final weights, or its best while it has not ended."""
+    path = Path(run_or_file).expanduser()
+    if not path.is_dir():
+        if not path.exists():
+            raise DataError(f"{path}: does not exist. Give a run folder or a .safetensors file.")
+        return path
+    folder = RunFolder(path)
+    for file in (folder.final_weights, folder.best_weights):
+        if file.exists():
+            return path / file.name
+    raise DataError(
+        f"{path}: holds no best.safetensors or model.safetensors. Give a run that has been "
+        "evaluated or has finished, or a .safetensors file."
+    )
+
+
+def read_weights(path: str | os.PathLike[str]) -> Weights:
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            facts = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+        version = int(facts.get("version", FORMAT_VERSION))
+    except (OSError, SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"{path}: is not a whole safetensors file ({error}). Give a run's model.safetensors or "
+            "best.safetensors; if this is a copy of one, copy it again."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise DataError(f"{path}: was written by a newer robusttrain. Upgrade to open it.")
+    known = ("trainer", "options", "description", "step", "metrics")
+    return Weights(Path(path), tensors, **{key: facts[key] for key in known if key in facts})
+
+
+def load_matching(model: torch.nn.Module, weights: Weights) -> list[str]:
+    """Load each tensor whose name and shape fit. Returns the model's names that were not loaded."""
+    own = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    stored = weights.tensors
+    fitting = {k: stored[k] for k in own if k in stored and stored[k].shape == own[k].shape}
+    with torch.no_grad():
+        for name, tensor in fitting.items():
+            own[name].copy_(tensor)
+    return [name for name in own if name not in fitting]

@@ -1,0 +1,281 @@
+"""Fetch requests in order, through workers that may die, stall or be recycled.
+
+torch's DataLoader cannot replace one worker, and raises a worker's death in unrelated code.
+"""
+
+import contextlib
+import dataclasses
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from robusttrain.data import worker
+from robusttrain.data.quarantine import Quarantine
+from robusttrain.data.reading import Delivery, Reader
+from robusttrain.data.sampling import Request
+from robusttrain.data.transport import Parcel, receive
+from robusttrain.errors import ConfigError, PeerLost, Stalled, TrainingFailed
+from robusttrain.launch.nursery import Child, Nursery
+from robusttrain.launch.placement import Placement
+from robusttrain.rundir.events import EventLog
+from robusttrain.watch import heartbeat, stacks
+from robusttrain.watch.board import Board, Order
+from robusttrain.watch.heartbeat import NO_SAMPLE, Pulse, read_pulse
+from robusttrain.watch.resources import usable_cores
+from robusttrain.watch.wording import name_exit, name_sample
+
+_AHEAD_PER_WORKER = 2
+_MAX_LOSSES_PER_BATCH = 8
+_RECYCLED_LATELY = 15.0
+
+
+def fitting_workers(local_ranks: int, on_gpu: bool, is_stream: bool) -> int:
+    """On a CPU the cores are better spent on the model. A stream may not shard itself by worker."""
+    cores = usable_cores() // local_ranks
+    workers = max(min(cores - 1, 8), 1) if on_gpu else min(cores // 4, 4)
+    return min(workers, 1) if is_stream else workers
+
+
+@dataclass(frozen=True)
+class LoaderContext:
+    nursery: Nursery
+    board: Board
+    placement: Placement
+    events: EventLog
+    current_step: Callable[[], int]
+    pinned: bool = False
+
+
+@dataclass
+class _Pending:
+    request: Request
+    slot: int
+    losses: int = 0
+    delivery: Delivery | None = None
+
+
+class Loader:
+    def __init__(self, reader: Reader, workers: int, context: LoaderContext) -> None:
+        self.reader = reader
+        self.workers = workers
+        self.context = context
+        self.quarantine = Quarantine(context.events, reader.split)
+        self._requests: Iterator[Request] = iter(())
+        self._pending: deque[_Pending] = deque()
+        self._children: dict[int, Child] = {}
+        self._parcel: Parcel | None = None
+        self._issued = 0
+        self._shed = context.board.orders[Order.SHED]
+        self._recycled_at = -_RECYCLED_LATELY
+
+    def feed(self, requests: Iterator[Request], resend_dataset: bool = False) -> None:
+        """Drop whatever was asked for before, and start on `requests`."""
+        if self._pending or resend_dataset:
+            self._stop_workers()
+        if resend_dataset:
+            self._drop_parcel()
+        self._pending.clear()
+        self._requests, self._issued = requests, 0
+        self._ask_ahead()
+
+    def next(self) -> Delivery | None:
+        """The next request's batches, or None when there are no more requests."""
+        if not self._pending:
+            request = next(self._requests, None)
+            return request and self._read_here(request)
+        head = self._pending[0]
+        while head.delivery is None:
+            self._heed_orders()
+            self._receive(head, timeout=0.1)
+        heartbeat.current().await_worker(0)
+        self._pending.popleft()
+        self._ask_ahead()
+        return head.delivery
+
+    def peek(self) -> Delivery | None:
+        """The next delivery if a worker has it ready. It stays the next one."""
+        if self._pending and self._pending[0].delivery is None:
+            self._receive(self._pending[0], timeout=0)
+            heartbeat.current().await_worker(0)
+        return self._pending[0].delivery if self._pending else None
+
+    def count_rest(self) -> tuple[int, bool]:
+        """The samples that a stream has not delivered, and whether that count is complete."""
+        self._requests, rest = iter(()), 0
+        while self._pending and (delivery := self.next()):
+            rest += delivery.left_over + sum(map(len, delivery.indices))
+        counts = [] if self.workers else [self.reader.count_rest()]
+        for child in self._children.values():
+            with contextlib.suppress(OSError, EOFError):
+                child.channel.send(("count_rest", ()))
+                counts.append(receive(child.channel) if child.channel.poll(5) else (0, False))
+        complete = all(isinstance(count, tuple) and count[1] for count in counts)
+        self._stop_workers()
+        return rest + sum(count[0] for count in counts if isinstance(count, tuple)), complete
+
+    def close(self) -> None:
+        self._stop_workers()
+        self._drop_parcel()
+
+    def _read_here(self, request: Request) -> Delivery:
+        while True:
+            try:
+                return self.reader.read(request, self.quarantine.avoid)
+            except Stalled:
+                pulse = read_pulse(self.context.board.rank_beat(self.reader.rank))
+                if not pulse or pulse.sample < 0:
+                    raise
+                heartbeat.current().set_sample(NO_SAMPLE)
+                self._lost_sample(pulse, f"Rank {self.reader.rank} was interrupted", "stall")
+
+    def _ask_ahead(self) -> None:
+        while self.workers and len(self._pending) < _AHEAD_PER_WORKER * self.workers:
+            if not self._pack_dataset() or (request := next(self._requests, None)) is None:
+                return
+            self._pending.append(_Pending(request, self._issued % self.workers))
+            self._issued += 1
+            self._send(self._pending[-1])
+
+    def _pack_dataset(self) -> bool:
+        if self._parcel is None:
+            nursery = self.context.nursery
+            try:
+                self._parcel = Parcel(dataclasses.replace(self.reader), nursery.shares_modules)
+            except Exception as error:
+                self._do_without_workers(f"{type(error).__name__}: {error}")
+                return False
+            home = type(self.reader.dataset).__module__
+            libraries = [name for name in ("torchvision",) if name in sys.modules]
+            nursery.preload([worker.__name__, *libraries, *[home] * ("main__" not in home)])
+        return True
+
+    def _send(self, pending: _Pending) -> None:
+        with contextlib.suppress(OSError):  # a dead worker is dealt with when its turn comes
+            if pending.slot not in self._children:
+                self._start_worker(pending.slot)
+            arguments = pending.request, self.quarantine.avoid
+            self._children[pending.slot].channel.send(("read", arguments))
+
+    def _start_worker(self, slot: int) -> None:
+        context, dtype = self.context, torch.get_default_dtype()
+        child = self._children[slot] = context.nursery.start(worker.serve)
+        child.channel.send(
+            worker.WorkerSetup(context.board, context.placement, slot, self.workers, dtype)
+        )
+        assert self._parcel
+        beat = heartbeat.current()
+        beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
+        self._parcel.send(child.channel)
+        beat.await_worker(0)
+
+    def _receive(self, head: _Pending, timeout: float) -> None:
+        if not self.workers:
+            head.delivery = self._read_here(head.request)
+            return
+        child = self._children[head.slot]
+        heartbeat.current().await_worker(child.pid or heartbeat.WORKER_UNBORN)
+        try:
+            if not child.channel.poll(timeout) and child.poll() is None:
+                return
+            if not child.channel.poll():
+                raise EOFError
+            reply = receive(child.channel, pinned=self.context.pinned)
+        except (EOFError, OSError):
+            self._replace_worker(head, child)
+            return
+        if isinstance(reply, worker.WorkerError) and reply.at_start:
+            self._do_without_workers(reply.summary)
+        elif isinstance(reply, Exception):
+            heartbeat.current().await_worker(0)
+            raise reply
+        else:
+            head.delivery = reply
+
+    def _replace_worker(self, head: _Pending, child: Child) -> None:
+        status, board = child.poll(timeout=1), self.context.board
+        pulse = read_pulse(board.worker_beat(child.pid))
+        what = f"A loader worker of rank {self.reader.rank} {name_exit(status)}"
+        place = ""
+        with contextlib.suppress(OSError):
+            dump = board.stack_file(child.pid).read_text(errors="replace")
+            place = stacks.place(stacks.working_stack(dump))
+        head.losses += 1
+        if head.losses > _MAX_LOSSES_PER_BATCH * (1 if pulse and pulse.sample >= 0 else 0.25):
+            raise TrainingFailed(
+                f"{what} {place or 'again'}: {head.losses} times on one batch. Run with "
+                "data.workers=0 to see the fault in the rank itself."
+            )
+        self._stop_worker(head.slot)
+        if pulse and pulse.sample >= 0:
+            self._lost_sample(pulse, what, "worker_restart", place)
+        else:
+            message = f"{what}{', ' + place if place else ''}. Starting another."
+            self.context.events.announce("worker_restart", self.context.current_step(), message)
+        self._resend(head.slot)
+
+    def _lost_sample(self, pulse: Pulse, what: str, kind: str, place: str = "") -> None:
+        step = self.context.current_step()
+        message = f"{what} while loading {name_sample(pulse.sample, pulse.file)}"
+        message += f", {place}." if place else "."
+        self.quarantine.strike(step, pulse.sample, pulse.epoch, message)
+        plan = "Going on without it" if pulse.sample in self.quarantine.avoid else "Trying it again"
+        self.context.events.announce(kind, step, f"{message} {plan}.", sample=pulse.sample)
+
+    def _heed_orders(self) -> None:
+        orders = self.context.board.orders
+        if orders[Order.ABORT]:
+            raise PeerLost(f"Rank {self.reader.rank} lost contact with the others.")
+        if orders[Order.SHED] != self._shed:
+            self._shed, now = orders[Order.SHED], time.monotonic()
+            self._stop_workers()
+            lately = now - self._recycled_at < _RECYCLED_LATELY
+            if lately and self.workers > 1 and not self.reader.is_stream:
+                self.workers //= 2
+                for pending in self._pending:
+                    pending.slot %= self.workers
+                message = f"Rank {self.reader.rank} goes on with {self.workers} loader worker(s)."
+                self.context.events.announce("fallback", self.context.current_step(), message)
+            self._recycled_at = now
+            for slot in range(self.workers):
+                self._resend(slot)
+
+    def _resend(self, slot: int) -> None:
+        for pending in self._pending:
+            if pending.slot == slot and pending.delivery is None:
+                self._send(pending)
+
+    def _do_without_workers(self, reason: str) -> None:
+        if self.reader.is_stream and self.workers > 1:
+            raise ConfigError(
+                f"The {self.reader.split} stream cannot be sent to loader workers ({reason}). Open "
+                "files and connections inside __iter__, or set data.workers=0."
+            )
+        self._stop_workers()
+        self.workers = 0
+        heartbeat.current().await_worker(0)
+        message = (
+            f"Reading the {self.reader.split} set without workers. It cannot be sent to another "
+            f"process ({reason[:200]}); open files and connections on first use, not in __init__."
+        )
+        self.context.events.announce("fallback", self.context.current_step(), message)
+
+    def _stop_worker(self, slot: int) -> None:
+        child = self._children.pop(slot)
+        board, pid = self.context.board, child.pid
+        child.close()
+        for file in (board.worker_beat(pid), board.stack_file(pid)):
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    def _stop_workers(self) -> None:
+        for slot in list(self._children):
+            self._stop_worker(slot)
+
+    def _drop_parcel(self) -> None:
+        if self._parcel:
+            self._parcel.close()
+            self._parcel = None

@@ -1,0 +1,163 @@
+"""Read and collate one request, in a loader worker or in the rank itself."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from robusttrain.data.identity import sample_namer
+from robusttrain.data.sampling import Request
+from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.errors import TrainingFailed
+from robusttrain.watch import heartbeat, stacks
+from robusttrain.watch.heartbeat import NO_SAMPLE, STREAM_SAMPLE
+from robusttrain.watch.wording import name_sample
+
+_MAX_REPLACEMENTS = 20
+_COUNTING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class BadSample:
+    index: int
+    file: str
+    error: str
+    replacement: int | None = None
+    recovered: bool = False
+
+
+@dataclass(slots=True)
+class Delivery:
+    """The batches of one request. A stream that has run out delivers none."""
+
+    batches: list[Any] = field(default_factory=list)
+    indices: list[list[int]] = field(default_factory=list)
+    bad: list[BadSample] = field(default_factory=list)
+    left_over: int = 0
+
+
+@dataclass
+class Reader:
+    dataset: Any
+    collate: Callable[[list[Any], str], Any]
+    split: str
+    seed: int
+    rank: int
+    worker: int = 0
+
+    def __post_init__(self) -> None:
+        self.is_stream = isinstance(self.dataset, IterableDataset)
+        self._namer: Any = False  # not looked for yet
+        self._epoch: int | None = None
+        self._stream: Iterator[Any] | None = None
+        self._position = 0
+
+    def read(self, request: Request, avoid: Mapping[int, int]) -> Delivery:
+        """`avoid` maps samples that stall or crash to the epoch from which they are replaced."""
+        if request.epoch != self._epoch:
+            self._epoch, self._stream = request.epoch, None
+            self._tell_dataset("set_epoch", request.epoch)
+        self._tell_dataset("set_progress", request.progress)
+        delivery = Delivery()
+        for indices in request.passes:
+            if self.is_stream:
+                samples = self._from_stream(request.epoch, indices)
+                read = indices[: len(samples)]
+            else:
+                found = [self._sample(request.epoch, i, avoid, delivery.bad) for i in indices]
+                read = [pair[0] for pair in found if pair]
+                samples = [pair[1] for pair in found if pair]
+            heartbeat.current().set_sample(NO_SAMPLE)
+            if len(read) < len(indices) and self.split == "train":
+                return Delivery(left_over=sum(map(len, delivery.indices)) + len(read))
+            if samples:
+                delivery.batches.append(self.collate(samples, self.split))
+                delivery.indices.append(read)
+        return delivery
+
+    def count_rest(self) -> tuple[int, bool]:
+        """How many samples the stream still has, and whether the count reached its end."""
+        rest, deadline = 0, time.monotonic() + _COUNTING_SECONDS
+        for _ in self._stream or ():
+            rest += 1
+            if time.monotonic() > deadline:
+                return rest, False
+        return rest, True
+
+    def file_of(self, index: int) -> str:
+        try:
+            if self._namer is False:
+                self._namer = None if self.is_stream else sample_namer(self.dataset)
+            return self._namer(index) if self._namer else ""
+        except Exception:  # a name is a courtesy
+            return ""
+
+    def _tell_dataset(self, method: str, value: float) -> None:
+        if self.split == "train" and hasattr(self.dataset, method):
+            getattr(self.dataset, method)(value)
+
+    def _sample(
+        self, epoch: int, wanted: int, avoid: Mapping[int, int], bad: list[BadSample]
+    ) -> tuple[int, Any] | None:
+        index = wanted
+        for attempt in range(_MAX_REPLACEMENTS):
+            error = "it stalled or crashed its reader twice"
+            if index not in avoid or epoch < avoid[index]:
+                try:
+                    return index, self._load(epoch, index)
+                except Exception as first:
+                    error = " ".join(f"{type(first).__name__}: {first}".split())[:300]
+                    error += f" ({place})" if (place := stacks.place_of_error(first)) else ""
+                with contextlib.suppress(Exception):  # a network disk may have had a bad moment
+                    sample = self._load(epoch, index)
+                    bad.append(BadSample(index, self.file_of(index), error, recovered=True))
+                    return index, sample
+            if self.split != "train":
+                bad.append(BadSample(index, self.file_of(index), error))
+                return None
+            size = len(self.dataset)
+            distance = 1 + mix(self.seed, Purpose.REPLACEMENT, epoch, wanted, attempt) % max(
+                size - 1, 1
+            )
+            replacement = (wanted + distance) % size
+            if attempt == 0:
+                position, original = len(bad), error
+                bad.append(BadSample(wanted, self.file_of(wanted), original))
+            bad[position] = BadSample(wanted, self.file_of(wanted), original, replacement)
+            index = replacement
+        raise TrainingFailed(
+            f"On rank {self.rank}, {name_sample(wanted, self.file_of(wanted))} cannot be read, nor "
+            f"can {_MAX_REPLACEMENTS - 1} others tried in its place: {original}\nThe fault is in "
+            "the dataset's code or in the whole folder. `robusttrain check CONFIG` reads it all."
+        )
+
+    def _load(self, epoch: int, index: int) -> Any:
+        heartbeat.current().set_sample(index, epoch, self.file_of(index))
+        purpose = Purpose.TRAIN_SAMPLE if self.split == "train" else Purpose.VAL_SAMPLE
+        seed_generators(mix(self.seed, purpose, epoch, index))
+        return self.dataset[index]
+
+    def _from_stream(self, epoch: int, positions: list[int]) -> list[Any]:
+        """Replays the stream if it is not where `positions` begin, as after a worker's restart."""
+        beat = heartbeat.current()
+        beat.set_sample(STREAM_SAMPLE, epoch)
+        if self._stream is None or self._position > positions[0]:
+            # One seed on all ranks until the first sample, so that they can shuffle, then shard.
+            seed_generators(mix(self.seed, Purpose.STREAM, epoch))
+            self._stream, self._position = iter(self.dataset), 0
+        samples = []
+        while self._position <= positions[-1]:
+            place = (self.rank, self.worker, self._position) if self._position else ()
+            seed_generators(mix(self.seed, Purpose.STREAM, epoch, *place))
+            try:
+                sample = next(self._stream)
+            except StopIteration:
+                break
+            if self._position >= positions[0]:
+                samples.append(sample)
+            self._position += 1
+            beat.tick()
+        return samples

@@ -1,0 +1,95 @@
+"""Which samples each rank reads at each step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, count, pairwise
+
+import numpy as np
+
+from robusttrain.data.seeding import Purpose, mix
+
+
+@dataclass(slots=True)
+class Request:
+    """One rank's share of one step: for each forward pass, its indices or stream positions."""
+
+    epoch: int
+    passes: list[list[int]]
+    progress: float = 0.0
+
+
+def split_evenly(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    global_size: int
+    world_size: int
+    micro_size: int | None = None
+
+    @property
+    def shares(self) -> list[int]:
+        return split_evenly(self.global_size, self.world_size)
+
+    @property
+    def passes(self) -> int:
+        return -(-self.shares[0] // self.micro_size) if self.micro_size else 1
+
+    @property
+    def passes_are_equal(self) -> bool:
+        return self.shares[-1] >= self.passes
+
+    @property
+    def largest_pass(self) -> int:
+        return -(-self.shares[0] // self.passes)
+
+    def cut(self, own: list[int]) -> list[list[int]]:
+        """A rank's samples as forward passes. All ranks make equally many where they can."""
+        sizes = split_evenly(len(own), min(self.passes, len(own)))
+        return [own[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
+
+
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
+    if not shuffle:
+        return np.arange(size)
+    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+    bits = mix(seed, Purpose.ORDER, epoch)
+    return np.random.RandomState([bits >> 32, bits & 0xFFFFFFFF]).permutation(size)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    size: int
+    seed: int
+    shuffle: bool
+    total_steps: int
+
+    def requests(self, plan: BatchPlan, rank: int, steps: range) -> Iterator[Request]:
+        """This rank's share of the given steps. Starting anywhere costs one shuffle."""
+        per_epoch = self.size // plan.global_size
+        offset, share = sum(plan.shares[:rank]), plan.shares[rank]
+        order = np.empty(0)
+        for step in steps:
+            epoch, batch = divmod(step, per_epoch)
+            if batch == 0 or step == steps.start:
+                order = epoch_order(self.size, self.seed, epoch, self.shuffle)
+            start = batch * plan.global_size + offset
+            own = order[start : start + share].tolist()
+            yield Request(epoch, plan.cut(own), step / self.total_steps)
+
+
+def stream_requests(plan: BatchPlan, rank: int, epoch: int, readers: int) -> Iterator[Request]:
+    """Batch after batch from each of a rank's readers in turn."""
+    share = plan.shares[rank]
+    for number in count():
+        start = number // readers * share
+        yield Request(epoch, plan.cut(list(range(start, start + share))))
+
+
+def validation_requests(size: int, batch_size: int, rank: int, ranks: int) -> Iterator[Request]:
+    """A run of whole batches for each rank: no padding, and the same batches on any number."""
+    batches = split_evenly(-(-size // batch_size), ranks)
+    first = sum(batches[:rank])
+    for batch in range(first, first + batches[rank]):
+        yield Request(0, [list(range(batch * batch_size, min((batch + 1) * batch_size, size)))])

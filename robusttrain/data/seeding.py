@@ -1,0 +1,44 @@
+"""Randomness as a function of position, so that no process has random state worth saving."""
+
+import enum
+import random
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+
+
+class Purpose(enum.IntEnum):
+    """Part of every seed. Stored runs depend on these numbers."""
+
+    BUILD = 1
+    ORDER = 2
+    TRAIN_SAMPLE = 3
+    VAL_SAMPLE = 4
+    REPLACEMENT = 5
+    STREAM = 6
+    MODEL = 7
+    EPOCH_HOOK = 8
+    STEP_HOOK = 9
+    EVALUATION = 10
+
+
+def mix(*numbers: int) -> int:
+    """64 well-spread bits from a tuple of integers (SplitMix64's finaliser, applied in turn)."""
+    state = 0
+    for number in numbers:
+        state = (state + number + 0x9E3779B97F4A7C15) & _MASK
+        state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+        state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK
+        state ^= state >> 31
+    return state
+
+
+def seed_generators(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and `random`. `torch.manual_seed` is 200 times slower than this."""
+    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+    np.random.seed(seed >> 32)  # other bits than torch's: both are Mersenne twisters
+    random.seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -1,0 +1,150 @@
+"""Move datasets and batches between processes without /dev/shm.
+
+Large tensors travel in an anonymous memory file, which a container's small /dev/shm does not limit
+and which the kernel frees when its last holder dies.
+"""
+
+import io
+import math
+import mmap
+import operator
+import os
+import pickle
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+_HAS_MEMORY_FILES = hasattr(os, "memfd_create")
+_LARGE = 2**15
+_ALIGNMENT = 64
+
+
+class Parcel:
+    """A pickled value. It can be sent any number of times."""
+
+    def __init__(self, value: Any, receiver_knows_main: bool) -> None:
+        stream = io.BytesIO()
+        packer = _Packer(stream, receiver_knows_main)
+        try:
+            packer.dump(value)
+        except BaseException:
+            if packer.file:
+                packer.file.close()
+            raise
+        self.file = packer.file
+        self.data = stream.getvalue() + (b"\1" if self.file else b"\0")
+
+    def send(self, channel: Connection) -> None:
+        channel.send_bytes(self.data)
+        if self.file:
+            from multiprocessing.reduction import send_handle
+
+            send_handle(channel, self.file.fileno(), 0)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+
+def receive(channel: Connection, mapped: bool = False, pinned: bool = False) -> Any:
+    """With `mapped`, large arrays stay shared between receivers until one writes to them."""
+    data = channel.recv_bytes()
+    if not data[-1]:
+        return _Unpacker(data, None, False, pinned).load()
+    from multiprocessing.reduction import recv_handle
+
+    descriptor = recv_handle(channel)
+    try:
+        return _Unpacker(data, descriptor, mapped, pinned).load()
+    finally:
+        os.close(descriptor)
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO, receiver_knows_main: bool) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.receiver_knows_main = receiver_knows_main
+        self.file: Any = None
+        self.packed: dict[int, tuple[Any, Any]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor or kind is np.ndarray:
+            if id(value) not in self.packed:
+                self.packed[id(value)] = value, self._pack(value)
+            return self.packed[id(value)][1]
+        is_script_class = isinstance(value, type) and value.__module__ == "__main__"
+        if is_script_class and self.receiver_knows_main and "<" not in value.__qualname__:
+            return value.__qualname__  # a copy of the class would fail isinstance
+        return None
+
+    def _pack(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "biuf" or value.nbytes < _LARGE:
+                return None
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return len(self.packed), value.dtype.str, value.shape, None, self._store(raw)
+        if not value.is_cpu:
+            raise pickle.PicklingError("it holds a tensor on the GPU")
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            return None
+        axes = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+        dense = value.detach().permute(axes).contiguous()
+        raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        return len(self.packed), value.dtype, tuple(dense.shape), axes, self._store(raw)
+
+    def _store(self, raw: np.ndarray) -> bytes | int:
+        """The bytes themselves, or their offset in the memory file."""
+        if raw.nbytes < _LARGE or not _HAS_MEMORY_FILES:
+            return raw.tobytes()
+        if self.file is None:
+            self.file = os.fdopen(os.memfd_create("robusttrain-data"), "w+b")
+        offset = self.file.seek(-(-self.file.tell() // _ALIGNMENT) * _ALIGNMENT)
+        self.file.write(raw.data)
+        self.file.flush()
+        return offset
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, descriptor: int | None, mapped: bool, pinned: bool) -> None:
+        super().__init__(io.BytesIO(data))
+        self.descriptor = descriptor
+        self.pinned = pinned
+        self.memory = None
+        if mapped and descriptor is not None:
+            self.memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+        self.unpacked: dict[int, Any] = {}
+
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, str):
+            return operator.attrgetter(reference)(sys.modules["__main__"])
+        number, dtype, shape, axes, content = reference
+        if number not in self.unpacked:
+            is_tensor = axes is not None
+            size = math.prod(shape) * (dtype if is_tensor else np.dtype(dtype)).itemsize
+            raw = self._bytes(content, size, self.pinned and is_tensor)
+            if is_tensor:
+                value = raw.view(dtype).view(shape).permute(np.argsort(axes).tolist())
+            else:
+                value = raw.numpy().view(dtype).reshape(shape)
+            self.unpacked[number] = value
+        return self.unpacked[number]
+
+    def _bytes(self, content: bytes | int, size: int, pinned: bool) -> torch.Tensor:
+        if isinstance(content, int) and self.memory:
+            return torch.frombuffer(self.memory, dtype=torch.uint8, count=size, offset=content)
+        raw = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        target = raw.numpy().data
+        if isinstance(content, bytes):
+            if size:
+                target[:] = content
+            return raw
+        assert self.descriptor is not None
+        done = 0
+        while done < size:
+            done += os.preadv(self.descriptor, [target[done:]], content + done)
+        return raw

@@ -1,0 +1,111 @@
+"""A loader worker: it answers requests until its rank closes the channel."""
+
+import contextlib
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from robusttrain.data.reading import Reader
+from robusttrain.data.seeding import mix
+from robusttrain.data.transport import Parcel, receive
+from robusttrain.errors import RobustTrainError
+from robusttrain.launch.nursery import shrug_off_stop_signals
+from robusttrain.launch.placement import Placement
+from robusttrain.watch import heartbeat, stacks
+from robusttrain.watch.board import Board
+from robusttrain.watch.heartbeat import Phase
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    board: Board
+    placement: Placement
+    index: int
+    count: int
+    default_dtype: torch.dtype
+
+
+class WorkerError(RuntimeError):
+    """An exception from a worker, with the traceback that it had there."""
+
+    def __init__(self, summary: str, trace: str, place: str, at_start: bool) -> None:
+        super().__init__(summary, trace, place, at_start)
+        self.summary, self.trace, self.place, self.at_start = summary, trace, place, at_start
+
+    def __str__(self) -> str:
+        return f"in a loader worker:\n{self.trace}"
+
+
+def serve(channel: Connection) -> None:
+    shrug_off_stop_signals()
+    with contextlib.suppress(EOFError, ConnectionError):
+        setup = channel.recv()
+        setup.board.check_in(setup.board.worker_beat(os.getpid()))
+        setup.board.record_crashes()
+        try:
+            reader = _prepare(channel, setup)
+        except Exception as error:
+            _reply(channel, _portable(error, at_start=True))
+            return
+        while True:
+            heartbeat.current().enter(Phase.FETCHING)
+            method, arguments = channel.recv()
+            try:
+                _reply(channel, getattr(reader, method)(*arguments))
+            except Exception as error:
+                _reply(channel, _portable(error, at_start=False))
+
+
+def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"), **setup.placement.as_environment())
+    torch.set_num_threads(1)
+    torch.set_default_dtype(setup.default_dtype)
+    reader: Reader = receive(channel, mapped=True)
+    reader.worker = setup.index
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
+    # What `torch.utils.data.get_worker_info()` returns; torch has no public way to set it.
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=setup.index,
+        num_workers=setup.count,
+        seed=mix(reader.seed, reader.rank, setup.index) >> 1,
+        dataset=reader.dataset,
+    )
+    if reader.is_stream:
+        _answer_rank_queries(setup.placement)
+    return reader
+
+
+def _answer_rank_queries(placement: Placement) -> None:
+    """Streams shard themselves by `dist.get_rank()`, which works in a DataLoader's worker."""
+    dist: Any = torch.distributed
+    dist.Backend.register_backend(
+        "ranks_only",
+        lambda store, rank, size, timeout: dist.ProcessGroup(rank, size),
+        devices="cpu",
+    )
+    size = placement.world_size
+    dist.init_process_group(
+        "ranks_only", store=dist.HashStore(), rank=placement.rank, world_size=size
+    )
+
+
+def _reply(channel: Connection, value: Any) -> None:
+    with contextlib.closing(Parcel(value, receiver_knows_main=True)) as parcel:
+        parcel.send(channel)
+
+
+def _portable(error: Exception, at_start: bool) -> Exception:
+    if isinstance(error, RobustTrainError):
+        return error
+    trace = "".join(traceback.format_exception(error))
+    summary = f"{type(error).__name__}: {error}"
+    return WorkerError(summary, trace, stacks.place_of_error(error), at_start)

@@ -1,0 +1,52 @@
+"""The one exchange before each step: counts, stop requests and exhausted streams."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from robusttrain.distributed.team import Team
+from robusttrain.watch.board import StopReason
+
+_NAME = "the agreement before the step"
+_REASONS = [reason for reason in StopReason if reason]
+
+
+@dataclass(slots=True)
+class Agreement:
+    counts: Mapping[str, float]
+    stop: int = StopReason.NONE
+    exhausted: bool = False
+    save: bool = False
+    bad_samples: int = 0
+
+
+class Negotiator:
+    """Adds up every rank's proposal in one all-reduce, whose size does not grow with the ranks."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.names: list[str] = []  # the same on all ranks, so the shapes always match
+
+    def agree(self, own: Agreement) -> Agreement:
+        if self.team.size == 1:
+            return own
+        has_new_names = any(name not in self.names for name in own.counts)
+        numbers = [has_new_names, own.exhausted, own.save, own.bad_samples]
+        numbers += [own.stop == reason for reason in _REASONS]
+        counts = [own.counts.get(name, 0) for name in self.names]
+        tensor = torch.tensor([*numbers, *counts], dtype=torch.float64, device="cpu")
+        self.team.add_up(tensor, _NAME)
+        any_new_names, exhausted, save, bad_samples, *rest = tensor.tolist()
+        if any_new_names:
+            offered = self.team.share(list(own.counts), _NAME)
+            self.names = sorted({*self.names, *(name for names in offered for name in names)})
+            return self.agree(own)
+        stops = [reason for reason, votes in zip(_REASONS, rest, strict=False) if votes]
+        return Agreement(
+            dict(zip(self.names, rest[len(_REASONS) :], strict=True)),
+            max(stops, default=StopReason.NONE),
+            bool(exhausted),
+            bool(save),
+            int(bad_samples),
+        )

@@ -1,0 +1,82 @@
+"""Keep a model's buffers the same on every rank, and untouched by a step that is not committed."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from robusttrain.distributed.team import Team
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+Slot = tuple[dict[str, Any], str]  # looked up afresh, since a module may rebind a buffer
+
+
+class Buffers:
+    def __init__(self, model: nn.Module, team: Team, synchronised: Collection[nn.Module]) -> None:
+        self.team = team
+        self.slots: list[Slot] = []
+        self.checked: dict[str, Slot] = {}
+        self.shared: list[Slot] = []
+        for prefix, module in model.named_modules():
+            for name, buffer in module._buffers.items():
+                if buffer is None or name in module._non_persistent_buffers_set:
+                    continue
+                slot = module._buffers, name
+                self.slots.append(slot)
+                # One that starts infinite, such as an attention mask, is meant to be.
+                if buffer.is_floating_point() and bool(buffer.isfinite().all()):
+                    self.checked[f"{prefix}.{name}".lstrip(".")] = slot
+                if team.size > 1 and not (module in synchronised and name in _STATISTICS):
+                    self.shared.append(slot)
+        # Widest first, so that each stays aligned when their bytes are laid end to end.
+        self.shared.sort(key=lambda slot: -slot[0][slot[1]].element_size())
+        self._live: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._incoming: tuple[Any, Tensor] | None = None
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        live = _tensors(self.slots)
+        if len(live) != len(self._live) or any(map(operator.is_not, live, self._live)):
+            self._live, self._copies = live, [buffer.clone() for buffer in live]
+        elif live:
+            torch._foreach_copy_(self._copies, live)
+
+    @torch.no_grad()
+    def roll_back(self) -> None:
+        for (holder, name), buffer, copy in zip(self.slots, self._live, self._copies, strict=False):
+            holder[name] = buffer.copy_(copy)
+
+    def health(self) -> Tensor | None:
+        """A number that is finite if the buffers are."""
+        flat = [b if b.dim() == 1 else b.flatten() for b in _tensors(self.checked.values())]
+        return torch.cat(flat).detach().mul_(0).sum() if flat else None
+
+    def not_finite(self) -> list[str]:
+        slots = self.checked.items()
+        return [label for label, (holder, name) in slots if not holder[name].isfinite().all()]
+
+    def start_sharing(self) -> None:
+        """Send rank 0's unsynchronised buffers to all, so that any survivor can save them."""
+        if self.shared:
+            parts = [b.detach().reshape(-1).view(torch.uint8) for b in _tensors(self.shared)]
+            flat = torch.cat(parts)
+            work = dist.broadcast(flat, src=0, group=self.team.gradients, async_op=True)
+            self._incoming = work, flat
+
+    @torch.no_grad()
+    def finish_sharing(self) -> None:
+        if self._incoming:
+            (work, flat), self._incoming = self._incoming, None
+            self.team.wait(work, "the broadcast of rank 0's buffers", on_device=True)
+            live = _tensors(self.shared)
+            parts = zip(live, flat.split([buffer.nbytes for buffer in live]), strict=True)
+            torch._foreach_copy_(live, [part.view(b.dtype).view(b.shape) for b, part in parts])
+
+
+def _tensors(slots: Collection[Slot]) -> list[Tensor]:
+    return [holder[name] for holder, name in slots]

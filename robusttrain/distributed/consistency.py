@@ -1,0 +1,106 @@
+"""Checks that the ranks can talk, share a disk, and hold the same config, data and weights."""
+
+import secrets
+import socket
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from robusttrain.distributed.team import Team
+from robusttrain.errors import ConfigError, PeerLost
+from robusttrain.rundir.folder import RunFolder
+
+_PROBE_SIZE = 2**18
+_SHOWN_DIFFERENCES = 5
+_NETWORK_DISK_SECONDS = 5.0
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def probe_links(team: Team) -> None:
+    """One all-reduce with a known answer on each group, before anything depends on them."""
+    groups = {"control": team.control, "gradient": team.gradients, "SyncBN": team.sync_bn}
+    for name, group in groups.items() if team.size > 1 else ():
+        on_device = group is not team.control
+        ramp = torch.arange(_PROBE_SIZE, device=team.device if on_device else "cpu") % 251 + 1
+        values = (ramp * (team.rank + 1)).float()
+        what = f"the first all-reduce ({name} group, {team.backend if on_device else 'gloo'})"
+        team.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
+        wrong = int((values != ramp * (team.size * (team.size + 1) // 2)).sum())
+        if wrong:
+            raise PeerLost(
+                f"On rank {team.rank}, {what} returned wrong values ({wrong} of {_PROBE_SIZE}). "
+                "The link between the devices damages data: run `robusttrain doctor`."
+            )
+
+
+def require_shared_folder(team: Team, folder: RunFolder) -> None:
+    if team.placement.local_size == team.size:
+        return
+    name = "the check for a shared disk"
+    token = folder.logs / f".shared-{secrets.token_hex(8)}"
+    if team.rank == 0:
+        token.touch()
+    token = token.with_name(team.share(token.name, name)[0])
+    deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+    while token not in folder.logs.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = team.share((token.exists(), socket.gethostname()), name)
+    if team.rank == 0:
+        token.unlink()
+    if blind := [f"rank {rank} on {host}" for rank, (sees, host) in enumerate(seen) if not sees]:
+        raise ConfigError(
+            f"run.dir is '{folder.name}', which is not on a shared disk: {', '.join(blind)} cannot "
+            "see what rank 0 wrote there. Any machine must be able to save and resume the run, so "
+            "set run.dir to a folder that all of them mount."
+        )
+
+
+def differences(team: Team, facts: Mapping[str, Any], name: str) -> str:
+    """A line for each fact on which a rank differs from rank 0, with both values."""
+    first, *others = team.share(dict(facts), name)
+    lines = [
+        f"\n  {key}: rank 0 has {first.get(key, 'none')}, rank {rank} has {other.get(key, 'none')}"
+        for rank, other in enumerate(others, 1)
+        for key in {**first, **other}
+        if first.get(key) != other.get(key)
+    ]
+    hidden = len(lines) - _SHOWN_DIFFERENCES
+    return "".join(lines[:_SHOWN_DIFFERENCES]) + (f"\n  and {hidden} more" if hidden > 0 else "")
+
+
+def weight_differences(team: Team, state: Mapping[str, Any]) -> str:
+    """Like `differences`, for tensors. Unless one differs, only a checksum of each is sent."""
+    if team.size == 1:
+        return ""
+    name = "the comparison of the replicas"
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    sums = [_checksum(tensor).to(team.device) for tensor in tensors.values()]
+    checksums = dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
+    layout = repr([(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()])
+    if len(set(team.share(zlib.crc32(f"{layout}{checksums}".encode()), name))) == 1:
+        return ""
+    facts = {
+        key: f"shape {list(tensor.shape)}, mean {float(tensor.detach().double().mean()):.9g}, "
+        f"checksum {checksums[key] % 2**32:08x}"
+        for key, tensor in tensors.items()
+    }
+    return differences(team, facts, name) or "\n  the order or the dtype of the parameters"
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """The elements as one vector, with no copy even if the tensor is channels-last."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    axes = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return tensor.permute(axes).reshape(-1)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sum of the bits as integers, which any single change alters."""
+    bits = in_memory_order(tensor.detach()).view(_INTEGERS.get(tensor.element_size(), torch.int32))
+    return bits.sum(dtype=torch.int32)

@@ -1,0 +1,149 @@
+"""Add up the ranks' gradients with DDP, and carry each rank's verdict along with them."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from robusttrain.distributed.team import Team
+from robusttrain.watch import heartbeat
+
+_NAME = "the gradient reduction"
+
+# A forward pass: returns the loss, and a number that is finite unless something went wrong.
+Pass = Callable[[], tuple[Tensor, Tensor]]
+
+
+class _Objective(nn.Module):
+    """What DDP wraps, so that the user's code is handed the user's own module.
+
+    The gradient of `ballot` is this rank's health, so the verdict needs no collective of its own.
+    It also gives a rank with nothing to learn from a reason to join the reduction.
+    """
+
+    def __init__(self, model: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.ballot = nn.Parameter(like.new_zeros(1))
+
+    def forward(self, run_pass: Pass) -> Tensor:
+        loss, health = run_pass()
+        # 0 where healthy, else NaN. Only its gradient is used.
+        return loss + (self.ballot * (health * 0).to(self.ballot.dtype)).sum()
+
+
+def _in_ddp(module: nn.Module, team: Team) -> DistributedDataParallel:
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    no_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+    return DistributedDataParallel(
+        module,
+        process_group=team.gradients,
+        init_sync=False,  # the replicas have been compared
+        find_unused_parameters=True,
+        gradient_as_bucket_view=True,
+        **no_buffers,
+    )
+
+
+class _SpendWarning(torch.autograd.Function):
+    """DDP advises, once, against looking for unused parameters, which users cannot act on. Only
+    inside a torch call does that C++ warning pass through Python's filters."""
+
+    @staticmethod
+    def forward(context: Any, zero: Tensor, team: Team) -> Tensor:
+        with torch.enable_grad():
+            _in_ddp(nn.PReLU(device=zero.device), team)(zero)
+        return zero.clone()
+
+
+class GradientReducer:
+    def __init__(self, model: nn.Module, team: Team, hold: bool) -> None:
+        """With `hold`, nothing is sent until the backward pass has ended. SyncBN needs that, since
+        unused parameters change when buckets are ready, and NCCL needs one order on all ranks."""
+        self.model = model
+        self.team = team
+        self.hold = hold
+        self.parameters = list(model.parameters())
+        self.trainable: list[bool] = []
+        self.ddp: Any = None
+        self.buckets: list[Tensor] = []
+        self.works: list[Any] = []
+        self.own_squares: list[Tensor] = []
+        self.failure: BaseException | None = None
+
+    def start_step(self) -> None:
+        # DDP never synchronises a parameter that was frozen when it wrapped the model.
+        trainable = [parameter.requires_grad for parameter in self.parameters]
+        if trainable != self.trainable:
+            self.trainable = trainable
+            self._wrap()
+        self.ddp.module.ballot.grad = None
+        self.buckets, self.works, self.own_squares = [], [], []
+
+    def backward(self, run_pass: Pass, is_last: bool) -> None:
+        if not is_last:
+            with self.ddp.no_sync():
+                self.ddp(run_pass).backward()
+            return
+        try:
+            self.ddp(run_pass).backward()
+        except RuntimeError:
+            if self.failure:  # DDP reports our hook's exception as its own RuntimeError
+                raise self.failure from None
+            raise
+        finally:
+            heartbeat.current().stop_waiting()
+
+    def everyones_health(self) -> Tensor:
+        return self.ddp.module.ballot.grad[0]
+
+    def own_gradient_is_finite(self) -> bool:
+        """Whether this rank's share was finite, before the others' were added to it."""
+        return all(bool(square.isfinite()) for square in self.own_squares)
+
+    def _wrap(self) -> None:
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        objective = _Objective(self.model, (trained or self.parameters)[-1].detach())
+        if self.ddp is None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.team)
+        self.ddp = _in_ddp(objective, self.team)
+        self.ddp.register_comm_hook(self, _reduce_bucket)
+
+    def take(self, bucket: Tensor, is_last: bool) -> None:
+        values = bucket.coalesce().values().flatten() if bucket.is_sparse else bucket
+        self.own_squares.append(torch.vdot(values, values))
+        self.buckets.append(bucket)
+        if is_last or not self.hold:
+            # A sum, not a mean: each loss term is already divided by its global count.
+            self.works += [
+                dist.all_reduce(ready, group=self.team.gradients, async_op=True)
+                for ready in self.buckets[len(self.works) :]
+            ]
+        if is_last:
+            for work in self.works:
+                self.team.wait(work, _NAME, on_device=True)
+            heartbeat.current().wait_in(_NAME)  # DDP now exchanges which parameters were used
+
+
+def _reduce_bucket(
+    reducer: GradientReducer, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """DDP reads the results only after the last bucket's hook, which waits for them all."""
+    buffer = bucket.buffer()
+    try:
+        reducer.take(buffer, bucket.is_last())
+    except BaseException as error:
+        reducer.failure = error
+        raise
+    result: torch.futures.Future[Tensor] = torch.futures.Future(
+        devices=[buffer.device] if buffer.is_cuda else None
+    )
+    result.set_result(buffer)
+    return result

@@ -1,0 +1,82 @@
+"""Meet the other ranks that torchrun started, on a store that outlives restarts."""
+
+import secrets
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from robusttrain.errors import TrainingFailed
+from robusttrain.launch.placement import Placement
+from robusttrain.rundir import console
+from robusttrain.watch.verdict import EXPLAIN_SECONDS
+from robusttrain.watch.wording import name_ranks
+
+_POLL_SECONDS = 0.02
+
+
+def join(placement: Placement, limit: float) -> tuple[dist.Store, str]:
+    """A store with none of an earlier attempt's keys, and a name for this attempt.
+
+    Restart counts can differ between machines, so they cannot be that name. Rank 0 draws one, and
+    hands it to each rank in answer to a token that the rank has just drawn itself.
+    """
+    if dist.is_initialized():
+        shared = dist.distributed_c10d._get_default_store()
+    else:
+        shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=limit)))
+    store = dist.PrefixStore("robusttrain", shared)
+    attempt = _host(store, placement, limit) if placement.rank == 0 else None
+    attempt = attempt or _knock(store, placement, limit)
+    return dist.PrefixStore(attempt, store), attempt
+
+
+def _host(store: dist.Store, placement: Placement, limit: float) -> str:
+    attempt, patience = secrets.token_hex(8), _Patience(limit)
+    missing = set(range(1, placement.world_size))
+    while missing:
+        for rank in sorted(missing):
+            if store.check([f"{attempt}/joined/{rank}"]):
+                missing.remove(rank)
+            elif store.check([f"token/{rank}"]):
+                store.set(f"answer/{store.get(f'token/{rank}').decode()}", attempt)
+        if missing:
+            patience.wait_for(missing)
+    store.set(f"{attempt}/complete", "1")
+    return attempt
+
+
+def _knock(store: dist.Store, placement: Placement, limit: float) -> str:
+    token, patience = secrets.token_hex(8), _Patience(limit)
+    store.set(f"token/{placement.rank}", token)
+    while not store.check([f"answer/{token}"]):
+        patience.wait_for({0})
+    attempt = store.get(f"answer/{token}").decode()
+    store.set(f"{attempt}/joined/{placement.rank}", "1")
+    while not store.check([f"{attempt}/complete"]):
+        others = range(1, placement.world_size)
+        patience.wait_for({r for r in others if not store.check([f"{attempt}/joined/{r}"])} or {0})
+    return attempt
+
+
+class _Patience:
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.waited = 0.0
+        self.told = False
+
+    def wait_for(self, ranks: set[int]) -> None:
+        started = time.monotonic()
+        time.sleep(_POLL_SECONDS if self.waited < 2 else 0.25)
+        self.waited += min(time.monotonic() - started, 1.0)
+        hint = "Check that it was started, and that it reaches fit() or evaluate() as well."
+        if self.waited >= self.limit:
+            raise TrainingFailed(
+                f"Start-up failed: {name_ranks(ranks)} never joined in {self.limit:.0f} s "
+                f"(guards.startup_timeout). {hint}"
+            )
+        if self.waited >= EXPLAIN_SECONDS and not self.told:
+            self.told = True
+            console.warn(
+                f"Waiting for {name_ranks(ranks)} to join, for {self.waited:.0f} s. {hint}"
+            )

@@ -1,0 +1,174 @@
+"""Score each validation sample exactly once, on whichever rank it falls to."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from robusttrain.data.identity import digest
+from robusttrain.data.loader import Loader
+from robusttrain.data.reading import Delivery
+from robusttrain.data.sampling import BatchPlan, Request, stream_requests, validation_requests
+from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.distributed.team import Team
+from robusttrain.engine.feed import BadSampleLog
+from robusttrain.engine.precision import Precision
+from robusttrain.engine.recovery import is_out_of_memory, release_memory
+from robusttrain.engine.totals import add_into, on_host
+from robusttrain.engine.transfer import Transfer
+from robusttrain.errors import ConfigError, DataError, PeerLost
+from robusttrain.watch import heartbeat
+from robusttrain.watch.board import Order
+from robusttrain.watch.heartbeat import Phase
+
+if TYPE_CHECKING:
+    from robusttrain.engine.trainer import Trainer
+
+_NAME = "the exchange of evaluation results"
+
+
+class StopRequested(Exception):
+    """Raised on all ranks together, at a step's end."""
+
+    def __init__(self, reason: int) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Evaluator:
+    def __init__(
+        self, trainer: "Trainer", team: Team, loader: Loader, precision: Precision, batch_size: int
+    ) -> None:
+        self.trainer = trainer
+        self.team = team
+        self.loader = loader
+        self.precision = precision
+        self.batch_size = self.pass_size = batch_size
+        self.transfer = Transfer(team.device)
+        self.events = loader.context.events
+        self.bad_samples = BadSampleLog(self.events, "val")
+        self._first_batch = ""
+
+    def evaluate(self, model: nn.Module) -> dict[str, float]:
+        """The metrics, on every rank."""
+        team, beat = self.team, heartbeat.current()
+        beat.enter(Phase.EVALUATING)
+        with _in_eval_mode(model), torch.no_grad():
+            totals, scored, unreadable = self._score_within_memory(model)
+            own = team.board.orders[Order.STOP], scored, unreadable, self._first_batch
+            stops, counts, losses, first_batches = zip(*team.share(own, _NAME), strict=True)
+            if any(stops):
+                raise StopRequested(max(stops))
+            if not any(counts):
+                raise DataError(
+                    f"No validation sample could be scored ({sum(losses)} cannot be read). Mend "
+                    'the data, or return None from build_dataset("val").'
+                )
+            parts = team.collect(on_host(totals), _NAME)
+            beat.enter(Phase.SCORING)
+            metrics = self._summarize(parts, sum(losses), first_batches) if team.rank == 0 else {}
+        return team.share(metrics, _NAME)[0]
+
+    def _score_within_memory(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
+        while True:
+            try:
+                return self._score(model)
+            except Exception as error:
+                if not is_out_of_memory(error) or self.pass_size == 1:
+                    raise
+            finally:
+                self.loader.close()  # forking new workers is cheap, and idle ones hold memory
+            release_memory()
+            self.pass_size = (self.pass_size + 1) // 2
+            message = f"Rank {self.team.rank} ran out of memory in evaluation. Scoring "
+            message += f"{self.pass_size} samples at a time."
+            self.events.announce("out_of_memory", self.trainer.step, message)
+
+    def _score(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
+        trainer, orders = self.trainer, self.team.board.orders
+        totals: dict[str, Any] = {}
+        scored = unreadable = 0
+        for delivery in self._deliveries():
+            if orders[Order.ABORT]:
+                raise PeerLost(f"Rank {self.team.rank} lost contact with the others.")
+            if orders[Order.STOP]:
+                break
+            self.bad_samples.report(trainer.step, delivery.bad)
+            unreadable += sum(not bad.recovered for bad in delivery.bad)
+            for batch, indices in zip(delivery.batches, delivery.indices, strict=True):
+                if not scored and self.loader.reader.is_stream:
+                    self._first_batch = digest(batch)
+                trainer._runtime.eval_input = batch, len(indices)
+                seed = mix(trainer.config.run.seed, Purpose.EVALUATION, indices[0])
+                seed_generators(seed, self.team.device)
+                with self.precision.autocast():
+                    result = trainer.eval_batch(model, self.transfer.take(batch))
+                add_into(totals, result)
+                scored += len(indices)
+                heartbeat.note_progress()
+        return totals, scored, unreadable
+
+    def _deliveries(self) -> Iterator[Delivery]:
+        loader, team = self.loader, self.team
+        loader.quarantine.refresh()
+        if loader.reader.is_stream:
+            readers, empty = max(loader.workers, 1), 0
+            loader.feed(stream_requests(BatchPlan(self.pass_size, 1), 0, 0, readers))
+            while empty < readers and (delivery := loader.next()):
+                empty = 0 if delivery.batches else empty + 1
+                yield delivery
+            return
+        whole = validation_requests(
+            len(loader.reader.dataset), self.batch_size, team.rank, team.size
+        )
+        size = self.pass_size
+        loader.feed(
+            Request(0, [indices[start : start + size] for start in range(0, len(indices), size)])
+            for request in whole
+            for indices in request.passes
+        )
+        yield from iter(loader.next, None)
+
+    def _summarize(
+        self, parts: list[dict[str, Any]], unreadable: int, first_batches: tuple[str, ...]
+    ) -> dict[str, float]:
+        totals = parts[0]
+        for part in parts[1:]:
+            add_into(totals, part)
+        if any(first and first_batches.count(first) > 1 for first in first_batches):
+            self.trainer.notify(
+                "The validation stream gave several ranks the same first batch, so samples are "
+                "scored more than once. Shard it by self.rank and self.world_size.",
+                "warning",
+            )
+        summary = self.trainer.summarize(totals)
+        try:
+            values = {f"val/{str(k).removeprefix('val/')}": float(v) for k, v in summary.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise ConfigError(
+                f"summarize returned {summary!r:.200}. It must return {{name: number}}."
+            ) from None
+        if not values:
+            raise ConfigError(
+                "The evaluation gave no metric. Write summarize(totals), to turn what eval_batch "
+                "returns into {name: number}."
+            )
+        if not math.isfinite(next(iter(values.values()))):
+            name, value = next(iter(values.items()))
+            self.trainer.notify(f"At step {self.trainer.step}, {name} is {value}.", "warning")
+        return {**values, "val/unreadable": unreadable} if unreadable else values
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])
+        for module, training in modes:  # the user may keep some modules in eval mode
+            module.training = training

@@ -1,0 +1,105 @@
+"""The few lines that say what was resolved."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from robusttrain.data.loader import Loader
+from robusttrain.distributed.team import Team
+from robusttrain.engine import optimization
+from robusttrain.engine.feed import Feed
+from robusttrain.engine.step import Stepper
+from robusttrain.rundir import console
+
+if TYPE_CHECKING:
+    from robusttrain.engine.trainer import Trainer
+
+
+def show(trainer: "Trainer", lines: dict[str, str]) -> None:
+    if trainer.rank == 0 and not trainer._runtime.is_repeating_start:
+        console.say("\n".join(f"  {name:<10} {text}" for name, text in lines.items()))
+
+
+def devices(team: Team) -> str:
+    ranks = _count(team.size, "rank")
+    link = f" over {team.backend}" if team.size > 1 else ""
+    if team.device.type == "cuda":
+        return f"{ranks}{link}, on {torch.cuda.get_device_name(team.device)}"
+    return f"{ranks}{link}, on the CPU with {_count(torch.get_num_threads(), 'thread')} each"
+
+
+def training(stepper: Stepper, feed: Feed, val: Loader | None, scaling: str) -> dict[str, str]:
+    return {
+        "samples": _samples(feed, val),
+        "batch": _batch(feed),
+        "length": _length(stepper, feed),
+        "optimizer": _optimizer(stepper, scaling),
+        "precision": stepper.precision.name + (", with a loss scaler" * bool(stepper.state.scaler)),
+        "SyncBN": _sync_bn(stepper, feed),
+    }
+
+
+def describe_size(loader: Loader) -> str:
+    return "a stream" if loader.reader.is_stream else f"{len(loader.reader.dataset):,}"
+
+
+def _samples(feed: Feed, val: Loader | None) -> str:
+    validation = f"{describe_size(val)} for validation" if val else "no validation data"
+    workers = _count(feed.loader.workers, "loader worker")
+    return f"{describe_size(feed.loader)} for training, {validation}; {workers} per rank"
+
+
+def _batch(feed: Feed) -> str:
+    plan = feed.plan
+    text = f"{plan.global_size} in all"
+    if plan.world_size > 1:
+        is_even = len(set(plan.shares)) == 1
+        shares = str(plan.shares[0]) if is_even else " + ".join(map(str, plan.shares))
+        text += f", {shares} per rank" if is_even else f" ({shares}, weighted to match)"
+    if plan.passes > 1:
+        text += f", in {plan.passes} passes of at most {plan.largest_pass}"
+    return text
+
+
+def _length(stepper: Stepper, feed: Feed) -> str:
+    if not feed.total_steps:
+        return f"{_count(stepper.trainer.config.train.epochs or 0, 'epoch')} of the stream"
+    text = _count(feed.total_steps, "step")
+    if feed.size and feed.steps_per_epoch:
+        text += f", {feed.total_steps / feed.steps_per_epoch:.4g} epochs of {feed.steps_per_epoch}"
+        if rest := feed.size % feed.plan.global_size:
+            which = "different ones each time" if feed.sampler.shuffle else "always the last"
+            text += f"; each leaves out {_count(rest, 'sample')} short of a batch ({which})"
+    return text
+
+
+def _optimizer(stepper: Stepper, scaling: str) -> str:
+    trainer, optimizer = stepper.trainer, stepper.state.optimizer
+    config, group = trainer.config.optim, optimizer.param_groups[0]
+    rate = float(group.get("initial_lr", group["lr"]))
+    parts = [type(optimizer).__name__, f"learning rate {rate:.4g}{scaling}"]
+    if not trainer._overrides("build_scheduler"):
+        unknown = "constant (a schedule needs train.steps, since a stream has no length)"
+        parts.append(config.schedule if trainer.total_steps else unknown)
+        if warmup := optimization.warmup_steps(config, trainer.total_steps):
+            parts[-1] += f" after {_count(warmup, 'warm-up step')}"
+    parts += [f"clipping at {config.clip_norm:g}"] if config.clip_norm else []
+    parts += [f"EMA {config.ema_decay:g}"] if config.ema_decay else []
+    return ", ".join(parts)
+
+
+def _sync_bn(stepper: Stepper, feed: Feed) -> str:
+    if not any(
+        isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in stepper.state.model.modules()
+    ):
+        return "not needed: the model has no BatchNorm"
+    per_pass = "; statistics are per pass, not per batch" if feed.plan.passes > 1 else ""
+    if stepper.sync_bn:
+        return f"on, for {_count(len(stepper.sync_bn.layers), 'layer')}{per_pass}"
+    if stepper.team.size == 1:
+        return f"not needed on one rank{per_pass}"
+    return f"off: each rank normalises its own samples, and rank 0's statistics are kept{per_pass}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,142 @@
+"""Everything that a checkpoint holds, and the saving and restoring of it."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+from torch import nn
+from torch.optim import Optimizer
+
+from robusttrain.checkpoint.snapshot import not_finite, revive_arrays
+from robusttrain.checkpoint.store import CheckpointStore
+from robusttrain.distributed.buffers import Buffers
+from robusttrain.distributed.consistency import weight_differences
+from robusttrain.distributed.team import Team
+from robusttrain.engine.averaging import WeightAverage
+from robusttrain.engine.optimization import align_state
+from robusttrain.engine.runtime import Progress
+from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.watch import heartbeat
+from robusttrain.watch.heartbeat import Phase
+
+if TYPE_CHECKING:
+    from robusttrain.engine.trainer import Trainer
+
+
+@dataclasses.dataclass
+class TrainingState:
+    trainer: "Trainer"
+    team: Team
+    store: CheckpointStore
+    model: nn.Module
+    buffers: Buffers
+    optimizer: Optimizer
+    scheduler: Any
+    scaler: Any
+    average: WeightAverage | None
+    is_whole: bool = False  # whether this is a step's end, or can be rolled back to one
+    is_mid_step: bool = False
+
+    def __post_init__(self) -> None:
+        self._has_extra = self.trainer._overrides("on_save_state")
+        self._extra_before_step: Any = None
+        names = [name for name, _ in self.model.named_parameters()]
+        self.store.must_be_finite = lambda state: {
+            "model": {name: state["model"].get(name) for name in names},
+            "optimizer": state["optimizer"]["state"],
+            "average": state["average"],
+        }
+
+    @property
+    def progress(self) -> Progress:
+        return self.trainer._runtime.progress
+
+    def begin_step(self) -> None:
+        """Remember what a forward pass can change. The weights change only at the commit."""
+        self.buffers.remember()
+        if self._has_extra:
+            self._extra_before_step = copy.deepcopy(dict(self.trainer.on_save_state()))
+        self.is_mid_step = True
+
+    def undo_step(self) -> None:
+        self.buffers.roll_back()
+        if self._has_extra:
+            self.trainer.on_load_state(self._extra_before_step)
+        self.is_mid_step = False
+
+    @contextlib.contextmanager
+    def evaluated_weights(self) -> Iterator[None]:
+        with self.average.applied() if self.average else contextlib.nullcontext():
+            yield
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "progress": dataclasses.asdict(self.progress),
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler and _without_code(self.scheduler.state_dict()),
+            "scaler": self.scaler and self.scaler.state_dict(),
+            "average": self.average and self.average.state_dict(),
+            "extra": self.trainer.on_save_state(),
+        }
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        try:
+            self.model.load_state_dict(stored["model"])
+            self.optimizer.load_state_dict(stored["optimizer"])
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"The checkpoint in {self.store.folder.name} does not fit the model that the code "
+                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new folder."
+            ) from None
+        align_state(self.optimizer)
+        for name in ("scheduler", "scaler", "average"):
+            if (part := getattr(self, name)) and stored[name]:
+                part.load_state_dict(revive_arrays(stored[name]))
+        self.trainer._runtime.progress = Progress(**stored["progress"])
+        if stored["extra"]:
+            self.trainer.on_load_state(revive_arrays(stored["extra"]))
+
+    def save(self, in_background: bool) -> None:
+        """On all ranks, at a step's end."""
+        heartbeat.current().enter(Phase.SAVING)
+        if differences := weight_differences(self.team, self.model.state_dict()):
+            self.is_whole = False
+            raise TrainingFailed(
+                f"By step {self.progress.step}, the ranks' weights have drifted apart:{differences}"
+                "\nThey were not saved. Look for code that changes the model on some ranks only, "
+                "or from a rank's own batch; if there is none, run `robusttrain doctor`."
+            )
+        if self.team.rank == 0:
+            save = self.store.save_in_background if in_background else self.store.save
+            save(self.progress.step, self.as_dict())
+
+    def rescue(self) -> None:
+        """Save the last whole step alone, with no collective."""
+        step = self.progress.step
+        if self.is_whole and step:
+            self.team.free_device()
+            if self.is_mid_step:
+                self.undo_step()
+            heartbeat.current().enter(Phase.SAVING)
+            self.store.finish()
+            with FileLock(self.team.board.path / "rescue.lock"):  # one survivor's copy is enough
+                if max(self.store.folder.saved_steps(), default=0) < step:
+                    self.store.save(step, self.as_dict(), verify=False)
+
+    def require_finite_weights(self) -> None:
+        if bad := next(not_finite(dict(self.model.named_parameters())), None):
+            raise TrainingFailed(
+                f"By step {self.progress.step}, {bad} holds NaN or infinity, though its gradients "
+                "were finite. These weights were not saved. Lower optim.lr."
+            )
+
+
+def _without_code(value: Any) -> Any:
+    """A scheduler's state may hold its functions, which `build_scheduler` makes again."""
+    if type(value) is dict:
+        return {key: _without_code(item) for key, item in value.items() if not callable(item)}
+    return [_without_code(item) for item in value] if type(value) is list else value

@@ -1,0 +1,213 @@
+"""The class that users subclass."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+from robusttrain.config.loading import load_config, with_options
+from robusttrain.config.schema import Config
+from robusttrain.engine import launching, optimization, validation_losses
+from robusttrain.engine.losses import SAMPLES, checked_counts
+from robusttrain.engine.runtime import Runtime
+from robusttrain.errors import ConfigError
+from robusttrain.rundir import console
+
+_REQUIRED = ("build_model", "build_dataset", "compute_losses")
+
+
+class _CurrentModel:
+    """Not a property, so that a subclass may assign a `self.model` of its own."""
+
+    def __get__(self, trainer: "Trainer | None", owner: type) -> Any:
+        if trainer is None:
+            return self
+        if trainer._runtime.model is None:
+            raise AttributeError(
+                "self.model exists once build_model has run in this process. After a fit() on "
+                f"several devices, load {trainer.run_dir / 'model.safetensors'} instead."
+            )
+        return trainer._runtime.model
+
+
+class Trainer:
+    """Write `build_model`, `build_dataset` and `compute_losses`; call `fit()`.
+
+    Every method runs on every rank unless it says otherwise, and none needs a collective.
+    """
+
+    @dataclass
+    class Options:
+        """The config's `options` section. A subclass declares its own."""
+
+    model = _CurrentModel()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hooks = [name for name in vars(Trainer) if name.startswith("on_")]
+        for name in dir(cls):
+            if name.startswith("on_") and name not in hooks and callable(getattr(cls, name)):
+                raise ConfigError(
+                    f"{cls.__name__}.{name} is not a hook, and would never be called. Did you mean "
+                    f"{difflib.get_close_matches(name, hooks, 1, 0)[0]}? The hooks are: "
+                    f"{', '.join(hooks)}. Other methods must not begin with on_."
+                )
+
+    def __init__(self, config: Config | Mapping[str, Any] | str | Path | None = None) -> None:
+        name = type(self).__name__
+        if missing := [method for method in _REQUIRED if not self._overrides(method)]:
+            raise ConfigError(f"{name} lacks {' and '.join(missing)}. Define each in the class.")
+        is_decorated = "__dataclass_fields__" in vars(self.Options)
+        if not is_dataclass(self.Options) or (self.Options.__annotations__ and not is_decorated):
+            raise ConfigError(f"{name}.Options is not a dataclass. Put @dataclass above it.")
+        loaded = config if isinstance(config, Config) else load_config(config)
+        self._config = with_options(loaded, self.Options, launching.name_of(type(self)))
+        self._runtime = Runtime()
+
+    # What a subclass must write
+
+    def build_model(self) -> nn.Module:
+        """The model, on any device. It is built after the datasets, with the same seed everywhere."""
+        raise NotImplementedError
+
+    def build_dataset(self, split: str) -> Any:
+        """A Dataset or IterableDataset for "train" or "val". None means no validation."""
+        raise NotImplementedError
+
+    def compute_losses(self, model: Any, batch: Any) -> Any:
+        """A tensor, or a mapping of tensors, `Summed` and `Logged`. Its keys may vary freely."""
+        raise NotImplementedError
+
+    # What it may write
+
+    def count_items(self, batch: Any) -> Mapping[str, float]:
+        """The denominators of `Summed` terms, counted on the host before any forward pass."""
+        return {}
+
+    def eval_batch(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """Sums, which are added over batches and ranks, and lists, which are joined in order."""
+        on_host, samples = self._runtime.eval_input
+        counts = {SAMPLES: samples, **checked_counts(self.count_items(on_host))}
+        return validation_losses.totals(self.compute_losses(model, batch), counts, samples)
+
+    def summarize(self, totals: Any) -> Mapping[str, float]:
+        """The metrics, from what `eval_batch` added up to. Runs on rank 0."""
+        return validation_losses.summarize(totals)
+
+    @staticmethod
+    def collate(samples: list[Any], split: str) -> Any:
+        """One batch from its samples. Runs in the loader workers."""
+        return default_collate(samples)
+
+    def build_optimizer(self, model: Any) -> Optimizer:
+        return optimization.default_optimizer(model, self.config.optim)
+
+    def build_scheduler(self, optimizer: Optimizer, total_steps: int | None) -> Any:
+        """Stepped once for each training step. None keeps the rate constant."""
+        return optimization.default_scheduler(optimizer, self.config.optim, total_steps)
+
+    def build_writers(self) -> Sequence[Callable[[dict[str, Any]], object]]:
+        """More places for metrics. On rank 0, each is called with every row, on its own thread."""
+        return []
+
+    def describe(self) -> Mapping[str, Any]:
+        """Facts to store in the weights files, as JSON: classes, preprocessing."""
+        return {}
+
+    def on_epoch_start(self, epoch: int) -> None:
+        """Before an epoch's first step, and again on resuming into it. Dataset changes count."""
+
+    def on_step_end(self) -> None:
+        """After each step, skipped ones included."""
+
+    def on_eval_end(self, metrics: dict[str, float]) -> None:
+        """After each evaluation, with its `val/` metrics."""
+
+    def on_save_state(self) -> Mapping[str, Any]:
+        """Extra state for checkpoints, the same on all ranks: tensors and plain values."""
+        return {}
+
+    def on_load_state(self, state: dict[str, Any]) -> None:
+        """Take back what `on_save_state` gave."""
+
+    # What it can call
+
+    def fit(self) -> dict[str, float]:
+        """Train, or resume, and return the final metrics.
+
+        Raises `ConfigError`, `DataError`, `TrainingStopped` or `TrainingFailed`; an exception from
+        this process's own rank is raised as it is.
+        """
+        return launching.launch(self, "fit")
+
+    def evaluate(self) -> dict[str, float]:
+        """Score `eval.weights`, or else the run's weights, or else the model as it is built."""
+        return launching.launch(self, "eval")
+
+    def notify(self, message: str, kind: str = "notice", every_rank: bool = False) -> None:
+        """Print a line, and record it in events.jsonl."""
+        runtime = self._runtime
+        if (self.rank == 0 or every_rank) and not runtime.is_repeating_start:
+            if runtime.events:
+                runtime.events.record(kind, self.step, message)
+            if kind == "data":
+                console.say(f"  {'data':<10} {message}".replace("\n", "\n" + " " * 13))
+            else:
+                console.warn(message)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Send a height x width x 3 uint8 array to TensorBoard, from rank 0. It never blocks."""
+        if self._runtime.tensorboard:
+            self._runtime.tensorboard.put({"step": self.step, name: image})
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def options(self) -> Any:
+        return self._config.options
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self._config.run.dir or "")
+
+    @property
+    def device(self) -> torch.device:
+        return self._runtime.device
+
+    @property
+    def rank(self) -> int:
+        return self._runtime.placement.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._runtime.placement.world_size
+
+    @property
+    def step(self) -> int:
+        """Finished steps, skipped ones included: 0 during the first."""
+        return self._runtime.progress.step
+
+    @property
+    def epoch(self) -> int:
+        return self._runtime.progress.epoch
+
+    @property
+    def total_steps(self) -> int | None:
+        """None until the data is built, and for a stream that is trained by epochs."""
+        return self._runtime.total_steps
+
+    @property
+    def resuming(self) -> bool:
+        """Whether stored weights are about to replace the ones that `build_model` makes."""
+        return self._runtime.resuming
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Trainer, method)

@@ -1,0 +1,47 @@
+"""End a rank's process in bounded time, whatever the user's code left running."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from robusttrain.rundir import console
+from robusttrain.watch import stacks
+
+_PATIENCE = 20.0
+_PATIENCE_AFTER_A_FAULT = 2.0
+
+
+def leave(status: int, is_fault: bool) -> NoReturn:
+    """Give threads and atexit handlers their turn, but not for ever."""
+    main = threading.current_thread()
+    waiting_for: list[threading.Thread] = []
+
+    def wind_down() -> None:
+        for hook in reversed(getattr(threading, "_threading_atexits", [])):
+            hook()  # ends the idle threads of executors
+        for thread in threading.enumerate():
+            if thread is not main and not thread.daemon:
+                waiting_for[:] = [thread]
+                thread.join()
+        waiting_for.clear()
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+
+    helper = threading.Thread(target=wind_down, daemon=True)
+    helper.start()
+    helper.join(_PATIENCE_AFTER_A_FAULT if is_fault else _PATIENCE)
+    if helper.is_alive() and not is_fault:
+        frame = sys._current_frames().get([*waiting_for, helper][0].ident or 0)
+        place = stacks.place(stacks.from_summary(traceback.extract_stack(frame)))
+        console.warn(
+            f"The work is done, but rank {os.environ.get('RANK', 0)} has been stuck while exiting "
+            f"for {_PATIENCE:.0f} s{', ' + place if place else ''}. Leaving without it."
+        )
+    console.flush()
+    os._exit(status)

@@ -1,0 +1,315 @@
+"""Start processes by forking a quiet parent that has the slow imports loaded.
+
+Forking a process that is training is unsafe (threads, CUDA, held locks), and a new interpreter
+takes seconds. A nursery does neither: it only imports, forks and reaps. When its owner dies it
+ends its children, so that no process is left behind.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+CAN_FORK = sys.platform == "linux"
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
+    if hasattr(signal, name)
+]
+_NUMBER = struct.Struct("q")
+_PR_SET_PDEATHSIG = 1
+_MAX_REQUEST = 2**17
+
+Target = Callable[[Connection], object]
+
+
+def die_with_parent(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def shrug_off_stop_signals() -> None:
+    """Leave stopping to the owner. A handler, unlike SIG_IGN, is not passed on to programs."""
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def run_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
+    """A new interpreter on this one's import path, deaf to stop signals until it is ready."""
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {code}"]
+    if not hasattr(signal, "pthread_sigmask"):
+        return subprocess.Popen(command, **options)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return subprocess.Popen(command, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Child:
+    """A forked process. The nursery reports its pid, then its exit status, down a pipe."""
+
+    def __init__(self, channel: Connection, reports: int) -> None:
+        self.channel = channel
+        self.sentinel = reports
+        self._pid = 0
+        self._status: int | None = None
+
+    @property
+    def pid(self) -> int:
+        """0 until the nursery has got to it."""
+        if not self._pid:
+            self.poll()
+        return self._pid
+
+    def poll(self, timeout: float = 0) -> int | None:
+        """The exit status, negative for a signal; None while it runs."""
+        waiter = select.poll()
+        waiter.register(self.sentinel, select.POLLIN)
+        while self._status is None and waiter.poll(timeout * 1000):
+            report = os.read(self.sentinel, _NUMBER.size)
+            if not report:  # the nursery was killed, and its children die with it
+                self._status = -signal.SIGKILL
+            elif self._pid:
+                self._status = _NUMBER.unpack(report)[0]
+            else:
+                self._pid = _NUMBER.unpack(report)[0]
+        return self._status
+
+    def kill(self) -> None:
+        if self.poll() is None and self._pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self.channel.close()
+        os.close(self.sentinel)
+
+
+class SpawnedChild(Child):
+    """The same, where forking is not safe."""
+
+    def __init__(self, target: Target) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.channel, theirs = context.Pipe()
+        self.process = context.Process(target=target, args=(theirs,))
+        self.process.start()
+        theirs.close()
+        self.sentinel, self._pid = self.process.sentinel, self.process.pid or 0
+
+    def poll(self, timeout: float = 0) -> int | None:
+        self.process.join(timeout)
+        return self.process.exitcode
+
+    def kill(self) -> None:
+        self.process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self.channel.close()
+
+
+class Nursery:
+    """Started as a new interpreter on first use, unless `fork_now` is called before."""
+
+    def __init__(
+        self,
+        preload: Iterable[str] = (),
+        grace: float = 0.0,
+        keep_open: Iterable[int] = (),
+        scratch: str | None = None,
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        self._arguments = list(preload), grace, scratch
+        self._keep_open = list(keep_open)
+        self._environment = environment or {}
+        self._control: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self.pid = 0
+        self.shares_modules = False  # whether its children know this process's __main__
+
+    def fork_now(self) -> "Nursery":
+        """Copy this process as it is. Call it before any thread, device or group is started."""
+        if CAN_FORK:
+            self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            _flush_streams()
+            self.pid = os.fork()
+            if self.pid == 0:
+                self._control.close()
+                serve(theirs.detach(), *self._arguments)
+            theirs.close()
+            self.shares_modules = True
+        return self
+
+    def open(self) -> None:
+        if self._control or not CAN_FORK:
+            return
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = run_python(
+                f"from {__name__} import serve; serve({theirs.fileno()}, *{self._arguments!r})",
+                pass_fds=[theirs.fileno(), *self._keep_open],
+                env={**os.environ, **self._environment},
+            )
+        self.pid, self.shares_modules = self._process.pid, False
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Import these before the next fork."""
+        if CAN_FORK:
+            self._request(list(modules), [])
+
+    def start(self, target: Target) -> Child:
+        if not CAN_FORK:
+            return SpawnedChild(target)
+        ours, theirs = multiprocessing.Pipe()
+        reports, reporter = os.pipe()
+        with theirs:
+            self._request(target, [theirs.fileno(), reporter])
+        os.close(reporter)
+        return Child(ours, reports)
+
+    def close(self) -> None:
+        """End the nursery, and with it any children that are left."""
+        if self._control:
+            self._control.close()
+            self._control = None
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self.pid, signal.SIGKILL)
+                self._process.wait() if self._process else os.waitpid(self.pid, 0)
+
+    def _request(self, request: object, descriptors: list[int]) -> None:
+        for is_last_try in (False, True):
+            self.open()
+            assert self._control
+            try:
+                socket.send_fds(self._control, [pickle.dumps(request)], descriptors)
+                return
+            except OSError:  # it was killed
+                if is_last_try:
+                    raise
+                self.close()
+
+
+def serve(descriptor: int, preload: list[str], grace: float, scratch: str | None) -> NoReturn:
+    try:
+        shrug_off_stop_signals()
+        control = socket.socket(fileno=descriptor)
+        _Server(control).run(preload, grace)
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+        self.reporters: dict[int, int] = {}
+        self.wake, self.waker = os.pipe()
+        os.set_blocking(self.waker, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self.waker, warn_on_full_buffer=False)
+
+    def run(self, preload: list[str], grace: float) -> None:
+        _import_all(preload)
+        waiter = select.poll()
+        waiter.register(self.control, select.POLLIN)
+        waiter.register(self.wake, select.POLLIN)
+        while True:
+            ready = dict(waiter.poll())
+            if self.wake in ready:
+                os.read(self.wake, 4096)
+                self.reap()
+            if ready.get(self.control.fileno(), 0) & select.POLLHUP:
+                break
+            if self.control.fileno() in ready:
+                request, descriptors, *_ = socket.recv_fds(self.control, _MAX_REQUEST, 2)
+                if descriptors:
+                    self.fork(request, *descriptors)
+                elif request:
+                    _import_all(pickle.loads(request))
+        for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5.0)):
+            for pid in self.reporters:
+                os.kill(pid, number)
+                os.kill(pid, signal.SIGCONT)
+            deadline = time.monotonic() + patience
+            while self.reporters and time.monotonic() < deadline:
+                time.sleep(0.02)
+                self.reap()
+
+    def fork(self, request: bytes, channel: int, reporter: int) -> None:
+        parent = os.getpid()
+        _flush_streams()
+        pid = os.fork()
+        if pid == 0:
+            self.become_child(request, channel, reporter, parent)
+        os.close(channel)
+        self.reporters[pid] = reporter
+        _report(reporter, pid)
+
+    def become_child(self, request: bytes, channel: int, reporter: int, parent: int) -> NoReturn:
+        status = 1
+        try:
+            die_with_parent(signal.SIGKILL)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self.control.close()
+            for descriptor in (self.wake, self.waker, reporter, *self.reporters.values()):
+                os.close(descriptor)
+            if os.getppid() == parent:
+                pickle.loads(request)(Connection(channel))
+                status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            _flush_streams()
+            os._exit(status)
+
+    def reap(self) -> None:
+        for pid in list(self.reporters):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                reporter = self.reporters.pop(pid)
+                _report(reporter, os.waitstatus_to_exitcode(status))
+                os.close(reporter)
+
+
+def _import_all(modules: list[str]) -> None:
+    # Collections during an import free nothing, and later ones would copy every shared page.
+    gc.disable()
+    for name in modules:
+        with contextlib.suppress(Exception):  # whoever needs it will meet the error, and report it
+            importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+
+def _report(reporter: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(reporter, _NUMBER.pack(number))
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

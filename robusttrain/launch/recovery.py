@@ -1,0 +1,57 @@
+"""Whether a fault is worth a restart, and what to say of it."""
+
+from dataclasses import dataclass, field
+
+from robusttrain.launch.doctor.nccl import as_shell
+from robusttrain.launch.signals import stop_status, stop_words
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.watch.board import Ending, Outcome
+
+_MAX_REMEDIES_AT_ONE_STEP = 16
+
+
+@dataclass(frozen=True)
+class Decision:
+    restart: bool
+    reason: str = ""
+    environment: dict[str, str] | None = None
+
+
+@dataclass
+class RestartPolicy:
+    max_restarts: int
+    fallbacks: list[dict[str, str]]  # settings to try, in order, when the first collective fails
+    spent: int = 0
+    seen: list[tuple[object, ...]] = field(default_factory=list)
+
+    def decide(self, fault: Outcome) -> Decision:
+        signature = (fault.ending, fault.step, fault.place)
+        repeats = self.seen.count(signature)
+        self.seen.append(signature)
+        if fault.ending in (Ending.REFUSED, Ending.FAILED):
+            return Decision(False)
+        if fault.ending is Ending.ERROR and fault.while_starting:
+            return Decision(False)
+        if fault.ending is Ending.REMEDIED and repeats < _MAX_REMEDIES_AT_ONE_STEP:
+            return Decision(True, "restarting")
+        if fault.ending is Ending.PROBE:
+            if not self.fallbacks:
+                return Decision(False, "No fallback setting is left to try")
+            settings = self.fallbacks.pop(0)
+            return Decision(True, f"trying again with {as_shell(settings)}", settings)
+        if repeats and fault.ending is not Ending.KILLED:
+            return Decision(False, f"It happened twice at step {fault.step}, so the run ends")
+        if self.spent >= self.max_restarts:
+            return Decision(False, f"run.max_restarts ({self.max_restarts}) is spent")
+        self.spent += 1
+        return Decision(True, f"restarting ({self.spent} of {self.max_restarts})")
+
+
+def saved_words(folder: RunFolder) -> str:
+    steps = folder.saved_steps()
+    return f"Step {steps[-1]} is saved" if steps else "No step is saved yet"
+
+
+def stopped_outcome(folder: RunFolder, reason: int, step: int) -> Outcome:
+    message = f"Stopped {stop_words(reason)}. {saved_words(folder)}; the same command resumes."
+    return Outcome(Ending.STOPPED, message, step, exit_status=stop_status(reason))

@@ -1,0 +1,103 @@
+"""The watcher for ranks that we did not start: under torchrun, or a `fit()` in its own process."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import time
+
+from robusttrain.config.schema import GuardsConfig
+from robusttrain.launch.nursery import run_python, shrug_off_stop_signals
+from robusttrain.rundir import console
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.watch.board import Board, Ending, Outcome
+from robusttrain.watch.bulletin import SILENT_SECONDS
+from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.observer import is_gone
+from robusttrain.watch.verdict import Policy
+from robusttrain.watch.watcher import POLL_SECONDS, Watcher
+
+VERDICT = "watcher"
+
+
+class Sidecar:
+    """Started by each machine's first rank. It leaves when that machine's ranks have."""
+
+    def __init__(
+        self, board: Board, folder: RunFolder, attempt: str, ranks: list[int], guards: GuardsConfig
+    ) -> None:
+        self.process = run_python(
+            f"from {__name__} import main; main()", stdin=subprocess.PIPE, start_new_session=True
+        )
+        assert self.process.stdin
+        with self.process.stdin as pipe:
+            pickle.dump((board, folder.name, attempt, ranks, guards, os.getpid()), pipe)
+
+    def wait(self, timeout: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout)
+
+
+def await_verdict(board: Board) -> Outcome | None:
+    """What the watcher makes of a fault. It sees the other ranks, which this one cannot."""
+    deadline = time.monotonic() + SILENT_SECONDS + 4
+    while not (verdict := board.outcome(VERDICT)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return verdict
+
+
+def main() -> None:
+    shrug_off_stop_signals()
+    board, run_dir, attempt, ranks, guards, owner = pickle.load(sys.stdin.buffer)
+    folder = RunFolder(run_dir)
+    console.copy_to(folder.logs / "console.log")
+    watcher = Watcher(board, folder, attempt, ranks, Policy(guards, supervised=False))
+    watcher.views[0].pid = owner
+    try:
+        _watch(watcher)
+    finally:
+        watcher.close()
+        shutil.rmtree(board.path, ignore_errors=True)
+
+
+def _watch(watcher: Watcher) -> None:
+    unexplained_for, concluded = 0.0, False
+    while True:
+        gone = {view.rank: None for view in watcher.views if view.pid and is_gone(view.pid)}
+        watcher.poll(gone)
+        left = [v.rank in gone or v.phase == Phase.IDLE or not v.pid for v in watcher.views]
+        fault = watcher.fault
+        if fault and not concluded:
+            # A dead machine shows only as silence, which takes a few seconds to be sure of.
+            unexplained_for += POLL_SECONDS
+            last_chance = all(left) or unexplained_for > SILENT_SECONDS + 2 or not watcher.remote
+            lost_touch = fault.ending is Ending.LINK and not watcher.verdict
+            if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
+                _conclude(watcher, fault, nobody_left=len(gone) == len(left))
+                concluded = True
+        if all(left):
+            return
+        time.sleep(POLL_SECONDS / 4 if any(view.ending for view in watcher.views) else POLL_SECONDS)
+
+
+def _name_lost_ranks(watcher: Watcher, fault: Outcome, last_chance: bool) -> bool:
+    lost = [v for v in watcher.remote if v.unreachable or v.ending not in ("", Ending.LINK)]
+    for view in lost:
+        fate = "is not heard from: that machine is down" if view.unreachable else "has failed"
+        fault.message += f"\n  rank {view.rank} on {view.host} {fate}"
+    if last_chance and not lost:
+        for view in watcher.remote:
+            fault.message += f"\n  rank {view.rank} on {view.host} is alive, but cannot be reached"
+    return bool(lost) or last_chance
+
+
+def _conclude(watcher: Watcher, fault: Outcome, nobody_left: bool) -> None:
+    if fault.ending is not Ending.REFUSED:
+        details = {"rank": fault.rank, "cause": fault.ending}
+        watcher.bulletin.record("fault", fault.step, fault.message, **details)
+        watcher.write_diagnosis(fault)
+    watcher.board.post_outcome(VERDICT, fault)
+    if nobody_left:
+        console.warn(fault.text)

@@ -1,0 +1,210 @@
+"""Start the ranks of one machine, watch them, and restart them after a fault. No torch."""
+
+import contextlib
+import pkgutil
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from robusttrain.config.schema import Config
+from robusttrain.errors import TrainingFailed
+from robusttrain.launch import signals
+from robusttrain.launch.doctor.nccl import FALLBACKS, as_shell, likely_cause
+from robusttrain.launch.nursery import Child, Nursery
+from robusttrain.launch.placement import Placement
+from robusttrain.launch.recovery import Decision, RestartPolicy, saved_words, stopped_outcome
+from robusttrain.rundir import console
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.watch.board import Board, Ending, Order, Outcome, StopReason
+from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.verdict import EXPLAIN_SECONDS, Policy
+from robusttrain.watch.watcher import POLL_SECONDS, Watcher
+
+ORPHAN_SECONDS = 25.0
+# Asks the driver's management library, so that looking for GPUs does not spoil later forks.
+_NURSERY_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a rank is told when it starts."""
+
+    job: Any
+    placement: Placement
+    board: Board
+    environment: dict[str, str]
+    is_restart: bool
+
+
+class _Entry:
+    """Calls a function by name, so that this process never imports it, nor torch."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, channel: Connection) -> None:
+        pkgutil.resolve_name(self.name)(channel)
+
+
+def _count_gpus(channel: Connection) -> None:
+    import torch
+
+    channel.send(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
+class Supervisor:
+    def __init__(self, config: Config, folder: RunFolder, entry: str, job: Any) -> None:
+        self.config = config
+        self.folder = folder
+        self.entry = entry
+        self.job = job
+        self.scratch = Path(tempfile.mkdtemp(prefix="robusttrain-"))
+        lock = folder.lock_descriptor
+        self.nursery = Nursery(
+            preload=["torch", "torch._dynamo", entry.partition(":")[0]],
+            grace=ORPHAN_SECONDS,
+            keep_open=[] if lock is None else [lock],
+            scratch=str(self.scratch),
+            environment=_NURSERY_ENVIRONMENT,
+        )
+        self.policy = Policy(config.guards)
+        self.stop = StopReason.NONE
+        self.first_stop_at = 0.0
+        self.impatient = False
+        self.environment: dict[str, str] = {}
+        self.unproven_fallback = False
+
+    def run(self, count_ranks: Callable[[int], int]) -> Outcome:
+        """Run the job to its end. `count_ranks` turns the number of GPUs into a world size."""
+        try:
+            with signals.on_stop_signals(self._request_stop):
+                gpus = self._census()
+                return self._stopped(0) if gpus is None else self._attempts(count_ranks(gpus), gpus)
+        finally:
+            self.nursery.close()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _census(self) -> int | None:
+        """The number of GPUs, from a process that can be killed if the driver hangs."""
+        limit, waited, told = self.policy.long_limit("startup_timeout"), 0.0, False
+        with contextlib.closing(self.nursery.start(_count_gpus)) as child:
+            while not child.channel.poll(POLL_SECONDS):
+                waited += POLL_SECONDS
+                if self.stop:
+                    return None
+                if waited >= min(EXPLAIN_SECONDS, limit) and not told:
+                    told = True
+                    console.warn(
+                        f"Importing torch and listing the GPUs has taken {waited:.0f} s. "
+                        "Check that `nvidia-smi` answers, and run `robusttrain doctor`."
+                    )
+                if waited >= limit:
+                    raise TrainingFailed("Start-up ran out of time (guards.startup_timeout).")
+            with contextlib.suppress(EOFError, OSError):
+                return int(child.channel.recv())
+        raise TrainingFailed("torch could not be started. Run `robusttrain doctor`.")
+
+    def _attempts(self, world_size: int, gpus: int) -> Outcome:
+        over_nccl = 1 < world_size <= gpus
+        restarts = RestartPolicy(self.config.run.max_restarts, list(FALLBACKS) * over_nccl)
+        while True:
+            watcher = self._attempt(world_size, len(restarts.seen))
+            with contextlib.closing(watcher):
+                first, fault = watcher.outcomes.get(0), watcher.fault
+                if first and not first.is_fault:
+                    return first
+                if fault is None:
+                    return self._stopped(0)
+                decision = Decision(False) if self.stop else restarts.decide(fault)
+                if fault.ending is Ending.REFUSED:
+                    return fault
+                action = self._action(decision)
+                watcher.write_diagnosis(fault, action)
+            if not decision.restart:
+                return self._give_up(fault, action)
+            self._announce_restart(fault, action)
+            self.policy.stalled_step = fault.step if fault.ending is Ending.STALL else None
+            if decision.environment:
+                self.environment, self.unproven_fallback = decision.environment, True
+
+    def _attempt(self, world_size: int, number: int) -> Watcher:
+        board = Board(self.scratch / str(number))
+        ranks = list(range(world_size))
+        watcher = Watcher(board, self.folder, board.path.as_posix(), ranks, self.policy)
+        children = {rank: self.nursery.start(_Entry(self.entry)) for rank in ranks}
+        try:
+            for rank, child in children.items():
+                placement = Placement(rank, world_size, rank, world_size)
+                with contextlib.suppress(OSError):  # already dead, which the watcher will say
+                    child.channel.send(
+                        Assignment(self.job, placement, board, self.environment, number > 0)
+                    )
+            self._watch(watcher, children)
+        finally:
+            for child in children.values():
+                child.close()
+        shutil.rmtree(board.path, ignore_errors=True)
+        return watcher
+
+    def _watch(self, watcher: Watcher, children: dict[int, Child]) -> None:
+        orders, preloaded = watcher.board.orders, False
+        while True:
+            statuses = {rank: child.poll() for rank, child in children.items()}
+            gone = {rank: status for rank, status in statuses.items() if status is not None}
+            for view in watcher.views:
+                view.pid = children[view.rank].pid
+            watcher.poll(gone)
+            if len(gone) == len(children):
+                return
+            if console.is_closed() and not signals.outlives_the_terminal():
+                self.stop = self.stop or StopReason.CONSOLE_CLOSED
+            self.stop = StopReason(max(self.stop, orders[Order.STOP]))
+            if self.stop:
+                orders[Order.STOP] = self.stop
+                if self.impatient or all(view.phase < Phase.RESTORING for view in watcher.views):
+                    return
+            if self.unproven_fallback and watcher.views[0].phase > Phase.PROBING:
+                self.unproven_fallback = False
+                message = (
+                    f"The ranks work with {as_shell(self.environment)}. Export that to skip the "
+                    f"failed try. {likely_cause(self.environment)}"
+                )
+                self.folder.events().announce("fallback", 0, message)
+            if not preloaded and (loaded := watcher.board.fetch("modules")):
+                preloaded = True
+                self.nursery.preload(loaded["names"])  # so that a restart imports nothing
+            wait([c.sentinel for rank, c in children.items() if rank not in gone], POLL_SECONDS)
+
+    def _request_stop(self, reason: StopReason) -> None:
+        if not self.stop:
+            self.first_stop_at = time.monotonic()
+        elif reason is StopReason.CTRL_C and time.monotonic() - self.first_stop_at > 1:
+            self.impatient = True
+        self.stop = max(self.stop, reason)
+
+    def _action(self, decision: Decision) -> str:
+        saved = saved_words(self.folder)
+        if decision.restart:
+            return f"{saved}; {decision.reason}."
+        return f"{decision.reason}. {saved}." if decision.reason else f"{saved}."
+
+    def _announce_restart(self, fault: Outcome, action: str) -> None:
+        pointer = f"Details: {self.folder.shown(self.folder.diagnosis)}"
+        details = {"cause": fault.ending, "rank": fault.rank}
+        message = f"{fault.message}\n{action} {pointer}"
+        self.folder.events().announce("restart", fault.step, message, **details)
+
+    def _give_up(self, fault: Outcome, action: str) -> Outcome:
+        if self.stop and fault.ending not in (Ending.ERROR, Ending.FAILED):
+            self.folder.events().announce("warning", fault.step, fault.message, rank=fault.rank)
+            return self._stopped(fault.step)
+        fault.message += f"\n{action} Details: {self.folder.shown(self.folder.diagnosis)}"
+        return fault
+
+    def _stopped(self, step: int) -> Outcome:
+        return stopped_outcome(self.folder, self.stop or StopReason.SIGNAL, step)

@@ -1,0 +1,37 @@
+"""The last words of a run: its status, its incidents and its report. No torch."""
+
+import threading
+
+from robusttrain.rundir import console
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.status import update_status
+from robusttrain.watch.board import Ending, Outcome
+
+_REPORT_SECONDS = 20.0
+
+
+def close_run(folder: RunFolder, outcome: Outcome, with_report: bool) -> None:
+    state = "failed" if outcome.is_fault else outcome.ending.value
+    step = {"step": outcome.step} if outcome.step else {}
+    if outcome.ending is Ending.REFUSED and not outcome.step and folder.has_work():
+        return  # a refused start says nothing about the run that is there
+    update_status(folder, state=state, message=outcome.text, **step)
+    if outcome.ending is Ending.REFUSED:
+        return
+    if outcome.ending is not Ending.FINISHED:
+        folder.events().record(state, outcome.step, outcome.message, rank=outcome.rank)
+    if with_report:
+        writer = threading.Thread(target=_write_report, args=(folder,), daemon=True)
+        writer.start()
+        writer.join(_REPORT_SECONDS)
+    if incidents := folder.events().summary():
+        console.warn("\n".join(incidents))
+
+
+def _write_report(folder: RunFolder) -> None:
+    from robusttrain.report.html import write_report
+
+    try:
+        write_report(folder.path)
+    except Exception as error:  # the run's result stands without its page
+        console.warn(f"report.html was not written ({error}). Try `robusttrain report`.")

@@ -1,0 +1,63 @@
+"""metrics.jsonl: one row a step, with none lost or doubled across restarts."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.files import append_line, read_lines, write_atomically
+
+Row = dict[str, Any]
+
+
+class MetricsLog:
+    def __init__(self, path: Path, events: EventLog) -> None:
+        self.path = path
+        self.events = events
+        self.unwritten: list[Row] = []
+        self.last_step = -1
+        self.rewind_to: int | None = None
+        self.failing = False
+
+    def resume(self, last_row: Row) -> None:
+        """Forget the rows after a checkpoint's last. Its writer may have died before that one."""
+        self.rewind_to = last_row.get("step", 0)
+        self.write(last_row) if last_row else self._flush()
+
+    def write(self, row: Row) -> None:
+        """Append `row`. A second row for one step takes the place of the first."""
+        if row["step"] == self.last_step:
+            self.unwritten = [kept for kept in self.unwritten if kept["step"] < row["step"]]
+            self.rewind_to = min(row["step"], self.rewind_to or row["step"])
+        self.last_step = row["step"]
+        self.unwritten.append(
+            {k: v for k, v in row.items() if not isinstance(v, float) or math.isfinite(v)}
+        )
+        self._flush()
+
+    def _flush(self) -> None:
+        try:
+            if self.rewind_to is not None:
+                self._rewind(self.rewind_to)
+            while self.unwritten:
+                append_line(self.path, self.unwritten[0])
+                del self.unwritten[0]
+        except OSError as error:
+            if not self.failing:
+                message = f"{self.path.name} cannot be written ({error}). Its rows are held back."
+                self.events.announce("warning", max(self.last_step, 0), message)
+            self.failing = True
+            self.rewind_to = self.rewind_to if self.rewind_to is not None else self._first_held()
+        else:
+            self.failing = False
+
+    def _first_held(self) -> int:
+        return self.unwritten[0]["step"]  # rewinding to it also clears a line that was cut short
+
+    def _rewind(self, step: int) -> None:
+        kept = [row for row in read_lines(self.path) if row.get("eval") or row["step"] < step]
+        rows = sorted([*kept, *self.unwritten], key=lambda r: (r["step"], bool(r.get("eval"))))
+        content = "".join(f"{json.dumps(row)}\n" for row in rows)
+        write_atomically(self.path, content.encode(), durable=False)
+        self.rewind_to, self.unwritten = None, []

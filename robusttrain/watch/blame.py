@@ -1,0 +1,49 @@
+"""When ranks end badly, find the one whose fault came first."""
+
+import contextlib
+import signal
+
+from robusttrain.watch import stacks
+from robusttrain.watch.board import Board, Ending, Outcome
+from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.verdict import RankView
+from robusttrain.watch.wording import activity, name_exit
+
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
+
+
+def death(board: Board, view: RankView, status: int | None) -> Outcome:
+    """The outcome of a rank that left none. `status` is None unless we are its parent."""
+    dump = ""
+    with contextlib.suppress(OSError):
+        text = board.stack_file(view.pid).read_text(errors="replace")
+        dump = "".join(text.rpartition("Fatal Python error")[1:]) if "Fatal Python" in text else ""
+    crash_statuses = [-getattr(signal, name) for name in _CRASH_SIGNALS if hasattr(signal, name)]
+    crashed = bool(dump) or status in crash_statuses or (status is not None and status >= 0)
+    view.place, view.stopped = stacks.place(stacks.working_stack(dump)), False
+    message = f"At step {view.step}, rank {view.rank} {name_exit(status)} while {activity(view)}."
+    if status == -9:
+        message += " If nobody killed it, the kernel did, for lack of memory: see `dmesg`."
+    elif stacks.stray_collective(stacks.working_stack(dump)):
+        message += " Check that every rank passes that collective the same shape and dtype."
+    return Outcome(
+        Ending.CRASH if crashed else Ending.KILLED,
+        message,
+        view.step,
+        view.rank,
+        place=view.place,
+        evidence=dump,
+        while_starting=view.phase <= Phase.RESTORING,
+    )
+
+
+def root_cause(outcomes: list[Outcome]) -> Outcome | None:
+    """A rank that only lost its peers is never the cause while another has a fault of its own."""
+    faults = [outcome for outcome in outcomes if outcome.is_fault]
+
+    def priority(fault: Outcome) -> tuple[bool, bool, bool, float]:
+        follows = fault.ending in (Ending.LINK, Ending.PROBE)
+        died = fault.ending in (Ending.KILLED, Ending.CRASH)
+        return follows, fault.ending is not Ending.REMEDIED, not died, fault.at
+
+    return min(faults, key=priority, default=None)

@@ -1,0 +1,130 @@
+"""The scratch folder through which one machine's ranks, workers and watcher talk."""
+
+import contextlib
+import dataclasses
+import enum
+import faulthandler
+import os
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from robusttrain.errors import EXIT_FAILED
+from robusttrain.rundir.files import read_json, write_json
+from robusttrain.watch import heartbeat
+
+# Real-time signals, because schedulers and users' code claim SIGUSR1 and SIGUSR2.
+DUMP_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else None
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else None
+
+
+class StopReason(enum.IntEnum):
+    NONE = 0
+    SIGNAL = 1
+    CONSOLE_CLOSED = 2
+    MEMORY = 3
+    CTRL_C = 4
+
+
+class Order(enum.IntEnum):
+    STOP = 0  # a StopReason: save and leave
+    ABORT = 1  # a rank is lost: stop waiting for it
+    HOLD = 2  # counts up while the watcher vouches for the ranks that are being waited for
+    SHED = 3  # counts up each time that loader workers should give back memory
+
+
+class Ending(enum.StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    REFUSED = "refused"  # bad input
+    FAILED = "failed"  # diagnosed, and a restart would not help
+    ERROR = "error"  # an exception in the user's code
+    REMEDIED = "remedied"  # a restart will go differently
+    PROBE = "probe"  # the first collective failed
+    STALL = "stall"
+    CRASH = "crash"
+    KILLED = "killed"
+    LINK = "link"  # a collective failed, and no rank owns the fault
+
+
+@dataclass
+class Outcome:
+    """How a rank, or a whole attempt, ended."""
+
+    ending: Ending
+    message: str = ""
+    step: int = 0
+    rank: int | None = None
+    place: str = ""
+    traceback: str = ""
+    evidence: str = ""
+    exit_status: int = EXIT_FAILED
+    metrics: dict[str, float] = field(default_factory=dict)
+    while_starting: bool = False
+    at: float = field(default_factory=time.time)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.ending not in (Ending.FINISHED, Ending.STOPPED)
+
+    @property
+    def text(self) -> str:
+        return f"{self.message}\n{self.traceback}".rstrip()
+
+
+class Board:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.mkdir(mode=0o700, exist_ok=True)
+        self.orders = memoryview(heartbeat.map_file(path / "orders", 8 * len(Order))).cast("q")
+        self._stack_file: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Board, (self.path,)
+
+    def rank_beat(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.beat"
+
+    def worker_beat(self, pid: int) -> Path:
+        return self.path / f"worker-{pid}.beat"
+
+    def stack_file(self, pid: int) -> Path:
+        return self.path / f"{pid}.stack"
+
+    def check_in(self, beat: Path) -> None:
+        """Publish this process's heartbeat, and let the watcher ask for its stack."""
+        self._stack_file = self.stack_file(os.getpid()).open("ab")
+        if DUMP_SIGNAL:
+            faulthandler.register(DUMP_SIGNAL, self._stack_file, all_threads=True)
+        heartbeat.publish_to(beat)
+
+    def record_crashes(self) -> None:
+        faulthandler.enable(self._stack_file, all_threads=True)
+
+    def check_out(self) -> None:
+        heartbeat.publish_to(None)
+        if DUMP_SIGNAL:
+            faulthandler.unregister(DUMP_SIGNAL)
+
+    def is_first_to(self, act: str) -> bool:
+        """True for one of the processes that ask."""
+        with contextlib.suppress(OSError):
+            (self.path / act).touch(exist_ok=False)
+            return True
+        return not self.path.exists()
+
+    def post(self, name: str, value: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):
+            write_json(self.path / f"{name}.json", value, durable=False)
+
+    def fetch(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / f"{name}.json")
+
+    def post_outcome(self, owner: int | str, outcome: Outcome) -> None:
+        self.post(f"outcome-{owner}", dataclasses.asdict(outcome))
+
+    def outcome(self, owner: int | str) -> Outcome | None:
+        stored = self.fetch(f"outcome-{owner}")
+        return Outcome(**{**stored, "ending": Ending(stored["ending"])}) if stored else None

@@ -1,0 +1,110 @@
+"""What the watcher writes into the run folder: live rank views, status and diagnoses.
+
+All of it goes through one thread, so that a run folder that hangs cannot hang the watcher.
+"""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from robusttrain.rundir.files import read_json, write_atomically, write_json
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.status import update_status
+from robusttrain.watch.heartbeat import Phase, Pulse
+from robusttrain.watch.verdict import RankView
+
+SILENT_SECONDS = 4.0
+
+
+class Bulletin:
+    def __init__(self, folder: RunFolder, attempt: str, first_rank: int) -> None:
+        self.folder = folder
+        self.attempt = attempt
+        self.file = folder.live / f"machine-{first_rank}.json"
+        self.earlier_seconds = read_json(folder.status).get("seconds", {})
+        self.others: dict[str, dict[str, Any]] = {}
+        self.silence: dict[str, tuple[float, float]] = {}
+        self.displaced: bytes | None = None
+        self.jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="bulletin", daemon=True).start()
+
+    def record(self, kind: str, step: int, message: str, **details: Any) -> None:
+        self.jobs.put(lambda: self.folder.events().record(kind, step, message, **details))
+
+    def publish(self, views: list[RankView], first: Pulse | None) -> None:
+        """Show this machine's ranks, and read the other machines'. `first` is rank 0's pulse."""
+        ranks = [dataclasses.asdict(view) for view in views]
+        if self.jobs.qsize() < 10:
+            self.jobs.put(lambda: self._exchange(ranks, first))
+
+    def remote_views(self, elapsed: float) -> list[RankView]:
+        views = []
+        for name, machine in list(self.others.items()):
+            stamp, silent = self.silence.get(name, (0.0, 0.0))
+            silent = silent + elapsed if stamp == machine["time"] else 0.0
+            self.silence[name] = machine["time"], silent
+            for stored in machine["ranks"]:
+                view = RankView(**stored)
+                view.quiet, view.idle = view.quiet + silent, view.idle + silent
+                view.unreachable = silent > SILENT_SECONDS and not view.ending
+                views.append(view)
+        return views
+
+    def diagnose(self, text: str, provisional: bool = False) -> None:
+        self.jobs.put(lambda: self._write_diagnosis(text, provisional))
+
+    def withdraw_diagnosis(self) -> None:
+        """The stall ended by itself: put back what diagnosis.txt held before."""
+        self.jobs.put(self._restore_diagnosis)
+
+    def flush(self, timeout: float = 5.0) -> None:
+        done = threading.Event()
+        self.jobs.put(done.set)
+        done.wait(timeout)
+
+    def close(self) -> None:
+        self.flush()
+        self.jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self.jobs.get():
+            with contextlib.suppress(OSError):
+                job()
+
+    def _exchange(self, ranks: list[dict[str, Any]], first: Pulse | None) -> None:
+        for file in self.folder.live.glob("machine-*.json"):
+            machine = read_json(file) if file != self.file else {}
+            if machine.get("attempt") == self.attempt:
+                self.others[file.name] = machine
+        if first and first.total_steps + first.step:  # training has begun
+            seconds = dict(self.earlier_seconds)
+            for phase in Phase:
+                if first.seconds[phase]:
+                    name = phase.name.lower()
+                    seconds[name] = round(seconds.get(name, 0) + first.seconds[phase], 3)
+            where = {"step": first.step, "total_steps": first.total_steps or None}
+            update_status(self.folder, state="running", message="", seconds=seconds, **where)
+        own = {"version": 1, "attempt": self.attempt, "time": time.time(), "ranks": ranks}
+        write_json(self.file, own, durable=False)
+
+    def _write_diagnosis(self, text: str, provisional: bool) -> None:
+        file = self.folder.diagnosis
+        if not provisional:
+            self.displaced = None
+        elif self.displaced is None:
+            self.displaced = file.read_bytes() if file.exists() else b""
+        content = f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{text}\n".encode(errors="replace")
+        write_atomically(file, content, durable=False)
+        with (self.folder.logs / "diagnoses.txt").open("ab") as history:
+            history.write(content + b"\n")
+
+    def _restore_diagnosis(self) -> None:
+        if self.displaced:
+            write_atomically(self.folder.diagnosis, self.displaced, durable=False)
+        elif self.displaced is not None:
+            self.folder.diagnosis.unlink()
+        self.displaced = None

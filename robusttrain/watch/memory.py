@@ -1,0 +1,135 @@
+"""Act on low host memory before the kernel does."""
+
+import contextlib
+import enum
+import os
+import shutil
+from dataclasses import dataclass
+
+import psutil
+
+from robusttrain.watch.resources import MemoryState, gigabytes, memory_state
+
+_SHARED_MEMORY = "/dev/shm"
+_GIB = 2**30
+_SHED_INTERVAL = 2.0
+_SECONDS_TO_STOP = 3.0
+
+
+class Pressure(enum.Enum):
+    NONE = 0
+    LOW = 1
+    CRITICAL = 2
+
+
+def pressure(state: MemoryState, growth_per_second: float) -> Pressure:
+    """Growth counts against what is free, since stopping takes a few seconds."""
+    reserve = min(0.04 * state.limit, _GIB)
+    ahead = min(max(growth_per_second, 0) * _SECONDS_TO_STOP, 3 * reserve)
+    if state.available - ahead < reserve:
+        return Pressure.CRITICAL
+    return Pressure.LOW if state.available - 2 * ahead < 3 * reserve else Pressure.NONE
+
+
+@dataclass(frozen=True)
+class MemoryAlarm:
+    message: str
+    shed: bool = False
+    stop: bool = False
+
+
+class MemoryGuard:
+    def __init__(self, budget_gb: float | None) -> None:
+        self.budget = int(budget_gb * _GIB) if budget_gb else None
+        self.available: int | None = None
+        self.growth = 0.0
+        self.since_shed: float | None = None
+        self.warned: set[str] = set()
+
+    def check(self, ranks: dict[int, int], elapsed: float) -> MemoryAlarm | None:
+        """`ranks` maps each rank to its process."""
+        state = self._state(ranks)
+        if self.available is not None and elapsed > 0:
+            self.growth += 0.3 * ((self.available - state.available) / elapsed - self.growth)
+        self.available = state.available
+        if self.since_shed is not None:
+            self.since_shed += elapsed
+        level = pressure(state, self.growth)
+        if level is Pressure.NONE:
+            return self._check_shared_memory()
+        just_shed = self.since_shed is not None and self.since_shed < _SHED_INTERVAL
+        if level is Pressure.LOW and just_shed:
+            return None
+        holders = _holders(ranks)
+        in_workers = sum(size for name, size in holders.items() if "workers" in name)
+        # Recycling is worth a try only if the workers hold enough to matter.
+        can_shed = in_workers > 0.05 * state.limit
+        listed = sorted(holders.items(), key=lambda holder: -holder[1])
+        listed.append(("other processes", state.limit - state.available - sum(holders.values())))
+        message = (
+            f"Host memory is low: {gigabytes(state.available)} free of {gigabytes(state.limit)} "
+            f"({state.source}). Held by: "
+            + ", ".join(f"{name} {gigabytes(size)}" for name, size in listed if size > 2**20)
+            + "."
+        )
+        if can_shed and not just_shed:
+            self.since_shed = 0.0
+            return MemoryAlarm(f"{message} Recycling the loader workers.", shed=True)
+        nearly_out = pressure(state, 0) is Pressure.CRITICAL
+        if level is Pressure.CRITICAL and (nearly_out or not can_shed):
+            fix = "Look for a cache or list that grows, lower data.workers, or allow more memory."
+            return MemoryAlarm(
+                f"{message} Saving and stopping before it runs out. {fix}", stop=True
+            )
+        return self._once("memory", message)
+
+    def _state(self, ranks: dict[int, int]) -> MemoryState:
+        state = memory_state()
+        if self.budget:
+            left = max(self.budget - sum(_holders(ranks).values()), 0)
+            if left < state.available:
+                return MemoryState(left, self.budget, "guards.memory_limit_gb")
+        return state
+
+    def _check_shared_memory(self) -> MemoryAlarm | None:
+        with contextlib.suppress(OSError):
+            total, _, free = shutil.disk_usage(_SHARED_MEMORY)
+            if free < 0.1 * total and "shm" not in self.warned:
+                files = [(e.stat().st_size, e.name) for e in os.scandir(_SHARED_MEMORY)]
+                largest = [f"{name} {gigabytes(size)}" for size, name in sorted(files)[:-4:-1]]
+                return self._once(
+                    "shm",
+                    f"{_SHARED_MEMORY} is nearly full: {gigabytes(free)} free of "
+                    f"{gigabytes(total)}. Held by: {', '.join(largest) or 'unlinked files'}. The "
+                    "loaders do not use it, but NCCL does: free it, or raise Docker's --shm-size.",
+                )
+        return None
+
+    def _once(self, topic: str, message: str) -> MemoryAlarm | None:
+        if topic in self.warned:
+            return None
+        self.warned.add(topic)
+        return MemoryAlarm(message)
+
+
+def _holders(ranks: dict[int, int]) -> dict[str, int]:
+    holders = {}
+    for rank, pid in ranks.items():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            holders[f"rank {rank}"] = _held_by(process)
+            for child in process.children():
+                holders[f"rank {rank}"] += _held_by(child)
+                if workers := sum(map(_held_by, child.children(recursive=True))):
+                    holders[f"rank {rank}'s loader workers"] = workers
+    return holders
+
+
+def _held_by(process: psutil.Process) -> int:
+    """Pages that forked processes share count once; mapped files, which can be dropped, never."""
+    with contextlib.suppress(OSError, KeyError), open(f"/proc/{process.pid}/smaps_rollup") as file:
+        sizes = {line.split()[0]: line.split()[1] for line in file}
+        return (int(sizes["Pss_Anon:"]) + int(sizes["Pss_Shmem:"])) * 1024
+    with contextlib.suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0

@@ -1,0 +1,143 @@
+"""Follow one rank from outside its process: its heartbeat, its state and its stack."""
+
+import contextlib
+import os
+import socket
+import time
+
+import psutil
+
+from robusttrain.watch import stacks
+from robusttrain.watch.board import DUMP_SIGNAL, Board
+from robusttrain.watch.heartbeat import Phase, Pulse, read_pulse
+from robusttrain.watch.verdict import RankView
+
+_BUSY_SHARE_OF_A_CORE = 0.05
+_DUMP_PATIENCE = 1.0
+
+
+def process_state(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return psutil.STATUS_DEAD
+
+
+def is_gone(pid: int) -> bool:
+    return process_state(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def send_signal(pid: int, number: int | None) -> None:
+    if pid > 0 and number:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def kill(pid: int) -> None:
+    if pid > 0:
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(pid).kill()
+
+
+class RankObserver:
+    def __init__(self, board: Board, rank: int) -> None:
+        self.board = board
+        self.view = RankView(rank, socket.gethostname())
+        self.pulse: Pulse | None = None
+        self.dumps: dict[str, str] = {}
+        self.moved = False
+        self._progress: tuple[int, ...] = ()
+        self._usage: tuple[float, float, int] | None = None
+
+    def update(self, elapsed: float) -> None:
+        view = self.view
+        self.pulse = pulse = read_pulse(self.board.rank_beat(view.rank))
+        view.quiet += elapsed
+        view.idle += elapsed
+        worker = None
+        if pulse:
+            view.pid, view.phase, view.step = pulse.pid, pulse.phase, pulse.step
+            view.warm, view.usual_step_seconds = pulse.warm, pulse.usual_step_seconds
+            view.collective, view.collectives = pulse.collective, pulse.collectives
+            view.worker_pid = pulse.awaited_pid
+            worker = read_pulse(self.board.worker_beat(view.worker_pid))
+            reader = worker or pulse
+            view.sample, view.epoch, view.file = reader.sample, reader.epoch, reader.file
+        view.worker_starting = bool(view.worker_pid) and (not worker or not worker.phase)
+        progress = (pulse.tick if pulse else -1, worker.tick if worker else -1)
+        self.moved, self._progress = progress != self._progress, progress
+        if self.moved:
+            self.restart_clock()
+            view.place = view.stray = ""
+            view.compiling = view.debugged = view.stopped = view.worker_stopped = False
+            self.dumps = {}
+        elif view.pid:
+            view.stopped = process_state(view.pid) == psutil.STATUS_STOPPED
+            if view.worker_pid > 0:
+                view.worker_stopped = process_state(view.worker_pid) == psutil.STATUS_STOPPED
+            self._notice_activity()
+
+    def restart_clock(self) -> None:
+        self.view.quiet = self.view.idle = 0.0
+        self._usage = None
+
+    def inspect(self) -> None:
+        """Ask the rank, and the worker that it waits for, for their stacks."""
+        view = self.view
+        own = self._dump(view.pid) if self.pulse and not view.stopped else ""
+        self.dumps = {f"rank {view.rank} (process {view.pid})": own}
+        stack = stacks.working_stack(own)
+        if view.worker_pid and not view.worker_stopped:
+            dump = self._dump(view.worker_pid)
+            self.dumps[f"rank {view.rank}'s loader worker (process {view.worker_pid})"] = dump
+            stack = stacks.working_stack(dump)
+        view.place = stacks.place(stack)
+        view.stray = stacks.stray_collective(stack)
+        view.compiling = stacks.in_compiler(stack)
+        traced = bool(view.pid) and process_state(view.pid) == psutil.STATUS_TRACING_STOP
+        view.debugged = traced or stacks.in_debugger(stack)
+        method = "eval" if view.phase in (Phase.EVALUATING, Phase.SCORING) else "train"
+        view.entry_place = self.board.fetch(f"places-{view.rank}").get(method, "")
+
+    def _dump(self, pid: int) -> str:
+        file = self.board.stack_file(pid)
+        if DUMP_SIGNAL is None or not self._has_checked_in(pid):
+            return ""
+        try:
+            start = size = file.stat().st_size
+            send_signal(pid, DUMP_SIGNAL)
+            for _ in range(int(_DUMP_PATIENCE / 0.02)):
+                time.sleep(0.02)
+                size, before = file.stat().st_size, size
+                if start < size == before:
+                    break
+            with file.open("rb") as dump:
+                dump.seek(start)
+                return dump.read().decode(errors="replace")
+        except OSError:
+            return ""
+
+    def _has_checked_in(self, pid: int) -> bool:
+        """Until it has, or once it has left, the signal would kill the process."""
+        if pid == self.view.pid:
+            return self.board.outcome(self.view.rank) is None
+        return self.board.worker_beat(pid).exists()
+
+    def _notice_activity(self) -> None:
+        now = time.monotonic()
+        if self.view.quiet < 1 or (self._usage and now - self._usage[0] < 1):
+            return
+        seconds, characters = 0.0, 0
+        with contextlib.suppress(psutil.Error):
+            rank = psutil.Process(self.view.pid)
+            for process in [rank, *rank.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error, AttributeError):
+                    seconds += sum(process.cpu_times()[:4])
+                    counters = process.io_counters()
+                    characters += counters.read_chars + counters.write_chars
+        if self._usage:
+            then, seconds_then, characters_then = self._usage
+            computing = seconds - seconds_then > _BUSY_SHARE_OF_A_CORE * (now - then)
+            if computing or characters - characters_then > 16384:  # more than a stack dump
+                self.view.idle = 0.0
+        self._usage = now, seconds, characters

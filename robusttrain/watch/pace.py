@@ -1,0 +1,68 @@
+"""Notice time lost to a slow rank or to slow data. It is reported, and never acted on."""
+
+from dataclasses import dataclass
+
+from robusttrain.watch.heartbeat import Phase, Pulse
+
+_TRAINING = (Phase.FETCHING, Phase.COMPUTING, Phase.COMMITTING, Phase.REPORTING)
+_WINDOW_SECONDS = 20.0
+_WINDOW_STEPS = 5
+_WORTH_A_NOTICE = 0.25
+_LEAST_SECONDS_PER_STEP = 0.01
+
+
+@dataclass(frozen=True)
+class Slowness:
+    kind: str
+    rank: int
+    step: int
+    message: str
+
+
+class PaceGuard:
+    def __init__(self) -> None:
+        self.start: dict[int, Pulse] = {}
+        self.told: set[str] = set()
+
+    def check(self, pulses: dict[int, Pulse], last: bool = False) -> list[Slowness]:
+        if not pulses or not all(pulse.warm for pulse in pulses.values()):
+            return []
+        if self.start.keys() != pulses.keys():
+            self.start = pulses
+        step = min(pulse.step for pulse in pulses.values())
+        steps = step - min(pulse.step for pulse in self.start.values())
+        seconds = max(self._spent(rank, pulses[rank], *_TRAINING) for rank in pulses)
+        if steps < _WINDOW_STEPS or seconds < (1.0 if last else _WINDOW_SECONDS):
+            return []
+        waited = {rank: pulse.waited - self.start[rank].waited for rank, pulse in pulses.items()}
+        fetching = {rank: self._spent(rank, pulses[rank], Phase.FETCHING) for rank in pulses}
+        self.start = pulses
+        slowest = min(waited, key=lambda rank: waited[rank])
+        hungriest = max(fetching, key=lambda rank: fetching[rank])
+        losses = [
+            (
+                "slow_data",
+                hungriest,
+                fetching[hungriest],
+                "Training waits for data: rank {rank} spends {share:.0%} of its time fetching. "
+                "Raise data.workers, or make samples cheaper to read.",
+            ),
+            (
+                "slow_rank",
+                slowest,
+                max(waited.values()) - waited[slowest],
+                "The other ranks lose {share:.0%} of their time waiting for rank {rank}, which is "
+                "slow. Look for another job on its device, throttling, or heavier samples.",
+            ),
+        ]
+        found = []
+        for kind, rank, lost, text in losses:
+            matters = lost > max(_WORTH_A_NOTICE * seconds, _LEAST_SECONDS_PER_STEP * steps)
+            if matters and kind not in self.told:
+                self.told.add(kind)
+                message = text.format(rank=rank, share=min(lost / seconds, 1))
+                found.append(Slowness(kind, rank, step, message))
+        return found
+
+    def _spent(self, rank: int, now: Pulse, *phases: Phase) -> float:
+        return sum(now.seconds[phase] - self.start[rank].seconds[phase] for phase in phases)

@@ -1,0 +1,108 @@
+"""Find the line that matters in a stack dump: the user's own."""
+
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+_PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_DEBUGGER = re.compile(r"/(bdb|pdb|pydevd\w*)\.py$|/(debugpy|_pydevd_bundle|ipdb|pudb)/")
+_DEBUGGER_WAITS = ("interaction", "cmdloop", "do_wait_suspend", "_do_wait_suspend")
+_COMPILER = re.compile(
+    r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)"
+    r"|utils/cpp_extension)\.py$|/triton/(compiler/|runtime/autotuner)"
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        inside = self.file.startswith(os.getcwd() + os.sep) and "site-packages" not in self.file
+        name = os.path.relpath(self.file) if inside else self.file.split("site-packages/")[-1]
+        return f"in {self.function} at {name}:{self.line}"
+
+
+Stack = list[Frame]  # innermost frame first
+
+
+def working_stack(dump: str) -> Stack:
+    """The main thread's frames from a faulthandler dump. The other threads are idle helpers."""
+    blocks = re.split(r"(?m)^(?:Current thread|Thread) 0x.*$", dump)[1:]
+    threads = [
+        [
+            Frame(_unescape(file), int(line) if line.isdigit() else 0, _unescape(function))
+            for file, line, function in _FRAME.findall(block)
+        ]
+        for block in blocks
+    ]
+    if not threads:
+        return []
+    main = threads[-1]
+    if main and main[0].function == "_engine_run_backward":
+        # On a GPU the backward pass runs on autograd's thread, the only one not begun by Python.
+        begun_outside = [t for t in threads[:-1] if t and t[-1].function != "_bootstrap"]
+        return begun_outside[0] + main if begun_outside else main
+    return main
+
+
+def from_summary(frames: Iterable[traceback.FrameSummary]) -> Stack:
+    return [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in frames][::-1]
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's code that the trainer called, else of a library's."""
+    ours = [depth for depth, frame in enumerate(stack) if _is_framework(frame.file)]
+    called = stack[: ours[-1]] if ours else stack
+    outside = [f for f in called if not _is_framework(f.file) and not _is_plumbing(f.file)]
+    own = [f for f in outside if "-packages/" not in f.file and not f.file.startswith(_PACKAGE)]
+    return next(iter(own or outside), None)
+
+
+def place(stack: Stack) -> str:
+    return str(user_frame(stack) or "")
+
+
+def place_of_error(error: BaseException) -> str:
+    return place(from_summary(traceback.extract_tb(error.__traceback__)))
+
+
+def stray_collective(stack: Stack) -> str:
+    """The torch.distributed call that the user's own code is blocked in, if any."""
+    name = ""
+    for frame in stack:
+        if frame.file.endswith("distributed/distributed_c10d.py"):
+            name = frame.function
+        elif not _is_plumbing(frame.file):
+            return "" if _is_framework(frame.file) else name
+    return ""
+
+
+def in_debugger(stack: Stack) -> bool:
+    return any(_DEBUGGER.search(f.file) and f.function in _DEBUGGER_WAITS for f in stack)
+
+
+def in_compiler(stack: Stack) -> bool:
+    return any(_COMPILER.search(frame.file) for frame in stack)
+
+
+def _is_framework(file: str) -> bool:
+    inside = file.removeprefix(_PACKAGE)
+    return inside != file and not inside.startswith(("recipes", "vision"))
+
+
+def _is_plumbing(file: str) -> bool:
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+    return standard or file.startswith("<frozen") or "-packages/torch/" in file
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int("".join(match.groups("")), 16)), text)

@@ -1,0 +1,156 @@
+"""From what each rank is doing, to who is at fault and whether it is time to act. No side effects."""
+
+import enum
+from dataclasses import dataclass, field
+
+from robusttrain.config.schema import GuardsConfig
+from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
+
+EXPLAIN_SECONDS = 30.0
+STOP_SECONDS = 20.0
+BUSY_FACTOR = 4
+SYNC_BN = "SyncBN"
+
+
+@dataclass
+class RankView:
+    """What the watcher knows of one rank. It crosses machines as JSON."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    phase: int = Phase.STARTING
+    step: int = 0
+    warm: bool = False
+    usual_step_seconds: float = 0.0
+    collective: str = ""
+    collectives: int = 0
+    sample: int = NO_SAMPLE
+    epoch: int = 0
+    file: str = ""
+    worker_pid: int = 0
+    worker_starting: bool = False
+    worker_stopped: bool = False
+    quiet: float = 0.0  # seconds without progress
+    idle: float = 0.0  # of those, the latest seconds without computing or I/O
+    stopped: bool = False
+    debugged: bool = False
+    compiling: bool = False
+    place: str = ""
+    entry_place: str = ""
+    stray: str = ""
+    ending: str = ""
+    unreachable: bool = False
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self.collective or self.stray) and not self.stopped
+
+
+@dataclass(frozen=True)
+class Limit:
+    key: str
+    idle: float
+    busy: float
+
+    def left(self, view: RankView) -> float:
+        return min(self.idle - view.idle, self.busy - view.quiet)
+
+
+class Kind(enum.Enum):
+    STUCK = "stuck"
+    MISMATCH = "mismatch"
+    LINK = "link"
+    PAUSED = "paused"
+
+
+@dataclass(frozen=True)
+class Stall:
+    kind: Kind
+    culprits: list[RankView]
+    others: list[RankView]
+    seconds: float
+    seconds_left: float = float("inf")
+    key: str = "guards.hang_timeout"
+
+
+@dataclass
+class Policy:
+    guards: GuardsConfig = field(default_factory=GuardsConfig)
+    supervised: bool = True
+    stalled_step: int | None = None  # where the last attempt stalled
+    stopping: bool = False
+
+    def long_limit(self, name: str) -> float:
+        return getattr(self.guards, name) or max(6 * self.guards.hang_timeout, 90.0)
+
+    def limit(self, view: RankView) -> Limit:
+        limit = self._usual_limit(view)
+        if self.stopping and view.phase != Phase.SAVING:
+            # Whoever asked for the stop will soon follow it with SIGKILL.
+            soon = max(STOP_SECONDS, 3 * view.usual_step_seconds)
+            return Limit(limit.key, min(limit.idle, soon), min(limit.busy, soon))
+        return limit
+
+    def _usual_limit(self, view: RankView) -> Limit:
+        hang = max(self.guards.hang_timeout, 5 * view.usual_step_seconds)
+        if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
+            return Limit("guards.hang_timeout", hang, hang)
+        if view.phase <= Phase.RESTORING or view.compiling or view.worker_starting:
+            name = "startup_timeout"
+        elif view.phase in (Phase.EVALUATING, Phase.SCORING):
+            name = "eval_timeout"
+        elif view.phase >= Phase.SAVING:
+            name = "save_timeout"
+        elif view.warm:
+            return Limit("guards.hang_timeout", hang, hang)
+        elif view.step == self.stalled_step:
+            return Limit("guards.hang_timeout", max(hang, 10), max(hang, 10))
+        else:  # the first step also loads kernels and tunes them
+            startup = self.long_limit("startup_timeout")
+            return Limit("guards.hang_timeout", max(2 * hang, 30), BUSY_FACTOR * startup)
+        seconds = self.long_limit(name)
+        return Limit(f"guards.{name}", seconds, BUSY_FACTOR * seconds)
+
+    def is_worth_explaining(self, view: RankView) -> bool:
+        soonest = min(EXPLAIN_SECONDS, self.limit(view).idle / 2)
+        return view.quiet >= max(soonest, 3 * view.usual_step_seconds)
+
+
+def judge(views: list[RankView], policy: Policy) -> Stall | None:
+    live = [view for view in views if not view.ending]
+    if not live:
+        return None
+
+    def stall(kind: Kind, culprits: list[RankView]) -> Stall:
+        others = [view for view in live if view not in culprits]
+        if kind is Kind.PAUSED:
+            return Stall(kind, culprits, others, 0)
+        left = [policy.limit(view).left(view) for view in culprits]
+        # One stuck rank is enough; ranks that wait are late only when the last to arrive is.
+        soonest = min(left) if kind is Kind.STUCK else max(left)
+        seconds = min(view.quiet for view in culprits)
+        return Stall(kind, culprits, others, seconds, soonest, policy.limit(culprits[0]).key)
+
+    if debugged := [view for view in live if view.debugged]:
+        return stall(Kind.PAUSED, debugged)
+    if all(view.stopped for view in live) and (len(views) > 1 or not policy.supervised):
+        return stall(Kind.PAUSED, live)
+    if lost := [view for view in live if view.unreachable and policy.is_worth_explaining(view)]:
+        reachable = [view for view in live if not view.unreachable]
+        if all(view.waiting and policy.is_worth_explaining(view) for view in reachable):
+            return stall(Kind.LINK, lost + reachable)
+    if working := [view for view in live if not view.waiting and not view.unreachable]:
+        stuck = [view for view in working if policy.is_worth_explaining(view)]
+        if not stuck:
+            return None
+        # On a GPU a rank can wait for a peer inside any line that reads a tensor. The rank at
+        # fault is then the one that has started the fewest collectives.
+        fewest = min(view.collectives for view in stuck)
+        return stall(Kind.STUCK, [view for view in stuck if view.collectives == fewest])
+    if not all(policy.is_worth_explaining(view) for view in live):
+        return None
+    strays = {view.place if view.stray else "" for view in live}
+    in_sync_bn = {view.collective.startswith(SYNC_BN) for view in live}
+    mismatched = len(strays) > 1 or (len(in_sync_bn) > 1 and len({v.host for v in live}) == 1)
+    return stall(Kind.MISMATCH if mismatched else Kind.LINK, live)

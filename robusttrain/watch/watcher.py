@@ -1,0 +1,265 @@
+"""The watcher of one machine's ranks, for one attempt. It runs in a process that is not a rank."""
+
+import time
+from collections.abc import Mapping
+
+from robusttrain.rundir import console
+from robusttrain.rundir.folder import RunFolder
+from robusttrain.watch import blame, wording
+from robusttrain.watch.board import INTERRUPT_SIGNAL, Board, Ending, Order, Outcome, StopReason
+from robusttrain.watch.bulletin import Bulletin
+from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
+from robusttrain.watch.memory import MemoryGuard
+from robusttrain.watch.observer import RankObserver, kill, send_signal
+from robusttrain.watch.pace import PaceGuard
+from robusttrain.watch.verdict import Kind, Policy, RankView, Stall, judge
+
+POLL_SECONDS = 0.2
+_PUBLISH_SECONDS = 1.0
+_INSPECT_SECONDS = 10.0
+_INTERRUPT_SECONDS = 3.0
+_SURVIVOR_SECONDS = 10.0
+_EXIT_SECONDS = 45.0
+
+
+class Watcher:
+    def __init__(
+        self, board: Board, folder: RunFolder, attempt: str, ranks: list[int], policy: Policy
+    ) -> None:
+        self.board = board
+        self.folder = folder
+        self.policy = policy
+        self.observers = {rank: RankObserver(board, rank) for rank in ranks}
+        self.bulletin = Bulletin(folder, attempt, ranks[0])
+        self.memory = MemoryGuard(policy.guards.memory_limit_gb)
+        self.pace = PaceGuard()
+        self.outcomes: dict[int, Outcome] = {}
+        self.verdict: Outcome | None = None
+        self.remote: list[RankView] = []
+        self._last_poll = time.monotonic()
+        self._clock = self._next_publish = self._next_inspection = 0.0
+        self._explained_after: float | None = None
+        self._paused = False
+        self._interrupted: dict[int, tuple[float, Outcome]] = {}
+        self._killed: set[int] = set()
+
+    @property
+    def views(self) -> list[RankView]:
+        return [observer.view for observer in self.observers.values()]
+
+    @property
+    def fault(self) -> Outcome | None:
+        return self.verdict or blame.root_cause(list(self.outcomes.values()))
+
+    def poll(self, gone: Mapping[int, int | None]) -> None:
+        """Look once. `gone` has the ranks whose processes have ended, with any exit status."""
+        now = time.monotonic()
+        # Time that the watcher did not see, as when the job is suspended, is not held against it.
+        elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
+        self._clock += elapsed
+        self._observe(gone, elapsed)
+        self.policy.stopping = bool(self.board.orders[Order.STOP])
+        present = [view for view in self.views if view.rank not in gone]
+        self._follow_up_interrupts()
+        if self.fault or any(
+            view.ending not in ("", "finished", "stopped") for view in self.remote
+        ):
+            self._clear_out(present)
+        else:
+            self._check_progress()
+            self._check_memory(present, elapsed)
+        for view in present:
+            if view.ending and view.phase == Phase.EXITING and view.quiet > _EXIT_SECONDS:
+                console.warn(f"Rank {view.rank} has ended but does not exit. Killing it.")
+                self._kill(view)
+        if self._clock >= self._next_publish:
+            self._next_publish = self._clock + _PUBLISH_SECONDS
+            self._publish()
+
+    def write_diagnosis(self, fault: Outcome, action: str = "") -> None:
+        parts = [fault.message, action, fault.traceback, fault.evidence]
+        self.bulletin.diagnose("\n\n".join(part.rstrip() for part in parts if part))
+        self.bulletin.flush()
+
+    def close(self) -> None:
+        self._publish(last=True)
+        self.bulletin.close()
+
+    def _observe(self, gone: Mapping[int, int | None], elapsed: float) -> None:
+        for rank, observer in self.observers.items():
+            view = observer.view
+            observer.update(elapsed)
+            outcome = self.outcomes.get(rank) or self.board.outcome(rank)
+            if outcome is None and rank in gone and rank not in self._killed:
+                outcome = blame.death(self.board, view, gone[rank])
+                if outcome.ending is Ending.CRASH:
+                    self._blame_sample(view, outcome)
+            if outcome:
+                self.outcomes[rank] = outcome
+            view.ending = outcome.ending if outcome else "killed" if rank in gone else ""
+        # While one rank scans or downloads, the others often wait for it on a file lock.
+        building = [o for o in self.observers.values() if o.view.phase == Phase.BUILDING]
+        for observer in building:
+            if not observer.view.stopped:
+                observer.view.quiet = min(other.view.quiet for other in building)
+                observer.view.idle = min(other.view.idle for other in building)
+        self.remote = self.bulletin.remote_views(elapsed)
+
+    def _check_progress(self) -> None:
+        stall = self._find_stall()
+        if stall is None or stall.kind is not Kind.LINK:
+            self.board.orders[Order.HOLD] += 1
+        paused = stall is not None and stall.kind is Kind.PAUSED
+        if stall and paused:
+            if not self._paused:
+                self._announce("paused", stall.culprits[0], wording.explain(stall))
+            for observer in self.observers.values():
+                observer.restart_clock()
+        elif stall is None:
+            if self._explained_after is not None and not self._interrupted:
+                console.warn("The run is moving again.")
+                self.bulletin.withdraw_diagnosis()
+            self._explained_after = None
+        elif stall.seconds_left <= 0:
+            self._act(stall)
+        elif stall.seconds >= 3 * (self._explained_after or 0):
+            self._explain(stall)
+        self._paused = paused
+
+    def _find_stall(self) -> Stall | None:
+        """Judge, with fresh stacks whenever they could change the verdict."""
+        stall = judge(self.views + self.remote, self.policy)
+        if stall is None:
+            self._next_inspection = 0.0
+            return None
+        if self._clock >= self._next_inspection or stall.seconds_left <= 0:
+            self._next_inspection = self._clock + _INSPECT_SECONDS
+            for observer in self.observers.values():
+                if not observer.view.ending:
+                    observer.inspect()
+                    observer.update(0)
+            stall = judge(self.views + self.remote, self.policy)
+        return stall
+
+    def _explain(self, stall: Stall) -> None:
+        self._explained_after = stall.seconds
+        busy = all(view.idle < view.quiet / 2 and not view.waiting for view in stall.culprits)
+        limit = self.policy.limit(stall.culprits[0])
+        left = limit.busy - stall.seconds if busy else stall.seconds_left
+        plan = f"{'It is busy, so w' if busy else 'W'}aiting up to {left:.0f} s more."
+        message = f"{wording.explain(stall)}\n{plan} {wording.advice(stall)}"
+        self.bulletin.diagnose(f"{message}\n\n{self._all_stacks()}", provisional=True)
+        self._announce("stall", stall.culprits[0], f"{message}\n{self._stacks_line()}")
+
+    def _act(self, stall: Stall) -> None:
+        first = stall.culprits[0]
+        fault = Outcome(
+            {Kind.MISMATCH: Ending.FAILED, Kind.LINK: Ending.LINK}.get(stall.kind, Ending.STALL),
+            f"{wording.explain(stall)}\n{wording.advice(stall)}",
+            first.step,
+            first.rank,
+            place=first.place,
+            evidence=self._all_stacks(),
+            while_starting=first.phase <= Phase.RESTORING,
+        )
+        if first.stopped:
+            fault.ending = Ending.KILLED  # from outside, so no sign that it will happen again
+        elif stall.kind is Kind.LINK and first.phase == Phase.PROBING:
+            fault.ending = Ending.PROBE
+        self._explained_after = None
+        loading = stall.kind is Kind.STUCK and all(map(_is_loading, stall.culprits))
+        local = [view for view in stall.culprits if view.rank in self.observers]
+        if not loading:
+            self.verdict = fault
+        elif local:
+            self.bulletin.diagnose(f"{fault.message}\n\n{fault.evidence}")
+            self._announce("stall", first, f"{fault.message}\n{self._stacks_line()}")
+        for view in local:
+            self.observers[view.rank].restart_clock()
+            if view.stopped:
+                self._kill(view)
+            elif loading and view.worker_pid:
+                kill(view.worker_pid)  # the rank sees that, and starts another
+            elif not view.collective:  # a rank in a collective of ours heeds Order.ABORT
+                self._interrupted[view.rank] = self._clock, fault
+                send_signal(view.pid, INTERRUPT_SIGNAL)
+
+    def _follow_up_interrupts(self) -> None:
+        for rank, (since, fault) in list(self._interrupted.items()):
+            observer = self.observers[rank]
+            if observer.moved or observer.view.ending:
+                del self._interrupted[rank]
+            elif self._clock - since > _INTERRUPT_SECONDS:  # it is stuck outside Python
+                del self._interrupted[rank]
+                self._blame_sample(observer.view, fault)
+                self.verdict = self.verdict or fault
+                if not self.policy.supervised:
+                    console.warn(f"{fault.message}\nRank {rank} does not respond. Killing it.")
+                    self.write_diagnosis(fault)
+                self._kill(observer.view)
+
+    def _blame_sample(self, view: RankView, fault: Outcome) -> None:
+        """A rank that reads its own samples is lost with one. The next attempt must know."""
+        if view.sample >= 0 and not view.worker_pid:
+            split = "val" if view.phase == Phase.EVALUATING else "train"
+            details = {"rank": view.rank, "sample": view.sample, "epoch": view.epoch}
+            self.bulletin.record("sample_stalled", view.step, fault.message, split=split, **details)
+            fault.ending = Ending.REMEDIED
+
+    def _clear_out(self, present: list[RankView]) -> None:
+        """After a fault: let the survivors save, and kill those that cannot."""
+        if not self.board.orders[Order.ABORT]:
+            self.board.orders[Order.ABORT] = 1
+            for observer in self.observers.values():
+                observer.restart_clock()
+        for view in present:
+            if view.ending and not self.policy.supervised and view.phase == Phase.EXITING:
+                continue
+            if view.phase == Phase.SAVING and not view.stopped:
+                patience = self.policy.long_limit("save_timeout")
+            elif view.phase <= Phase.RESTORING and self.policy.supervised and not view.ending:
+                patience = POLL_SECONDS  # it has nothing to save
+            elif view.waiting or view.stopped:
+                patience = _INTERRUPT_SECONDS
+            else:
+                patience = max(_SURVIVOR_SECONDS, 3 * view.usual_step_seconds)
+            if view.quiet >= patience:
+                self._kill(view)
+
+    def _check_memory(self, present: list[RankView], elapsed: float) -> None:
+        processes = {view.rank: view.pid for view in present if view.pid and not view.ending}
+        if not processes or self.policy.stopping:
+            return
+        if alarm := self.memory.check(processes, elapsed):
+            self.board.orders[Order.SHED] += alarm.shed
+            if alarm.stop:
+                self.board.orders[Order.STOP] = StopReason.MEMORY
+                self.bulletin.diagnose(alarm.message)
+            self._announce("memory", present[0], alarm.message)
+
+    def _publish(self, last: bool = False) -> None:
+        pulses = {rank: o.pulse for rank, o in self.observers.items() if o.pulse}
+        self.bulletin.publish(self.views, pulses.get(0))
+        if not self.fault:
+            for slowness in self.pace.check(pulses, last):
+                self._announce(slowness.kind, self.observers[slowness.rank].view, slowness.message)
+
+    def _announce(self, kind: str, view: RankView, message: str) -> None:
+        self.bulletin.record(kind, view.step, message, rank=view.rank)
+        console.warn(message)
+
+    def _kill(self, view: RankView) -> None:
+        self._killed.add(view.rank)
+        kill(view.pid)
+
+    def _stacks_line(self) -> str:
+        return f"All stacks: {self.folder.shown(self.folder.diagnosis)}"
+
+    def _all_stacks(self) -> str:
+        dumps = [item for observer in self.observers.values() for item in observer.dumps.items()]
+        return "\n".join(f"--- {name} ---\n{dump or '(no answer)'}\n" for name, dump in dumps)
+
+
+def _is_loading(view: RankView) -> bool:
+    """Whether the stall is in the data, where the rank itself can try again."""
+    return not view.stopped and (view.worker_pid > 0 or view.sample > NO_SAMPLE)

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Tests run side by side, and start ranks of their own.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ROBUSTTRAIN_CACHE"] = folder
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def run(*arguments, cwd=tmp_path, timeout=300):
+        return subprocess.run(
+            [sys.executable, "-m", "robusttrain", *map(str, arguments)],
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+        )
+
+    return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
