@@ -141,6 +141,32 @@ def test_stray_pixels_are_ignored_and_named(tmp_path, encoding, stray):
     assert names_in(findings(data)["stray_value"]) == ["s03.png"]
 
 
+@pytest.mark.parametrize(
+    ("levels", "noise"),
+    [((0, 255, 255), [1]), ((0, 255, 255), [1, 254]), ((0, 128, 255), [1, 129])],
+)
+def test_noise_near_grey_levels_does_not_make_255_ignored(tmp_path, levels, noise):
+    def encode(mask, seed):
+        stored = values(*levels)(mask, seed)
+        stored[-1, : len(noise)] = noise
+        return stored
+
+    data = read(write_set(tmp_path, encode=encode))
+    assert data.classes == [str(level) for level in sorted(set(levels))]
+    assert len(findings(data)["stray_value"].files) == 6
+
+
+def test_scribbles_in_a_sea_of_255_need_a_word_from_the_user(tmp_path):
+    def encode(mask, _):
+        stored = np.full_like(mask, 255)
+        stored[:4, :4], stored[-4:, -4:] = 0, 1
+        return stored
+
+    with pytest.raises(DataError, match=r"options\.ignore_value=255"):
+        read(write_set(tmp_path, encode=encode))
+    assert read(tmp_path, ignore_value=255).classes == ["0", "1"]
+
+
 def test_a_rare_class_that_continues_the_numbering_is_kept(tmp_path):
     write_set(tmp_path, seeds=range(8))
     rare = scene(3)[1]
@@ -223,6 +249,17 @@ def test_label_maps_in_the_folder_are_used(tmp_path, encoding):
                 assert data.classes == ["背景", "sand pit", "roof"], name
                 assert_clean(data, classes=order)
             (root / name).unlink()
+
+
+def test_names_that_end_in_numbers_stay_names(tmp_path):
+    (write_set(tmp_path) / "classes.txt").write_text("grade 0\ngrade 1\ngrade 2\n")
+    assert read(tmp_path).classes == ["grade 0", "grade 1", "grade 2"]
+
+
+def test_a_garbled_label_map_is_not_taken_for_a_list_of_names(tmp_path):
+    (write_set(tmp_path) / "map.txt").write_text("sky:0;0;0::\nred:1;1;1::\nblue:2;2;2::\n")
+    with pytest.raises(DataError, match=r"map\.txt: is not a label map.*sky:0;0;0"):
+        read(tmp_path, label_map="map.txt")
 
 
 def test_a_label_map_that_does_not_fit_is_passed_over_aloud(tmp_path):

@@ -107,4 +107,4 @@ def _load(backbone: Any, weights: dict[str, torch.Tensor], problem: str) -> None
                 f"{problem}: {key} is missing or has another shape. Set options.backbone to the "
                 "file's architecture, as timm names it, or set options.pretrained=false."
             )
-    backbone.load_state_dict(own | {key: offered[plain(key)] for key in needed})
+    backbone.load_state_dict({key: offered.get(plain(key), value) for key, value in own.items()})

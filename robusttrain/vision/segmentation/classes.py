@@ -6,19 +6,11 @@ from dataclasses import replace
 from robusttrain.errors import DataError
 from robusttrain.vision.audit import Finding
 from robusttrain.vision.segmentation import label_maps
-from robusttrain.vision.segmentation.codebook import (
-    IGNORE,
-    Codebook,
-    MaskClass,
-    look_up,
-)
+from robusttrain.vision.segmentation.codebook import IGNORE, Codebook, MaskClass, look_up
 from robusttrain.vision.segmentation.evidence import Draft, Evidence, blend_tolerance, listed
 from robusttrain.vision.segmentation.label_maps import Entry, LabelMap
 from robusttrain.vision.segmentation.named_classes import from_label_map, from_labelme, renamed
-from robusttrain.vision.segmentation.tally import (
-    BLEND_TOLERANCE,
-    Tally,
-)
+from robusttrain.vision.segmentation.tally import BLEND_TOLERANCE, Tally
 from robusttrain.vision.segmentation.unnamed_classes import infer_classes
 
 _PASCAL_NAME = re.compile(r"JPEGImages/20\d\d_\d{6}\.jpg$")

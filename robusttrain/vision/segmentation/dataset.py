@@ -52,6 +52,9 @@ class SegmentationDataset(Dataset[Sample]):
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
         return pixels, torch.from_numpy(np.array(mask)), index
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "summary": Audit()}  # workers have no use for its lists of files
+
     @staticmethod
     def collate(samples: list[Sample], split: str) -> Any:
         """Stacked for training; as lists for validation, where sizes differ."""

@@ -11,12 +11,7 @@ from robusttrain.errors import DataError
 from robusttrain.vision.audit import Finding
 from robusttrain.vision.files.walk import FileList
 from robusttrain.vision.segmentation import label_maps
-from robusttrain.vision.segmentation.codebook import (
-    MaskClass,
-    colors_of,
-    show_code,
-    show_color,
-)
+from robusttrain.vision.segmentation.codebook import MaskClass, colors_of, show_code, show_color
 from robusttrain.vision.segmentation.masks import color_code, color_of, label_code
 from robusttrain.vision.segmentation.scan import KINDS, FolderScan
 from robusttrain.vision.segmentation.tally import (

@@ -21,6 +21,7 @@ from robusttrain.vision.segmentation.published import (
 )
 
 _MAX_BYTES = 4 * 2**20
+_PARSER_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, csv.Error)
 _IGNORE_NAMES = {"ignore", "ignored", "__ignore__", "_ignore_", "void"}
 _FILE_NAME = re.compile(
     r"(^|/)_?(label[_ -]?map|label_colou?rs|(label_)?class_dict|classes|(class|label)_?names"
@@ -134,7 +135,7 @@ def read_label_map(path: Path) -> LabelMap:
                 x for x in lines if not x.startswith("#") or re.match("#" + _HEX.pattern, x, re.I)
             ]
             entries = _from_table(lines) or _from_lines(lines)
-    except (ValueError, TypeError, AttributeError, RecursionError, csv.Error) as error:
+    except _PARSER_ERRORS as error:
         reason = str(error).rstrip(".")
         raise DataError(
             f"{path}: is not a label map ({reason}). Write one class on each line, as `name`, "
@@ -167,8 +168,8 @@ def _from_fields(fields: Mapping[str, Any]) -> Entry:
     }
     if "name" not in known:
         raise ValueError(f"{dict(fields)} has no name")
-    if "r" in known:
-        known["color"] = ",".join(str(known.get(channel)) for channel in "rgb")
+    if known.keys() & {"r", "g", "b"}:
+        known["color"] = ",".join(f"{float(known.get(channel, 'nan')):g}" for channel in "rgb")
     color = parse_color(known.get("color"))
     if "color" in known and color is None:
         raise ValueError(f"{known['color']} is no colour")
@@ -214,9 +215,11 @@ def _from_lines(lines: list[str]) -> list[Entry]:
         lines = [name for name in re.split("[,，;]", lines[0]) if name.strip()]
     for forms in (_LINE_FORMS[:1], _LINE_FORMS[1:3], _LINE_FORMS[3:4], _LINE_FORMS[4:]):
         matches = [next(filter(None, (f.fullmatch(line) for f in forms)), None) for line in lines]
-        if all(matches):
-            return [_from_fields(match.groupdict()) for match in matches if match]
-    if coloured := [line for line in lines if re.search(_COLOR, line)]:
-        odd = next((line for line in lines if line not in coloured), lines[0])
-        raise ValueError(f"the line {odd!r} is unlike the others")
+        entries = [_from_fields(match.groupdict()) for match in matches if match]
+        numbered_names = forms == _LINE_FORMS[4:] and len({e.name for e in entries}) < len(lines)
+        if all(matches) and not numbered_names:  # `grade 1` and `grade 2` are two names
+            return entries
+    if with_fields := [line for line in lines if re.search(rf"{_COLOR}|::|\d[,;]|[,;]\s*\d", line)]:
+        odd = next((line for line in lines if line not in with_fields), lines[0])
+        raise ValueError(f"the line {odd!r} cannot be read like the others")
     return [Entry(_class_name(line)) for line in lines]

@@ -114,7 +114,7 @@ def _draw(pen: ImageDraw.ImageDraw, kind: str, points: list[tuple[float, float]]
 def _parse_shape(shape: Any, place: str) -> tuple[str, str, list[tuple[float, float]]]:
     try:
         label = "" if shape["label"] is None else str(shape["label"]).strip()
-        kind = str(shape.get("shape_type") or "polygon")
+        kind = str(shape.get("shape_type") or "polygon").strip().lower()
         points = [(float(x), float(y)) for x, y in shape["points"]]
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise DataError(f"{place} lacks a label or a list of [x, y] points. Redraw it.") from None

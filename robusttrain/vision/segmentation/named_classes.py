@@ -6,19 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from robusttrain.errors import DataError
-from robusttrain.vision.segmentation.codebook import (
-    MaskClass,
-    look_up,
-    show_code,
-)
+from robusttrain.vision.segmentation.codebook import MaskClass, look_up, show_code
 from robusttrain.vision.segmentation.evidence import Draft, Evidence, blend_tolerance, listed
 from robusttrain.vision.segmentation.label_maps import Entry, LabelMap
 from robusttrain.vision.segmentation.masks import color_code, label_code
 from robusttrain.vision.segmentation.published import voc_color
 from robusttrain.vision.segmentation.scan import KINDS
-from robusttrain.vision.segmentation.tally import (
-    BLEND_TOLERANCE,
-)
+from robusttrain.vision.segmentation.tally import BLEND_TOLERANCE, Tally
 from robusttrain.vision.segmentation.unnamed_classes import infer_classes
 
 _MOST_UNNAMED_SHARE = 0.05
@@ -75,10 +69,9 @@ def _draft_of(
             raise DataError(f"{source.source}: gives {code} two names. Keep one of them.")
         groups.setdefault(owners[code], []).append(code)
     ignored = groups.pop(None, [])
-    present = seen.tally(by_index)[0].values
     if seen.options.ignore_value is not None:
         ignored += [code for code in (color_code(voc_color(255)), -1) if code not in owners]
-        if 255 not in owners and any(0 < code < 25 for code in present):
+        if 255 not in owners and _has_indices(seen.tally(by_index)[0]):
             ignored.append(255)
     colors = {entry.name: entry.color for entry in reversed(source.entries)}
     if source.is_names_only:
@@ -88,6 +81,12 @@ def _draft_of(
         names.sort(key=int)
     classes = [MaskClass(name, tuple(groups[name]), colors.get(name)) for name in names]
     return Draft(source.source, classes, ignored, by_index and "palette" in seen.kinds)
+
+
+def _has_indices(tally: Tally) -> bool:
+    """Whether 255 stands beside class numbers, and so is not the object of a 0/255 mask."""
+    small = tally.pixels[(tally.codes > 0) & (tally.codes < 25)].sum()
+    return bool(small > 0.01 * tally.pixels[tally.codes == 255].sum())
 
 
 def _unnamed(seen: Evidence, draft: Draft) -> tuple[float, list[int], Draft]:

@@ -1,24 +1,19 @@
 """Infer the classes from the mask values alone."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.segmentation.codebook import (
-    MaskClass,
-    show_color,
-)
-from robusttrain.vision.segmentation.evidence import Draft, Evidence
+from robusttrain.vision.segmentation.codebook import MaskClass, show_color
+from robusttrain.vision.segmentation.evidence import Draft, Evidence, listed
 from robusttrain.vision.segmentation.masks import COLOR_CODES, color_code, color_of
 from robusttrain.vision.segmentation.published import voc_color
 from robusttrain.vision.segmentation.scan import KINDS
-from robusttrain.vision.segmentation.tally import (
-    find_strays,
-    palettes_agree,
-)
+from robusttrain.vision.segmentation.tally import Tally, find_strays, palettes_agree
 
 _SMALLEST_GAP_OF_GREY_LEVELS = 25
 _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
@@ -27,9 +22,11 @@ _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)
 def infer_classes(seen: Evidence) -> Draft:
     by_index = _reads_by_index(seen)
     tally, _ = seen.tally(by_index)
-    codes = tally[~find_strays(tally, len(seen.scan.pairs))].values
+    tally = tally[~find_strays(tally, len(seen.scan.pairs))]
+    codes = tally.values
     colored = [code for code in codes if code >= COLOR_CODES]
     if not colored:
+        codes = codes if by_index else _without_noise_around_levels(seen, tally)
         return _from_numbers(seen, {code: [code] for code in codes}, by_index)
     if all(code in _VOC_INDEX or code < 64 or code == 255 for code in codes) and not (
         255 in codes and seen.kinds <= {"color", "palette"}
@@ -68,10 +65,31 @@ def _reads_by_index(seen: Evidence) -> bool:
     return palettes_agree(rows) and not (all_grey and distinct)
 
 
-def _from_numbers(seen: Evidence, numbers: dict[int, list[int]], by_index: bool) -> Draft:
+def _are_levels(numbers: Iterable[int]) -> bool:
     gaps = [high - low for low, high in pairwise(sorted({0, *numbers}))]
-    levels = min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS and max(numbers) < COLOR_CODES
-    levels = levels and (not by_index or len(numbers) <= 2)
+    return min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS
+
+
+def _without_noise_around_levels(seen: Evidence, tally: Tally) -> list[int]:
+    """A few pixels of 1 or 254 must not make 0/255 masks look like indices with 255 ignored."""
+    minor = (tally.pixels < 0.01 * tally.pixels[tally.codes != 0].sum()) & (tally.codes != 0)
+    levels = tally.codes[~minor]
+    if not _are_levels(levels.tolist()) or 255 in seen.ignored_codes():
+        return tally.values
+    near = np.abs(tally.codes[:, None] - levels).min(axis=1) < _SMALLEST_GAP_OF_GREY_LEVELS
+    drawn = (tally.solid >= 0.1 * tally.pixels) & (tally.files > 2)
+    doubtful = tally[minor & near & drawn].values
+    if doubtful and 255 in levels and seen.options.ignore_value is not None:
+        raise DataError(
+            f"{seen.files_with(doubtful, False)[0]}: holds a little of {listed(map(str, doubtful))}"
+            ", where most labelled pixels are 255. If 255 is unlabelled, set "
+            "options.ignore_value=255. If it is a class, name the values in options.label_map."
+        )
+    return tally[~(minor & near & ~drawn)].values
+
+
+def _from_numbers(seen: Evidence, numbers: dict[int, list[int]], by_index: bool) -> Draft:
+    levels = _are_levels(numbers) and (not by_index or len(numbers) <= 2)
     ignored = numbers.pop(-1, [])
     if not levels and seen.options.ignore_value is not None and max(numbers) == 255:
         if list(numbers) == [0, 1, 255] and seen.options.ignore_value == "auto":
