@@ -20,6 +20,7 @@ options:
 train:
   epochs: 40           # with under a hundred images, give train.steps=1000 instead
   batch_size: 8        # over all devices
+  channels_last: true
 
 optim:
   name: adamw

@@ -19,6 +19,7 @@ options:
 train:
   steps: 90000
   batch_size: 8
+  channels_last: true
 
 optim:
   name: sgd

@@ -20,6 +20,7 @@ options:
 train:
   steps: 30000
   batch_size: 16
+  channels_last: true
 
 optim:
   name: sgd

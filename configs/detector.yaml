@@ -26,7 +26,7 @@ train:
 
 optim:
   name: adamw
-  lr: 0.001             # use 0.0001 with pretrained: coco
+  lr: 0.002             # for timm's ResNets; 0.0002 suits ConvNeXt, and pretrained: coco
   weight_decay: 0.05
   schedule: cosine
   clip_norm: 10

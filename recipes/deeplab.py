@@ -101,6 +101,10 @@ class DeepLab(Trainer):
             pretrained=pretrained,
         )
 
+    def on_epoch_start(self, epoch: int) -> None:
+        if epoch == 0 and self.config.train.epochs and (self.total_steps or 0) < 200:
+            self.notify("These epochs come to few steps. train.steps=1000 will learn much more.")
+
     def count_items(self, batch: Any) -> dict[str, int]:
         _, masks, _ = batch
         return self.loss.count_items(masks)

@@ -106,6 +106,16 @@ def test_voc_years_side_by_side(tmp_path):
     assert data.val.image_id(0) == "a"
 
 
+def test_frames_of_one_name_in_many_clips(tmp_path):
+    for clip, scene in enumerate([SCENES[0], OTHERS[0]] * 2):
+        scene.save(tmp_path / f"Data/VID/clip {clip}")
+        write(tmp_path / f"Annotations/VID/clip {clip}/a.xml", voc_text(scene))
+    (tmp_path / "Data/VID/clip 3/a.png").unlink()
+    part = read(tmp_path).train
+    assert [len(part.objects(index)) for index in range(len(part))] == [2, 1, 2]
+    assert part.image_id(1) == "Data/VID/clip 1/a.png"
+
+
 def test_voc_quirks(tmp_path):
     write_set(tmp_path, "voc")
     part = "<part><name>head</name><bndbox><xmin>1</xmin></bndbox></part><difficult>1"

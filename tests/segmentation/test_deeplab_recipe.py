@@ -11,7 +11,7 @@ from PIL import Image
 from robusttrain.recipes.deeplab import DeepLab
 from safetensors.torch import load_file
 
-from robusttrain import ConfigError, load_config
+from robusttrain import ConfigError, DataError, load_config
 from robusttrain.vision import Predictor
 
 TINY = [
@@ -89,6 +89,14 @@ def test_weights_that_cannot_be_fetched_stop_the_run(folder, tmp_path, cli, monk
     assert result.returncode == 2
     assert "options.pretrained=false" in result.stdout
     assert "Traceback" not in result.stdout
+
+
+def test_a_folder_of_validation_images_is_scored_but_not_trained_on(tmp_path):
+    write_set(tmp_path / "data/val")
+    overrides = [f"options.data={tmp_path / 'data'}"]
+    assert "val/miou" in trainer(*overrides, f"run.dir={tmp_path / 'scored'}").evaluate()
+    with pytest.raises(DataError, match="training set is empty"):
+        trainer(*overrides, f"run.dir={tmp_path / 'trained'}").fit()
 
 
 def test_class_weights_must_match_the_classes(folder):

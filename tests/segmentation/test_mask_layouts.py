@@ -1,7 +1,9 @@
 """Images are matched with their masks, and put in their splits, in the layouts that people have."""
 
+import os
 import random
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -205,6 +207,12 @@ def test_a_seeded_split_keeps_copies_together(tmp_path):
         assert {seed + 50 for seed in split if seed < 50} < split
 
 
+def test_a_seeded_split_does_not_depend_on_the_layout(tmp_path):
+    one = read(write_set(tmp_path / "a", seeds=range(15)))
+    other = read(write_set(tmp_path / "b", "x/{}.bmp", "x/{}_gt.png", range(15)))
+    assert sorted(loaded(one, ["val"])) == sorted(loaded(other, ["val"]))
+
+
 def test_unusable_pairs_are_left_out_and_named(tmp_path):
     write_set(tmp_path, seeds=range(12))
     cut = tmp_path / "images/s08.png"
@@ -254,3 +262,11 @@ def test_any_mix_of_names_pairs_each_image_with_its_own_mask(tmp_path):
                 root / draw.choice(["site", "地点 ", "v1."]) / f"x{group}", image, mask, seeds
             )
         assert_clean(read(root))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
+def test_names_that_an_archive_left_in_gbk(tmp_path):
+    garbled = os.fsdecode("细胞".encode("gbk"))
+    write_set(tmp_path / garbled, f"images/{garbled}{{}}.png", f"masks/{garbled}{{}}.png")
+    for _ in ("scanned", "cached"):
+        assert_clean(read(tmp_path / garbled))

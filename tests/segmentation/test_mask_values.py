@@ -1,6 +1,7 @@
 """However a mask stores its classes, they are read alike, or the doubt is named."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def test_names_start_at_one_when_zero_is_ignored(tmp_path):
         (values(0, 0, 0), {}, "hold 1 classes"),
         (values(0, 255, 255), {"ignore_value": 255}, "options.ignore_value"),
         (values(0, 1, 2), {"ignore_value": 9}, "options.ignore_value is 9, but no mask"),
-        (values(0, 1, 2), {"classes": ["cat", "dog"]}, "options.classes does not name: 2"),
+        (values(0, 1, 2), {"classes": ["cat", "dog"]}, "holds the value 2.*put `background` there"),
         (values(0, 128, 255), {"classes": ["cat", "dog"]}, "has 2 names.*3 classes"),
         (values(0, 128, 255), {"label_map": {0: "a", 128: "b"}}, "does not name: 255"),
         (values(0, 1, 2), {"label_map": "absent.txt"}, "no file"),
@@ -200,6 +201,13 @@ def test_blurred_masks_are_snapped_to_their_classes(tmp_path, suffix, encode, cl
         truth = np.array(classes)[scene(seed, **size)[1]]
         assert (mask == truth).mean() > 0.95
         assert ((mask != truth) & (mask != 255)).mean() < 0.005
+
+
+def test_a_label_map_fits_jpeg_masks(tmp_path):
+    size = {"height": 150, "width": 200}
+    write_set(tmp_path, mask="masks/{}.jpg", encode=ENCODINGS["colours"], **size)
+    data = read(tmp_path, label_map={"#000000": "a", "#3C1098": "b", "#FEDD3A": "c"})
+    assert (loaded(data)[0][1] == scene(0, **size)[1]).mean() > 0.95
 
 
 def test_indices_in_a_jpeg_are_refused(tmp_path):
@@ -345,3 +353,22 @@ def test_masks_lie_on_exif_rotated_images(tmp_path, orientation, frame, width):
         assert "options.mask_frame" in findings(data)["exif_ambiguous"].message
         forced = read(tmp_path, mask_frame="upright" if frame == "stored" else "stored")
         assert (loaded(forced)[0][1] != scene(0, width=width)[1]).any()
+
+
+@pytest.mark.parametrize("name", sorted({*COLOUR_MAPS, *VALUE_MAPS}))
+def test_a_damaged_label_map_is_read_or_refused_but_never_crashes(tmp_path, name):
+    write_set(tmp_path, seeds=range(2))
+    draw = random.Random(name)
+    text = (COLOUR_MAPS | VALUE_MAPS)[name]
+    for _ in range(40):
+        start = draw.randrange(len(text))
+        piece = draw.choice(["", "-", "9" * 30, "\n", ",", ":", '"', "[", "{}", "1e999", "null"])
+        (tmp_path / name).write_text(
+            text[:start] + piece + text[start + draw.randrange(6) :], "utf-8"
+        )
+        try:
+            data = read(tmp_path, label_map=name)
+        except DataError as error:
+            assert name in str(error) or "options." in str(error)
+        else:
+            assert len(set(data.classes)) == len(data.classes) >= 2

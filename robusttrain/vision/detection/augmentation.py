@@ -35,9 +35,9 @@ class BoxAugmentation:
             [v2.RandomHorizontalFlip(self.flip), v2.RandomVerticalFlip(self.vertical_flip)]
         )
         self._recolor = v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.3, hue=0.02)
-        self._zoom_out = v2.RandomZoomOut(list(PADDING_COLOR), (1.0, 2.0), p=self.zoom_out)
+        self._zoom_out = v2.RandomZoomOut(list(PADDING_COLOR), (1.0, 1.6), p=self.zoom_out)
         # Small objects never reach the larger overlaps, so many trials would only cost time.
-        self._crop = v2.RandomIoUCrop(0.5, sampler_options=[0.0, 0.1, 0.3, 0.5, 1.0], trials=8)
+        self._crop = v2.RandomIoUCrop(0.6, sampler_options=[0.0, 0.1, 0.3, 0.5, 1.0], trials=8)
 
     def __call__(
         self,

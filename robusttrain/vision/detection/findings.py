@@ -18,6 +18,7 @@ _KINDS = {
         "Images without labels",
         "left out. If they show no objects, set options.unlabelled=empty to train on them",
     ),
+    "unlabelled_folder": ("note", "Images in folders where none has labels", "not used"),
     "assumed_empty": (
         "warning",
         "Images without labels",

@@ -62,7 +62,7 @@ def _drawn_on(frame: Frame) -> str | None:
     misses = frame.boxes_beyond(upright), frame.boxes_beyond(upright[::-1])
     if misses[0] != misses[1]:
         return "upright" if misses[0] < misses[1] else "stored"
-    return {upright: "upright", upright[::-1]: "stored", None: None}.get(declared)
+    return "upright" if declared == upright else "stored" if declared == upright[::-1] else None
 
 
 def settle_scales(frames: list[Frame], choice: str, root: Path, findings: Findings) -> list[Frame]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def pack(
     boxes = np.array([box for r in records for box in r.boxes], np.float64).reshape(-1, 4)
     keep = np.ones(len(boxes), bool)
 
-    def report(kind: str, rows: np.ndarray, drop: bool = False) -> None:
+    def report(kind: str, rows: Any, drop: bool = False) -> None:
         for index, count in zip(*np.unique(image[rows & keep], return_counts=True), strict=True):
             findings.add(kind, _place(frames[index]), int(count))
         if drop:

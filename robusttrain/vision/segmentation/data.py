@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from robusttrain.errors import ConfigError, DataError
+from robusttrain.errors import ConfigError
 from robusttrain.vision.audit import Audit, Finding
 from robusttrain.vision.files.packed import PackedStrings
 from robusttrain.vision.files.split import hold_out
@@ -71,14 +71,9 @@ class SegmentationData:
     def dataset(
         self, split: str, augmentation: MaskAugmentation | None = None
     ) -> SegmentationDataset | None:
-        """Random crops with an `augmentation`, whole images without. None for an empty split."""
+        """Random crops with an `augmentation`, whole images without. None for want of "val"."""
         members = self._members[split]
-        if split == "train" and not members.size:
-            raise DataError(
-                f"{self._files.root}: has validation images but none to train on. Add a train "
-                "split, or set options.data to the folder inside it, to have that divided."
-            )
-        if not members.size:
+        if split == "val" and not members.size:
             return None
         counts = dict(zip(self.classes, self._pixel_counts[split].tolist(), strict=True))
         return SegmentationDataset(
@@ -138,8 +133,10 @@ class SegmentationData:
         return {"train": np.flatnonzero(train), "val": np.flatnonzero(val)}, line
 
     def _held_out(self, members: np.ndarray) -> np.ndarray:
-        # By the path without its extension, so that converting the images keeps the split.
-        names = [self._scan.images[index].rpartition(".")[0] for index in members]
+        # By the bare name where that is enough, so that moving or converting files keeps the split.
+        paths = [self._scan.images[index].rpartition(".")[0] for index in members]
+        names = [path.rpartition("/")[2] for path in paths]
+        names = names if len(set(names)) == len(names) else paths
         fraction, seed = self._settings.val_fraction, self._settings.split_seed
         held = hold_out(names, fraction, seed, self._scan.pairs["digest"][members].tolist())
         lopsided = not held.any() or held.mean() > (1 + fraction) / 2
@@ -172,6 +169,12 @@ class SegmentationData:
         )
 
     def _note_gaps(self) -> None:
+        if not self._members["train"].size:
+            message = (
+                "Every image is for validation or testing. To train, add a train split, or set "
+                "options.data to the split's own folder, to have that divided."
+            )
+            self._findings.append(Finding("no_training", message))
         if not self._members["val"].size:
             message = "There are no validation images, so nothing is scored. Set options.val_data."
             self._findings.append(Finding("no_validation", message))

@@ -64,7 +64,7 @@ class Evidence:
                 codes.append(label_code(text))
             elif color := label_maps.parse_color(text):
                 codes.append(color_code(color))
-            elif re.fullmatch(r"-?\d+", text):
+            elif re.fullmatch(r"-?\d{1,9}", text):
                 codes.append(int(text))
         return codes
 

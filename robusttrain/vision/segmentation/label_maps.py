@@ -11,6 +11,7 @@ from typing import Any
 from robusttrain.config.parsing import parse_yaml
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.files.images import is_image_name
 from robusttrain.vision.files.walk import FileList
 from robusttrain.vision.segmentation.published import (
     CITYSCAPES_CLASSES,
@@ -143,7 +144,7 @@ def read_label_map(path: Path) -> LabelMap:
         ) from None
     if entries[:1] == [Entry(None)]:  # labelme lists __ignore__ first, as class -1
         entries = entries[1:]
-    if not entries:
+    if not entries or is_image_name(entries[-1].name or ""):
         raise DataError(f"{path}: names no class. Write one class on each line.")
     return LabelMap(str(path), entries)
 
@@ -174,6 +175,8 @@ def _from_fields(fields: Mapping[str, Any]) -> Entry:
     if "color" in known and color is None:
         raise ValueError(f"{known['color']} is no colour")
     value = float(known["value"]) if "value" in known else None
+    if value is not None and not (abs(value) < 2**31 and value.is_integer()):
+        raise ValueError(f"{known['value']} is no mask value")
     return Entry(_class_name(known["name"]), None if value is None else int(value), color)
 
 

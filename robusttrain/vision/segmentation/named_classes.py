@@ -50,6 +50,14 @@ def from_label_map(seen: Evidence, label_map: LabelMap) -> Draft:
     )
     holders = seen.files_with(unnamed, best.by_index)
     too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(seen.scan.pairs) / 4)
+    first = str(entries[0].name).lower()
+    one_short = len(entries) in unnamed and len(holders) > 1 and first not in _BACKGROUND_LABELS
+    if one_short and label_map.is_names_only:
+        raise DataError(
+            f"{holders[0]}: holds the value {len(entries)}, but the names in {label_map.source} "
+            f"end at {len(entries) - 1}. The first name is for value 0: put `background` there, "
+            "or set options.ignore_value=0."
+        )
     if too_many and not seen.scan.facts["cityscapes_kind"].endswith("color"):
         raise DataError(
             f"{holders[0]}: holds values that "
@@ -70,9 +78,9 @@ def _draft_of(
         groups.setdefault(owners[code], []).append(code)
     ignored = groups.pop(None, [])
     if seen.options.ignore_value is not None:
-        ignored += [code for code in (color_code(voc_color(255)), -1) if code not in owners]
-        if 255 not in owners and _has_indices(seen.tally(by_index)[0]):
-            ignored.append(255)
+        tally = seen.tally(by_index)[0]
+        usual = [color_code(voc_color(255)), -1, *([255] if _has_indices(tally) else [])]
+        ignored += [code for code in usual if code in tally.values and code not in owners]
     colors = {entry.name: entry.color for entry in reversed(source.entries)}
     if source.is_names_only:
         colors = {}

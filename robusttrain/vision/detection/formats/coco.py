@@ -30,7 +30,7 @@ _ENOUGH_TO_JUDGE = 20
 
 def read_coco(folder: DataFolder, sources: Sequence[str]) -> Labels:
     labels = Labels("COCO JSON", [], {})
-    splits = defaultdict(list)
+    splits: dict[str, list[Record]] = defaultdict(list)
     parents = set()
     for source in sources:
         path = folder.root / source

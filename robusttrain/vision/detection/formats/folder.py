@@ -89,7 +89,8 @@ class DataFolder:
             if found := self._at.get(folder + key):
                 return self._nearest(found, reference, source, split)
         split = self._split_of(posixpath.dirname(key)) or split
-        for ending in endings(key):
+        # The label's own folders come first: they tell clip7/0001.jpg from a thousand namesakes.
+        for ending in endings(folded(f"{home}/{key}")):
             found = self._ending_in.get(ending, [])
             # val/1.jpg must not stand in for a train/1.jpg that is missing.
             if split and split in self._image_splits:
@@ -99,7 +100,9 @@ class DataFolder:
                 return self._nearest(found, reference, source, split)
         return None
 
-    def _nearest(self, found: list[str], reference: str, source: str, split: str | None) -> str:
+    def _nearest(
+        self, found: list[str], reference: str, source: str, split: str | None
+    ) -> str | None:
         if len(found) == 1:
             return found[0]
         file_name = posixpath.basename(reference.replace("\\", "/"))
@@ -119,11 +122,19 @@ class DataFolder:
 
         first, second = sorted(found, key=closeness, reverse=True)[:2]
         if closeness(first) == closeness(second):
+            if self._labelled_elsewhere(first, source) and self._labelled_elsewhere(second, source):
+                return None
             raise DataError(
                 f"{self.root / source}: its image {reference!r} could be {first} or {second}. "
                 "Remove one of them, or set options.data to a folder that holds only one."
             )
         return first
+
+    def _labelled_elsewhere(self, image: str, source: str) -> bool:
+        """Whether the image has a label file like `source`, in a sibling of that file's folder."""
+        above, name = posixpath.dirname(posixpath.dirname(source)), posixpath.basename(source)
+        sibling = posixpath.join(above, posixpath.basename(posixpath.dirname(image)), name)
+        return sibling != source and (self.root / sibling).is_file()
 
     def one_record_per_image(self, records: Sequence[Record]) -> None:
         """Where two label files lead to one image, the nearer keeps it. Equals are refused."""

@@ -11,7 +11,7 @@ from robusttrain.vision.detection.formats.records import (
     Record,
     classes_in,
 )
-from robusttrain.watch.heartbeat import note_progress
+from robusttrain.vision.files.progress import map_with_progress
 
 
 def read_each(
@@ -21,11 +21,20 @@ def read_each(
     read_file: Callable[[DataFolder, str, str], Record | None],
 ) -> Labels:
     """A broken file costs only its own image. `read_file` gives None for a file of another kind."""
-    labels = Labels(format_name, [], {})
-    for source in sources:
-        note_progress()
+
+    def load(source: str) -> str | DataError:
         try:
-            text = read_text(folder.root / source, MAX_LABEL_FILE_BYTES)
+            return read_text(folder.root / source, MAX_LABEL_FILE_BYTES)
+        except DataError as error:
+            return error
+
+    labels = Labels(format_name, [], {})
+    for source, text in zip(
+        sources, map_with_progress(load, sources, "Reading labels"), strict=True
+    ):
+        try:
+            if isinstance(text, DataError):
+                raise text
             record = read_file(folder, source, text)
         except DataError as error:
             folder.findings.add("unreadable_labels", str(error).removeprefix(f"{folder.root}/"))

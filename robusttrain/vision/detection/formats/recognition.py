@@ -10,7 +10,7 @@ from robusttrain.errors import DataError
 from robusttrain.vision.detection.formats.coco import read_coco
 from robusttrain.vision.detection.formats.folder import DataFolder, folded, without_suffix
 from robusttrain.vision.detection.formats.labelme import read_labelme
-from robusttrain.vision.detection.formats.records import Labels, Record
+from robusttrain.vision.detection.formats.records import Labels, Record, split_named_in
 from robusttrain.vision.detection.formats.split_lists import find_splits, is_split_list
 from robusttrain.vision.detection.formats.voc import read_voc
 from robusttrain.vision.detection.formats.yolo import parse_row, read_yolo
@@ -97,7 +97,7 @@ def _label_files(folder: DataFolder) -> dict[str, list[str]]:
     coco = [
         name
         for name in json_files
-        if not (labelme and name in paired) and _COCO_KEY.search(_peek(folder.root / name))
+        if not (labelme and name in paired) and _looks_like_coco(name, _peek(folder.root / name))
     ]
     for_boxes = [n for n in coco if not posixpath.basename(n).startswith(_OTHER_COCO_TASKS)]
     texts = [n for n in folder.with_suffix(".txt") if not is_name_list(n) and not is_split_list(n)]
@@ -136,6 +136,11 @@ def _peek(path: Path) -> str:
         return ""
 
 
+def _looks_like_coco(name: str, text: str) -> bool:
+    """An empty val.json counts, so that a failed export is refused and not passed over."""
+    return bool(_COCO_KEY.search(text) if text.strip() else split_named_in(name))
+
+
 def _looks_like_voc(text: str) -> bool:
     return bool(re.search(r"<annotation[\s>]", text, re.IGNORECASE))
 
@@ -171,9 +176,11 @@ def _account_for_unlabelled_images(folder: DataFolder, labels: Labels, as_empty:
     split_of = {r.image: members for members in labels.splits.values() for r in members}
     for name in folder.images:
         stem = without_suffix(posixpath.basename(name))
-        if name in labelled or posixpath.dirname(name) not in homes or folded(stem) in broken:
+        if name in labelled or folded(stem) in broken:
             continue
-        if as_empty and folded(without_suffix(name)) not in taken:
+        if posixpath.dirname(name) not in homes:
+            folder.findings.add("unlabelled_folder", posixpath.dirname(name) or ".")
+        elif as_empty and folded(without_suffix(name)) not in taken:
             folder.findings.add("assumed_empty", name)
             record = Record(name, name, name, stem)
             labels.records.append(record)

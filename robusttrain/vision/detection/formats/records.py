@@ -23,6 +23,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "测试", "测试集"], "test"),
     "trainval": "trainval",
 }
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f\ufeff\u200b]")
 
 Corners = tuple[float, float, float, float]
 
@@ -73,7 +74,7 @@ def classes_in(records: Sequence[Record]) -> dict[str, int | str]:
 
 
 def class_name(value: Any) -> str:
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return _CONTROLS.sub("", unicodedata.normalize("NFC", str(value))).strip()
 
 
 def number(value: Any) -> float:
@@ -128,6 +129,6 @@ def parse_json(text: str, place: Path | str) -> Any:
 
 
 def read_lines(path: Path) -> list[str]:
-    """A list file's entries, without blank lines and comments."""
+    """A list file's entries, without blank lines and comments. A lone "#" is a class name."""
     lines = (line.strip() for line in read_text(path, MAX_LABEL_FILE_BYTES).split("\n"))
-    return [line for line in lines if line and not line.startswith("#")]
+    return [line for line in lines if line and not line.startswith("# ")]

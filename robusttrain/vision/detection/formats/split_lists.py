@@ -116,7 +116,8 @@ class _Finder:
                     (len(posixpath.commonpath([source, r.source])), _split_of(r) == wanted)
                     for r in found
                 ]
-                found = [r for r, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
+                best = max(ranks)
+                found = [r for r, rank in zip(found, ranks, strict=True) if rank == best]
             if found:
                 return found
         return []

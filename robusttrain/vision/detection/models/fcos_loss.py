@@ -1,4 +1,4 @@
-"""FCOS's loss, as torchvision defines it, with the assignment made on the host.
+"""FCOS's loss, with torchvision's assignment of cells to boxes made on the host.
 
 The loss is divided by the number of positive cells. Knowing them before the forward pass lets that
 number be summed over all ranks, and spares the device every boolean index and its sync.
@@ -15,6 +15,8 @@ from robusttrain.vision.detection.batch import BoxBatch
 from robusttrain.vision.detection.models.anchors import STRIDES, Anchors
 
 _CENTER_RADIUS = 1.5
+# With a mean centre-ness of about two thirds, this is the weight of 2 that FCOS's successors use.
+_BOX_WEIGHT = 3.0
 _NEIGHBOURS = np.arange(-3, 4)
 
 
@@ -73,9 +75,11 @@ def fcos_loss_sums(
     predicted = outputs["bbox_regression"].flatten(0, 1)[cells]
     edges = distances.view(-1, 2, 2)
     centerness = (edges.amin(1) / edges.amax(1)).prod(1).sqrt()
+    # Unlike torchvision, weighted towards the central cells: theirs are the boxes that survive NMS.
+    misfit = 1 - _generalized_iou(predicted, distances)
     return {
         "classification": sigmoid_focal_loss(logits, wanted, reduction="sum"),
-        "bbox_regression": (1 - _generalized_iou(predicted, distances)).sum(),
+        "bbox_regression": _BOX_WEIGHT * (centerness * misfit).sum(),
         "bbox_ctrness": functional.binary_cross_entropy_with_logits(
             outputs["bbox_ctrness"].flatten()[cells], centerness, reduction="sum"
         ),

@@ -1,5 +1,7 @@
 """A feature pyramid on any timm backbone that has features at strides 8, 16 and 32."""
 
+from functools import partial
+
 import torch
 from timm import create_model, is_model
 from torch import nn
@@ -14,7 +16,8 @@ class TimmPyramid(nn.Module):
     def __init__(self, architecture: str, width: int, extra_levels: ExtraFPNBlock) -> None:
         super().__init__()
         self.body, self._levels, channels = _feature_extractor(architecture)
-        self.fpn = FeaturePyramidNetwork(channels, width, extra_blocks=extra_levels)
+        # Normalised, or the level with the largest activations drowns the others at first.
+        self.fpn = FeaturePyramidNetwork(channels, width, extra_levels, partial(nn.GroupNorm, 16))
         self.out_channels = width
 
     def forward(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:

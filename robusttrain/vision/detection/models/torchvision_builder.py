@@ -147,7 +147,7 @@ def _read_file(path: Path) -> Tensors:
         )
     try:
         if path.suffix == ".safetensors":
-            content = load_file(path)
+            content: Any = load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
         for key in ("state_dict", "model"):

@@ -80,6 +80,8 @@ class FcosDetector(_OneStageDetector, FCOS):
 
 
 class RetinaNetDetector(_OneStageDetector, RetinaNet):
+    compute_loss: Any
+
     def forward(self, batch: BoxBatch) -> dict[str, torch.Tensor]:
         """Means over images, each normalised by its own positives: the same on any split."""
         image_list, features, targets = self._training_inputs(batch)
@@ -89,6 +91,9 @@ class RetinaNetDetector(_OneStageDetector, RetinaNet):
 
 
 class FasterRcnnDetector(_TorchvisionDetector, FasterRCNN):
+    rpn: Any
+    roi_heads: Any
+
     def adopt(self, spec: ModelSpec) -> None:
         super().adopt(spec)
         self.rpn.head.register_forward_hook(widen_output)

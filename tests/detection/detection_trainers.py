@@ -1,0 +1,63 @@
+"""Subclasses of the detection recipes that watch them, or feed them faults and known answers."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from robusttrain.recipes.detector import Detector
+from robusttrain.recipes.rtdetr import RTDETR
+
+from robusttrain.vision import Boxes
+
+
+class Watched:
+    """Writes each rank's box count and loss keys, step by step."""
+
+    def compute_losses(self, model, batch):
+        losses = super().compute_losses(model, batch)
+        with open(f"seen-{self.rank}.jsonl", "a") as file:
+            print(json.dumps({"boxes": len(batch.labels), "keys": sorted(losses)}), file=file)
+        return losses
+
+
+class WatchedDetector(Watched, Detector):
+    pass
+
+
+class WatchedRTDETR(Watched, RTDETR):
+    pass
+
+
+class PoisonedRTDETR(RTDETR):
+    def compute_losses(self, model, batch):
+        if self.step != 1 or self.rank != self.world_size - 1:
+            return super().compute_losses(model, batch)
+        layer = model.network.model.enc_bbox_head
+        with layer.register_forward_hook(lambda module, inputs, output: output * torch.nan):
+            return super().compute_losses(model, batch)
+
+
+class DoubleDetector(Detector):
+    def build_model(self):
+        return super().build_model().double()
+
+
+class Replay(Detector):
+    """Answers with the detections in a COCO results file."""
+
+    @cached_property
+    def results(self):
+        return json.loads(Path(os.environ["REPLAYED_RESULTS"]).read_text())
+
+    def eval_batch(self, model, batch):
+        found = []
+        for index in batch.indices:
+            rows = [row for row in self.results if row["image_id"] == self.data.val.image_id(index)]
+            boxes = np.reshape([row["bbox"] for row in rows], (-1, 4)).astype(float)
+            boxes[:, 2:] += boxes[:, :2]
+            labels = [self.data.category_ids.index(row["category_id"]) for row in rows]
+            found.append((index, Boxes(boxes, labels, [row["score"] for row in rows])))
+        return {"detections": found}
