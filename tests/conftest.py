@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("harness")
 ROOT = Path(__file__).resolve().parents[1]
 
 # Tests run side by side, and start ranks of their own.
@@ -42,6 +44,24 @@ def cli(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def space(tmp_path):
+    from harness import Workspace
+
+    with contextlib.closing(Workspace(tmp_path)) as workspace:
+        yield workspace
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """An undisturbed two-rank run, which disturbed ones must equal bit for bit."""
+    from harness import Workspace
+
+    with contextlib.closing(Workspace(tmp_path_factory.mktemp("clean"))) as workspace:
+        workspace.fit()
+        return workspace
 
 
 def pytest_runtest_setup(item):

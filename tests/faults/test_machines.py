@@ -1,0 +1,100 @@
+"""Two machines under torchrun, each in a network namespace of its own."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+
+import pytest
+from harness import TORCHRUN, faults
+
+ADDRESSES = ["10.211.0.1", "10.211.0.2"]
+GATE = faults("gate@step:4:0")
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+class Machines:
+    def __init__(self, space):
+        self.space = space
+        self.names = [f"robusttrain-{os.getpid()}-{side}" for side in "ab"]
+
+    def wire(self):
+        for name in self.names:
+            ip("netns", "add", name)
+        first, second = self.names
+        ip("-n", first, "link", "add", "wire", "type", "veth", "peer", "wire", "netns", second)
+        for name, address in zip(self.names, ADDRESSES, strict=True):
+            ip("-n", name, "addr", "add", f"{address}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+
+    def start(self, index, *overrides, nodes="2", restarts=0):
+        flags = [
+            f"--nnodes={nodes}",
+            f"--max-restarts={restarts}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={ADDRESSES[0]}:29400",
+            f"--rdzv-conf=is_host={index == 0},last_call_timeout=20,keep_alive_interval=1,read_timeout=20",
+            f"--local-addr={ADDRESSES[index]}",
+        ]
+        named = ["unshare", "--uts", "sh", "-c", f'hostname host{index} && exec "$@"', "sh"]
+        command = [*TORCHRUN, *flags, "-m", "robusttrain", "fit", "config.yaml", "run.devices=auto"]
+        return self.space.launch(
+            ["ip", "netns", "exec", self.names[index], *named, *command, *overrides],
+            env={"GLOO_SOCKET_IFNAME": "wire"},
+        )
+
+    def cut(self):
+        ip("-n", self.names[1], "link", "set", "wire", "down")
+
+
+@pytest.fixture
+def machines(space):
+    pair = Machines(space)
+    try:
+        try:
+            pair.wire()
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("cannot make network namespaces")
+        yield pair
+    finally:
+        space.close()
+        for name in pair.names:
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):
+                ip("netns", "delete", name)
+
+
+def test_a_killed_machine_is_named_and_the_job_goes_on_without_it(space, clean, machines):
+    first, second = (machines.start(i, GATE, nodes="1:2", restarts=2) for i in (0, 1))
+    first.wait_at_gate()
+    time.sleep(2)  # until each watcher has seen the other
+    second.kill()
+    first.open_gate()
+    output = first.finish()
+    assert "2 ranks over gloo" in output
+    assert re.search(r"rank 1 on host1 is not heard from", output)
+    assert "Resuming from step 4" in output
+    space.assert_same_as(clean, tolerance=1e-9)
+
+
+def test_a_machine_that_is_cut_off_is_named_and_the_run_resumes_on_fewer(space, clean, machines):
+    first, second = (machines.start(i, GATE, "guards.hang_timeout=6") for i in (0, 1))
+    first.wait_at_gate()
+    machines.cut()
+    first.open_gate()
+    first.wait_for_text("Step 4 is saved")
+    assert "cannot reach each other" in first.output
+    assert "rank 1 on host1" in first.output
+    first.kill()
+    second.kill()
+    assert "Resuming from step 4" in space.fit(GATE, "run.devices=1")
+    space.assert_same_as(clean, tolerance=1e-9)
+
+
+def test_a_run_folder_that_is_not_shared_is_refused(machines):
+    first, _ = (machines.start(i, f"run.dir=disk{i}/run") for i in (0, 1))
+    first.wait_for_text("not on a shared disk: rank 1 on host1 cannot see")

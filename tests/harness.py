@@ -1,0 +1,168 @@
+"""Start real runs, and read what they leave behind."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+STEPS = 10
+CONFIG = f"""\
+trainer: subjects:Faulty
+run: {{dir: run, devices: 2}}
+train: {{steps: {STEPS}, batch_size: 8, precision: fp32}}
+optim: {{lr: 0.01, ema_decay: 0.9}}
+data: {{workers: 0}}
+log: {{every_steps: 1}}
+"""
+PYTHON = [sys.executable, "-m", "robusttrain"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def torchrun(ranks, *flags):
+    alone = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*TORCHRUN, *alone, f"--nproc-per-node={ranks}", *flags]
+
+
+def faults(*specs):
+    return f"options.faults={json.dumps(specs)}"
+
+
+def wait_until(condition, what, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Job:
+    """One command in a process group of its own, and every process that descends from it."""
+
+    def __init__(self, folder, command, **options):
+        self.folder = folder
+        self.tag = secrets.token_hex(8)
+        self.log = folder / f"output-{self.tag}.txt"
+        environment = {**os.environ, "JOB_TAG": self.tag, **options.pop("env", {})}
+        with self.log.open("wb") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=folder,
+                env=environment,
+                start_new_session=True,
+                **streams | options,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("JOB_TAG") == self.tag:
+                    found.append(process)
+        return found
+
+    def wait_for(self, condition, what):
+        def holds():
+            has_ended = self.process.poll() is not None
+            result = condition()
+            assert result or not has_ended, f"ended before {what}:\n{self.output}"
+            return result
+
+        return wait_until(holds, what)
+
+    def wait_for_text(self, text):
+        self.wait_for(lambda: text in self.output, repr(text))
+
+    def wait_at_gate(self):
+        self.wait_for((self.folder / "at-gate").exists, "the gate")
+
+    def open_gate(self):
+        (self.folder / "open-gate").touch()
+
+    def finish(self, status=0):
+        """The output, once the job has ended with `status` and left no process behind."""
+        try:
+            self.process.wait(300)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"it did not end:\n{self.output}") from None
+        wait_until(lambda: not self.processes(), "every process to end", 60)
+        assert self.process.returncode == status, self.output
+        return self.output
+
+    def kill(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Workspace:
+    """A folder with a config, in which jobs are started."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.run = folder / "run"
+        self.jobs = []
+        (folder / "config.yaml").write_text(CONFIG)
+
+    def launch(self, command, **options):
+        self.jobs.append(Job(self.folder, command, **options))
+        return self.jobs[-1]
+
+    def start(self, *overrides, **options):
+        return self.launch([*PYTHON, "fit", "config.yaml", *overrides], **options)
+
+    def fit(self, *overrides, status=0):
+        return self.start(*overrides).finish(status)
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def rows(self):
+        return [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
+
+    def events(self, kind):
+        file = self.run / "events.jsonl"
+        lines = file.read_text().splitlines() if file.exists() else []
+        return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+    def saved_steps(self):
+        return sorted(int(file.stem[5:]) for file in self.run.glob("checkpoints/step-*.pt"))
+
+    def weights(self):
+        return load_file(self.run / "model.safetensors")
+
+    def diagnosis(self):
+        return (self.run / "diagnosis.txt").read_text()
+
+    def assert_same_as(self, other, tolerance=0.0):
+        assert_close(self.weights(), other.weights(), tolerance)
+        assert [row["step"] for row in self.rows()] == [row["step"] for row in other.rows()]
+        assert_close(self.rows(), other.rows(), tolerance)
+
+    def close(self):
+        for job in self.jobs:
+            job.kill()
+
+
+def assert_close(actual, expected, tolerance):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def line_of(comment):
+    """`subjects.py:N`, for the line that ends with `comment`."""
+    lines = (Path(__file__).parent / "subjects.py").read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if line.endswith(comment))
+    return f"subjects.py:{number}"
