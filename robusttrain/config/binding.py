@@ -3,9 +3,11 @@
 import dataclasses
 import difflib
 import enum
-import math
+import numbers
 import operator
 import os
+import re
+import sys
 import types
 import typing
 from collections import abc
@@ -72,8 +74,9 @@ def bind(section: type[Section], values: Any, key: str, source: Source) -> Secti
             refuse(source, prefix + name, f"has no default. Add {prefix}{name}=VALUE.")
     try:
         return section(**arguments)
-    except ValueError as error:
-        raise ConfigError(f"{source.name}: {error}") from None
+    except (ValueError, AssertionError) as error:  # the user's own checks, in __post_init__
+        problem = str(error) or f"{key} fails an assertion in {section.__name__}.__post_init__."
+        raise ConfigError(f"{source.name}: {problem}") from None
 
 
 def _type_hints(section: type) -> dict[str, Any]:
@@ -118,10 +121,15 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
     try:
         result = _convert(kind, value, key, source)
     except _WrongType:
+        # A resolved config is bound again, in each rank or from config.yaml, and a default such
+        # as `math.inf` or `nn.ReLU` need not be a value that one could write.
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if _spelling(value) == _spelling(default):
+            return default
         shown = "empty" if value is None else repr(value)[:80]
         refuse(source, key, f"must be {_describe(kind)}, but is {shown}. Change it or remove it.")
-    numbers = result.values() if isinstance(result, dict) else result
-    for number in numbers if isinstance(result, dict | list | tuple) else [result]:
+    items = result.values() if isinstance(result, dict) else result
+    for number in items if isinstance(result, dict | list | tuple) else [result]:
         for bound, (holds, words) in _BOUNDS.items():
             limit = field.metadata.get(bound)
             if limit is not None and type(number) in (int, float) and not holds(number, limit):
@@ -129,6 +137,17 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
     if field.metadata.get("folder") and result is not None:
         return type(result)(_existing_folder(str(result), key, source))
     return result
+
+
+def _spelling(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return str([_spelling(item) for item in value])
+    return (value if isinstance(value, str) else stable_repr(value)).replace(".inf", "inf")
+
+
+def stable_repr(value: Any) -> str:
+    """Without the address, which differs in each process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _existing_folder(text: str, key: str, source: Source) -> str:
@@ -155,8 +174,8 @@ def _convert(kind: Any, value: Any, key: str, source: Source) -> Any:
     if container in (typing.Union, types.UnionType):
         return _convert_union(parts, value, key, source)
     if container is Literal:
-        for choice in parts:
-            if type(choice) is type(value) and str(choice).lower() == str(value).lower():
+        for choice in sorted(parts, key=lambda choice: repr(choice) != repr(value)):
+            if str(choice).lower() == str(value).lower():
                 return choice
         raise _WrongType
     if dataclasses.is_dataclass(kind):
@@ -192,6 +211,7 @@ def _convert_mapping(kinds: tuple[Any, ...], value: Any, key: str, source: Sourc
     if not isinstance(value, Mapping):
         raise _WrongType
     result = {}
+    spelled: dict[Any, Any] = {}
     for name, item in value.items():
         try:
             converted = _convert(kinds[1], item, f"{key}.{name}", source)
@@ -202,7 +222,11 @@ def _convert_mapping(kinds: tuple[Any, ...], value: Any, key: str, source: Sourc
             flat = {f"{name}.{inner}": leaf for inner, leaf in item.items()}
             result.update(_convert_mapping(kinds, flat, key, source))
         else:
-            result[_convert(kinds[0], name, "", source)] = converted
+            meant = _convert(kinds[0], name, "", source)
+            if spelled.setdefault(meant, name) != name:
+                problem = f"is given twice, also as {spelled[meant]}. Keep one of the two."
+                refuse(source, f"{key}.{name}", problem)
+            result[meant] = converted
     return result
 
 
@@ -218,9 +242,9 @@ def _convert_scalar(kind: Any, value: Any, origin: Origin | None) -> Any:
         if str(value).lower() in _SWITCHES:
             return _SWITCHES[str(value).lower()]
     elif kind in (int, float):
-        number = guess_scalar(value) if isinstance(value, str) else value
-        is_number = isinstance(number, int | float) and not isinstance(number, bool)
-        if is_number and math.isfinite(number) and (kind is float or number == int(number)):
+        number: Any = guess_scalar(value) if isinstance(value, str) else value
+        is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+        if is_number and abs(number) <= sys.float_info.max and (kind is float or number == int(number)):
             return kind(number)
     elif isinstance(kind, enum.EnumMeta):
         member: Any

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from robusttrain.config import interpolation
-from robusttrain.config.binding import bind, refuse
+from robusttrain.config.binding import bind, refuse, stable_repr
 from robusttrain.config.locate import find_config
 from robusttrain.config.parsing import guess_scalar, parse_override, parse_yaml
 from robusttrain.config.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Config, Source
@@ -96,7 +96,7 @@ def storable(config: Config) -> dict[str, Any]:
             return [masked(item, f"{key}.{index}") for index, item in enumerate(value)]
         if isinstance(value, str):
             return value.replace("${", "\\${")
-        return value if isinstance(value, int | float | None) else repr(value)
+        return value if isinstance(value, int | float | None) else stable_repr(value)
 
     return masked(plain(config), "")
 

@@ -26,10 +26,10 @@ def bundled_folder(name: str) -> Path:
 
 
 def find_config(path: str | os.PathLike[str]) -> Path:
-    given = Path(path).expanduser()
-    if given.is_dir() and (given / "config.yaml").is_file():
+    given = Path(os.path.expanduser(path))
+    if os.path.isfile(given / "config.yaml"):
         return given / "config.yaml"
-    if given.exists() and not given.is_dir():
+    if os.path.exists(given) and not os.path.isdir(given):
         return given
     bundled = {file.name: file for file in bundled_folder("configs").glob("*.yaml")}
     if given.parent in (Path(), Path("configs")):
@@ -103,7 +103,7 @@ def _split(config: Config) -> tuple[str, str]:
         problem = "is missing. Add a line such as `trainer: my_trainer:Segmenter` (module:Class)."
         refuse(config.source, "trainer", problem)
     module_name, _, class_name = config.trainer.rpartition(":")
-    return module_name.removesuffix(".py").replace("/", "."), class_name
+    return module_name.removeprefix("./").removesuffix(".py").replace("/", "."), class_name
 
 
 def _folders(config: Config) -> list[str]:

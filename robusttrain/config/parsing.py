@@ -15,6 +15,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 COMMAND_LINE = "the command line"
 
+_WINDOWS_FIX = "Put a Windows path in single quotes, or write it with forward slashes."
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}(?<!_)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -92,6 +93,8 @@ class _Converter:
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
             return [self.convert(item, f"{key}.{index}", depth + 1) for index, item in items]
+        if re.match(r"[A-Za-z]:[\0-\x1f\x85\xa0]", node.value):  # "C:\new" is valid YAML
+            raise ConfigError(f"{self.place(node)}: {key} has a backslash escape. {_WINDOWS_FIX}")
         self.origins[key] = Origin(self.place(node), node.value)
         return node.value if getattr(node, "style", None) else guess_scalar(node.value)
 
@@ -131,7 +134,9 @@ def _explain_yaml_error(error: yaml.YAMLError, text: str, name: str) -> str:
     elif "：" in nearby:
         fix = "Replace the full-width colon (：) with a plain colon and a space."
     elif "escape" in str(error):
-        fix = "Put a Windows path in single quotes, or write it with forward slashes."
+        fix = _WINDOWS_FIX
+    elif "```" in nearby:
+        fix = "Remove the ``` lines: they belong to the page that this was copied from."
     else:
         fix = "Check the indentation, the space after each colon, and that brackets close."
     shown = [number for number in numbers if lines[number].strip()] or numbers

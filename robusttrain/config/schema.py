@@ -1,4 +1,7 @@
-"""The config's sections, keys, defaults and bounds. docs/config.md explains each key."""
+"""The config's sections, keys, defaults and bounds. docs/config.md explains each key.
+
+Sections have slots, so that assigning to a mistyped key in Python raises.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,7 +12,7 @@ def bounded(default: Any, **bounds: float) -> Any:
     return field(default=default, metadata=bounds)
 
 
-@dataclass
+@dataclass(slots=True)
 class RunConfig:
     dir: str | None = None
     seed: int = bounded(0, min=0, below=2**63)
@@ -17,7 +20,7 @@ class RunConfig:
     max_restarts: int = bounded(10, min=0)
 
 
-@dataclass
+@dataclass(slots=True)
 class TrainConfig:
     steps: int | None = bounded(None, min=1)
     epochs: int | None = bounded(None, min=1)
@@ -34,7 +37,7 @@ class TrainConfig:
     deterministic: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class OptimConfig:
     name: Literal["adamw", "sgd"] = "adamw"
     lr: float = bounded(1e-3, min=0)
@@ -56,13 +59,13 @@ class OptimConfig:
     ema_decay: float | None = bounded(None, above=0, below=1)
 
 
-@dataclass
+@dataclass(slots=True)
 class DataConfig:
     workers: int | Literal["auto"] = bounded("auto", min=0, max=256)
     shuffle: bool = True
 
 
-@dataclass
+@dataclass(slots=True)
 class EvalConfig:
     every_steps: int | None = bounded(None, min=1)
     every_epochs: int | None = bounded(None, min=1)
@@ -73,21 +76,21 @@ class EvalConfig:
     weights: str | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class CheckpointConfig:
     every_steps: int | None = bounded(None, min=1)
     every_seconds: float = bounded(300.0, above=0)
     keep: int = bounded(3, min=1)
 
 
-@dataclass
+@dataclass(slots=True)
 class LogConfig:
     every_steps: int = bounded(10, min=1)
     tensorboard: bool = True
     report: bool = True
 
 
-@dataclass
+@dataclass(slots=True)
 class GuardsConfig:
     hang_timeout: float = bounded(300.0, above=0)
     startup_timeout: float | None = bounded(None, above=0)
@@ -106,7 +109,7 @@ class Origin:
     text: str | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Source:
     """What is known of a config beside its values."""
 
@@ -116,7 +119,7 @@ class Source:
     from_environment: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(slots=True)
 class Config:
     trainer: str | None = None
     options: Any = field(default_factory=dict)

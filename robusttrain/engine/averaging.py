@@ -13,25 +13,26 @@ class WeightAverage:
         self.model = model
         self.decay = decay
         self.updates = 0
-        stored = model.state_dict().keys()
+        # Of a tensor's several names, the last: it is the one that loading leaves in place.
+        names = {id(value): name for name, value in model.state_dict(keep_vars=True).items()}
         self.owners = {
-            f"{prefix}.{name}".lstrip("."): (holder, name)
-            for prefix, module in model.named_modules()
+            names[id(tensor)]: (holder, name)
+            for module in model.modules()
             for holder in (module._parameters, module._buffers)
             for name, tensor in holder.items()
-            if tensor is not None and tensor.is_floating_point()
+            if tensor is not None and id(tensor) in names and tensor.is_floating_point()
+            if tensor.isfinite().all()  # one that is infinite on purpose would average to NaN
         }
-        distinct = {id(holder[name]): key for key, (holder, name) in self.owners.items()}
-        self.owners = {key: self.owners[key] for key in distinct.values() if key in stored}
-        # A buffer that is infinite on purpose would average to NaN.
-        self.owners = {k: v for k, v in self.owners.items() if v[0][v[1]].isfinite().all()}  # type: ignore[union-attr]
-        self.averages = [tensor.detach().clone() for tensor in self._live()]
+        # In 16 bits, the small steps of an average would round to nothing.
+        self.is_widened = any(tensor.element_size() < 4 for tensor in self._live())
+        self.averages = [_widened(tensor.detach()).clone() for tensor in self._live()]
 
     @torch.no_grad()
     def update(self) -> None:
         # The decay warms up, or a short run's average would be mostly its random start.
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates))
-        torch._foreach_lerp_(self.averages, self._live(), 1 - decay)
+        live = list(map(_widened, self._live())) if self.is_widened else self._live()
+        torch._foreach_lerp_(self.averages, live, 1 - decay)
         self.updates += 1
 
     @contextlib.contextmanager
@@ -41,7 +42,7 @@ class WeightAverage:
         own = [tensor.data for tensor in live]
         try:
             for tensor, average in zip(live, self.averages, strict=True):
-                tensor.data = average
+                tensor.data = average.to(tensor.dtype)
             yield
         finally:
             for tensor, data in zip(live, own, strict=True):
@@ -58,3 +59,7 @@ class WeightAverage:
 
     def _live(self) -> list[Any]:
         return [holder[name] for holder, name in self.owners.values()]
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor

@@ -13,7 +13,7 @@ def modules_named(
 ) -> list[str]:
     """Full paths for `names`. One that is not a full path matches at any depth."""
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
-    paths += [path for path, _ in model.named_parameters() if or_parameters]
+    paths += [path for path, _ in model.named_parameters(remove_duplicate=False) if or_parameters]
     found = []
     for name in names:
         matches = [name] if name in paths else [p for p in paths if p.endswith(f".{name}")]

@@ -16,15 +16,20 @@ _LONGEST_AUTO_WARMUP = 500
 
 def default_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     """Frozen parameters are included, so that they train once they are thawed."""
-    multipliers: dict[nn.Parameter, float] = {}
     named = [
         (path, config.lr_multipliers[name])
         for name in config.lr_multipliers
         for path in modules_named(model, [name], "optim.lr_multipliers", or_parameters=True)
     ]
-    for name, parameter in model.named_parameters():
-        inside = [(len(path), m) for path, m in named if f"{name}.".startswith(f"{path}.")]
-        multipliers[parameter] = max(inside)[1] if inside else 1.0  # the innermost name wins
+    inside: dict[nn.Parameter, list[tuple[int, float]]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):  # under each alias
+        inside[parameter] += [
+            (path.count(".") - name.count("."), multiplier)
+            for path, multiplier in named
+            if f"{name}.".startswith(f"{path}.")
+        ]
+    # The innermost name wins.
+    multipliers = {p: max(found)[1] if found else 1.0 for p, found in inside.items()}
     in_norms = {
         parameter
         for module in model.modules()
@@ -92,7 +97,9 @@ def lr_factor(config: OptimConfig, total_steps: int | None, step: int) -> float:
     if total_steps is None or config.schedule == "constant":
         return 1.0
     if config.schedule == "step":
-        return config.step_gamma ** sum(step >= m * total_steps for m in config.step_milestones)
+        # Rounded, since 0.07 * 100 is a little over 7.
+        drops = sum(step >= round(share * total_steps, 6) for share in config.step_milestones)
+        return config.step_gamma**drops
     done = min((step - warmup) / max(total_steps - warmup, 1), 1.0)
     is_cosine = config.schedule == "cosine"
     shape = (1 + math.cos(math.pi * done)) / 2 if is_cosine else (1 - done) ** config.poly_power

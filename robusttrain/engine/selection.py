@@ -8,9 +8,12 @@ from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError
 
 _DEFAULT_EVALUATIONS = 10
+# Whole words only: `terrain` and `cherry` are classes, not errors.
 _LOWER_IS_BETTER = re.compile(
-    r"loss|err|(?<![a-z])(r?mse|mae|mape|nll|ce|bce|l1|l2|[cw]er|fid|epe|ppl|perplexity)(?![a-z])"
+    r"((log|val)?loss(es)?|err(or)?s?|r?mse|mae|mape|nll|b?ce|l[12]|[cw]er|fid|epe|ppl)\d*"
+    r"|perplexity"
 )
+_HIGHER_IS_BETTER = re.compile(r"m?iou|m?a[pr]\d*|acc(uracy)?|dice|f1|precision|recall|auc")
 
 
 def epochs_between_evaluations(config: EvalConfig, total_epochs: float | None) -> int | None:
@@ -31,10 +34,26 @@ def monitored(config: EvalConfig, metrics: dict[str, float]) -> str:
     return name
 
 
+def is_lower_better(config: EvalConfig, name: str) -> bool:
+    if config.mode != "auto":
+        return config.mode == "min"
+    for part in name.split("/"):  # the first part that tells: in `iou/error`, a class follows
+        words = re.findall(r"[a-z]+\d*", re.sub(r"(?=Loss|Err)", " ", part).lower())
+        if any(map(_LOWER_IS_BETTER.fullmatch, words)):
+            return True
+        if any(map(_HIGHER_IS_BETTER.fullmatch, words)):
+            return False
+    return False
+
+
+def criterion(config: EvalConfig, metrics: dict[str, float]) -> str:
+    name = monitored(config, metrics)
+    return f"the {'lowest' if is_lower_better(config, name) else 'highest'} {name}"
+
+
 def is_new_best(config: EvalConfig, progress: Progress, metrics: dict[str, float]) -> bool:
     name = monitored(config, metrics)
     value, best = metrics[name], progress.best
     if best is None or not math.isfinite(value):
         return math.isfinite(value)
-    by_name = config.mode == "auto" and _LOWER_IS_BETTER.search(name.lower())
-    return value < best if config.mode == "min" or by_name else value > best
+    return value < best if is_lower_better(config, name) else value > best

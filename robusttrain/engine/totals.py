@@ -20,11 +20,16 @@ def add_into(totals: dict[Any, Any], part: Any, path: str = "") -> None:
         )
     for key, value in part.items():
         name = f"{path}{key}"
+        if key in totals and _kind(totals[key]) != _kind(value):
+            raise ConfigError(
+                f"eval_batch gave {_kind(totals[key])} for '{name}', and then {_kind(value)}. "
+                "Give the same kind each time, or leave the key out where a batch has nothing."
+            )
         if isinstance(value, Mapping):
             add_into(totals.setdefault(key, {}), value, f"{name}.")
         elif isinstance(value, list):
             totals.setdefault(key, []).extend(on_host(value))
-        elif isinstance(value, torch.Tensor | np.ndarray | numbers.Number | np.bool_):
+        elif _is_addable(value):
             value = _widened(value)
             if key in totals and np.shape(totals[key]) != np.shape(value):
                 raise ConfigError(
@@ -45,6 +50,18 @@ def on_host(value: Any) -> Any:
     return apply_to_collection(
         value, torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), allow_frozen=True
     )
+
+
+def _is_addable(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, torch.Tensor | numbers.Number)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "a mapping"
+    return "a sum" if _is_addable(value) else f"a {type(value).__name__}"
 
 
 def _widened(value: Any) -> Any:

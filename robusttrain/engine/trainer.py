@@ -1,8 +1,7 @@
 """The class that users subclass."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,10 @@ from torch.utils.data import default_collate
 
 from robusttrain.config.loading import load_config, with_options
 from robusttrain.config.schema import Config
-from robusttrain.engine import launching, optimization, validation_losses
+from robusttrain.engine import launching, optimization, subclass_checks, validation_losses
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
-from robusttrain.errors import ConfigError
 from robusttrain.rundir import console
-
-_REQUIRED = ("build_model", "build_dataset", "compute_losses")
 
 
 class _CurrentModel:
@@ -50,22 +46,10 @@ class Trainer:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        hooks = [name for name in vars(Trainer) if name.startswith("on_")]
-        for name in dir(cls):
-            if name.startswith("on_") and name not in hooks and callable(getattr(cls, name)):
-                raise ConfigError(
-                    f"{cls.__name__}.{name} is not a hook, and would never be called. Did you mean "
-                    f"{difflib.get_close_matches(name, hooks, 1, 0)[0]}? The hooks are: "
-                    f"{', '.join(hooks)}. Other methods must not begin with on_."
-                )
+        subclass_checks.check_names(cls, Trainer)
 
     def __init__(self, config: Config | Mapping[str, Any] | str | Path | None = None) -> None:
-        name = type(self).__name__
-        if missing := [method for method in _REQUIRED if not self._overrides(method)]:
-            raise ConfigError(f"{name} lacks {' and '.join(missing)}. Define each in the class.")
-        is_decorated = "__dataclass_fields__" in vars(self.Options)
-        if not is_dataclass(self.Options) or (self.Options.__annotations__ and not is_decorated):
-            raise ConfigError(f"{name}.Options is not a dataclass. Put @dataclass above it.")
+        subclass_checks.check_complete(type(self), Trainer)
         loaded = config if isinstance(config, Config) else load_config(config)
         self._config = with_options(loaded, self.Options, launching.name_of(type(self)))
         self._runtime = Runtime()
