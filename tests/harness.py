@@ -20,7 +20,7 @@ run: {{dir: run, devices: 2}}
 train: {{steps: {STEPS}, batch_size: 8, precision: fp32}}
 optim: {{lr: 0.01, ema_decay: 0.9}}
 data: {{workers: 0}}
-log: {{every_steps: 1}}
+log: {{every_steps: 1, report: false}}
 """
 PYTHON = [sys.executable, "-m", "robusttrain"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

@@ -36,6 +36,7 @@ class Buffers:
         self.shared.sort(key=lambda slot: -slot[0][slot[1]].element_size())
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._incoming: tuple[Any, Tensor] | None = None
 
     @torch.no_grad()
@@ -43,8 +44,10 @@ class Buffers:
         live = _tensors(self.slots)
         if len(live) != len(self._live) or any(map(operator.is_not, live, self._live)):
             self._live, self._copies = live, [buffer.clone() for buffer in live]
-        elif live:
-            torch._foreach_copy_(self._copies, live)
+            self._groups = _by_dtype(self._copies, live)
+        else:
+            for copies, buffers in self._groups:
+                torch._foreach_copy_(copies, buffers)
 
     @torch.no_grad()
     def roll_back(self) -> None:
@@ -75,7 +78,19 @@ class Buffers:
             self.team.wait(work, "the broadcast of rank 0's buffers", on_device=True)
             live = _tensors(self.shared)
             parts = zip(live, flat.split([buffer.nbytes for buffer in live]), strict=True)
-            torch._foreach_copy_(live, [part.view(b.dtype).view(b.shape) for b, part in parts])
+            received = [part.view(b.dtype).view(b.shape) for b, part in parts]
+            for buffers, values in _by_dtype(live, received):
+                torch._foreach_copy_(buffers, values)
+
+
+def _by_dtype(first: list[Tensor], second: list[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
+    """On a GPU, a list of one dtype is copied by one kernel, and a mixed one by a kernel each."""
+    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for one, other in zip(first, second, strict=True):
+        group = groups.setdefault(one.dtype, ([], []))
+        group[0].append(one)
+        group[1].append(other)
+    return list(groups.values())
 
 
 def _tensors(slots: Collection[Slot]) -> list[Tensor]:

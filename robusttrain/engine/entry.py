@@ -7,7 +7,6 @@ import os
 import pickle
 import secrets
 import sys
-import tempfile
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -75,7 +74,9 @@ def run_here(
         store, attempt = rendezvous.join(placement, limit)
     _claim_together(folder, store, placement)
     ranks = placement.local_ranks
-    board = Board(Path(tempfile.gettempdir(), f"robusttrain-{attempt}-{ranks[0]}"))
+    if placement.local_rank == 0:
+        store.set(f"board/{ranks[0]}", str(Board.create().path))
+    board = Board(Path(store.get(f"board/{ranks[0]}").decode()))
     rank = Rank(command, placement, board, folder, config.guards)
     rank.owns_process = owns_process
     sidecar = None

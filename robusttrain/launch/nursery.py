@@ -23,6 +23,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 CAN_FORK = sys.platform == "linux"
@@ -136,10 +137,9 @@ class Nursery:
         preload: Iterable[str] = (),
         grace: float = 0.0,
         keep_open: Iterable[int] = (),
-        scratch: str | None = None,
         environment: dict[str, str] | None = None,
     ) -> None:
-        self._arguments = list(preload), grace, scratch
+        self._arguments = list(preload), grace
         self._keep_open = list(keep_open)
         self._environment = environment or {}
         self._control: socket.socket | None = None
@@ -177,6 +177,11 @@ class Nursery:
         if CAN_FORK:
             self._request(list(modules), [])
 
+    def remove_if_orphaned(self, folder: Path) -> None:
+        """Should this process be killed, remove `folder` once the children have ended."""
+        if CAN_FORK:
+            self._request(folder, [])
+
     def start(self, target: Target) -> Child:
         if not CAN_FORK:
             return SpawnedChild(target)
@@ -209,13 +214,11 @@ class Nursery:
                 self.close()
 
 
-def serve(descriptor: int, preload: list[str], grace: float, scratch: str | None) -> NoReturn:
+def serve(descriptor: int, preload: list[str], grace: float) -> NoReturn:
     try:
         shrug_off_stop_signals()
         control = socket.socket(fileno=descriptor)
         _Server(control).run(preload, grace)
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
     except BaseException:
         traceback.print_exc()
     os._exit(0)
@@ -225,6 +228,7 @@ class _Server:
     def __init__(self, control: socket.socket) -> None:
         self.control = control
         self.reporters: dict[int, int] = {}
+        self.scratch: Path | None = None
         self.wake, self.waker = os.pipe()
         os.set_blocking(self.waker, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -247,7 +251,7 @@ class _Server:
                 if descriptors:
                     self.fork(request, *descriptors)
                 elif request:
-                    _import_all(pickle.loads(request))
+                    self.prepare(pickle.loads(request))
         for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5.0)):
             for pid in self.reporters:
                 os.kill(pid, number)
@@ -256,6 +260,14 @@ class _Server:
             while self.reporters and time.monotonic() < deadline:
                 time.sleep(0.02)
                 self.reap()
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def prepare(self, order: Path | list[str]) -> None:
+        if isinstance(order, Path):
+            self.scratch = order
+        else:
+            _import_all(order)
 
     def fork(self, request: bytes, channel: int, reporter: int) -> None:
         parent = os.getpid()

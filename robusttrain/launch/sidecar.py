@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import time
@@ -59,7 +58,7 @@ def main() -> None:
         _watch(watcher)
     finally:
         watcher.close()
-        shutil.rmtree(board.path, ignore_errors=True)
+        board.remove()
 
 
 def _watch(watcher: Watcher) -> None:

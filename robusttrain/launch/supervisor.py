@@ -2,13 +2,10 @@
 
 import contextlib
 import pkgutil
-import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 from robusttrain.config.schema import Config
@@ -63,13 +60,11 @@ class Supervisor:
         self.folder = folder
         self.entry = entry
         self.job = job
-        self.scratch = Path(tempfile.mkdtemp(prefix="robusttrain-"))
         lock = folder.lock_descriptor
         self.nursery = Nursery(
             preload=["torch", "torch._dynamo", entry.partition(":")[0]],
             grace=ORPHAN_SECONDS,
             keep_open=[] if lock is None else [lock],
-            scratch=str(self.scratch),
             environment=_NURSERY_ENVIRONMENT,
         )
         self.policy = Policy(config.guards)
@@ -87,7 +82,6 @@ class Supervisor:
                 return self._stopped(0) if gpus is None else self._attempts(count_ranks(gpus), gpus)
         finally:
             self.nursery.close()
-            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _census(self) -> int | None:
         """The number of GPUs, from a process that can be killed if the driver hangs."""
@@ -120,6 +114,8 @@ class Supervisor:
                     return first
                 if fault is None:
                     return self._stopped(0)
+                if fault.while_starting:  # a start from a later checkpoint is no repeat
+                    fault.step = max(self.folder.saved_steps(), default=0)
                 decision = Decision(False) if self.stop else restarts.decide(fault)
                 if fault.ending is Ending.REFUSED:
                     return fault
@@ -133,7 +129,8 @@ class Supervisor:
                 self.environment, self.unproven_fallback = decision.environment, True
 
     def _attempt(self, world_size: int, number: int) -> Watcher:
-        board = Board(self.scratch / str(number))
+        board = Board.create()
+        self.nursery.remove_if_orphaned(board.path)
         ranks = list(range(world_size))
         watcher = Watcher(board, self.folder, board.path.as_posix(), ranks, self.policy)
         children = {rank: self.nursery.start(_Entry(self.entry)) for rank in ranks}
@@ -148,7 +145,7 @@ class Supervisor:
         finally:
             for child in children.values():
                 child.close()
-        shutil.rmtree(board.path, ignore_errors=True)
+            board.remove()
         return watcher
 
     def _watch(self, watcher: Watcher, children: dict[int, Child]) -> None:

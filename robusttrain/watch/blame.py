@@ -21,7 +21,9 @@ def death(board: Board, view: RankView, status: int | None) -> Outcome:
     crash_statuses = [-getattr(signal, name) for name in _CRASH_SIGNALS if hasattr(signal, name)]
     crashed = bool(dump) or status in crash_statuses or (status is not None and status >= 0)
     view.place, view.stopped = stacks.place(stacks.working_stack(dump)), False
-    message = f"At step {view.step}, rank {view.rank} {name_exit(status)} while {activity(view)}."
+    starting = view.phase <= Phase.RESTORING
+    when = "During start-up" if starting else f"At step {view.step}"
+    message = f"{when}, rank {view.rank} {name_exit(status)} while {activity(view)}."
     if status == -9:
         message += " If nobody killed it, the kernel did, for lack of memory: see `dmesg`."
     elif stacks.stray_collective(stacks.working_stack(dump)):
@@ -33,7 +35,7 @@ def death(board: Board, view: RankView, status: int | None) -> Outcome:
         view.rank,
         place=view.place,
         evidence=dump,
-        while_starting=view.phase <= Phase.RESTORING,
+        while_starting=starting,
     )
 
 

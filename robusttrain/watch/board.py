@@ -5,19 +5,24 @@ import dataclasses
 import enum
 import faulthandler
 import os
+import shutil
 import signal
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from robusttrain.errors import EXIT_FAILED
+from robusttrain.errors import EXIT_FAILED, TrainingFailed
 from robusttrain.rundir.files import read_json, write_json
 from robusttrain.watch import heartbeat
 
 # Real-time signals, because schedulers and users' code claim SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else None
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else None
+
+_SPARE_FILES = 8
+_SPARE_BYTES = 2**17
 
 
 class StopReason(enum.IntEnum):
@@ -77,9 +82,37 @@ class Outcome:
 class Board:
     def __init__(self, path: Path) -> None:
         self.path = path
-        path.mkdir(mode=0o700, exist_ok=True)
         self.orders = memoryview(heartbeat.map_file(path / "orders", 8 * len(Order))).cast("q")
         self._stack_file: Any = None
+
+    @classmethod
+    def create(cls) -> "Board":
+        """In the temporary folder, or in memory if that is full, with some space set aside."""
+        problem = None
+        for root in (None, "/dev/shm"):
+            path = None
+            try:
+                path = Path(tempfile.mkdtemp(prefix="robusttrain-", dir=root))
+                for number in range(_SPARE_FILES):
+                    (path / f"{number}.spare").write_bytes(os.urandom(_SPARE_BYTES))
+                return cls(path)
+            except OSError as error:
+                problem = problem or error
+                if path:
+                    shutil.rmtree(path, ignore_errors=True)
+        raise TrainingFailed(
+            f"The watcher needs 2 MB in a temporary folder ({problem}). Free some space, or set "
+            "TMPDIR to another folder."
+        )
+
+    def make_room(self) -> None:
+        """A disk that fills must not take the heartbeats, stacks and outcomes with it."""
+        with contextlib.suppress(OSError, StopIteration):
+            if shutil.disk_usage(self.path).free < _SPARE_BYTES // 2:
+                next(self.path.glob("*.spare")).unlink()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Board, (self.path,)
@@ -95,6 +128,7 @@ class Board:
 
     def check_in(self, beat: Path) -> None:
         """Publish this process's heartbeat, and let the watcher ask for its stack."""
+        self.make_room()
         self._stack_file = self.stack_file(os.getpid()).open("ab")
         if DUMP_SIGNAL:
             faulthandler.register(DUMP_SIGNAL, self._stack_file, all_threads=True)
@@ -116,6 +150,7 @@ class Board:
         return not self.path.exists()
 
     def post(self, name: str, value: dict[str, Any]) -> None:
+        self.make_room()
         with contextlib.suppress(OSError):
             write_json(self.path / f"{name}.json", value, durable=False)
 

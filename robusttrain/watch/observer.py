@@ -103,6 +103,7 @@ class RankObserver:
         file = self.board.stack_file(pid)
         if DUMP_SIGNAL is None or not self._has_checked_in(pid):
             return ""
+        self.board.make_room()
         try:
             start = size = file.stat().st_size
             send_signal(pid, DUMP_SIGNAL)
