@@ -1,25 +1,70 @@
-"""Time the detection scan and the scoring on generated sets of 10,000 and 100,000 images.
+"""Measure the detection data path on generated sets of 10,000 and 100,000 images. Needs Linux.
 
-Each image has ten boxes of 80 classes, and twenty detections. Times are CPU seconds.
+Each image has ten boxes of 80 classes, and twenty detections. Times are CPU seconds. The runs use
+the detector recipe's reader and augmentation, with a model of one weight so that they are quick.
 """
 
 import argparse
 import io
 import json
 import os
+import signal
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
+from torch import nn
 
-from robusttrain.vision import Boxes, DetectionData, score_detections
+from robusttrain import TrainingStopped, load_config
+from robusttrain.recipes.detector import Detector
+from robusttrain.vision import Boxes, DetectionData, collate_boxes, score_detections
 
 SIDE, CLASSES, BOXES_PER_IMAGE = 64, 80, 10
+BATCH, REPEATS = 50, 3
+
+
+class Probe(Detector):
+    """Stops after step `stop_at`, and notes its loader worker's memory on the way."""
+
+    def __init__(self, config: Any, stop_at: int) -> None:
+        super().__init__(config)
+        self.stop_at = stop_at
+        self.first_step_time = 0.0
+        self.worker_megabytes: list[float] = []
+
+    @staticmethod
+    def collate(samples: Any, split: str) -> Any:
+        return collate_boxes(samples), os.getpid()
+
+    def build_model(self) -> nn.Module:
+        return nn.Linear(1, 1, bias=False)
+
+    def count_items(self, batch: Any) -> dict[str, int]:
+        return {}
+
+    def compute_losses(self, model: Any, batch: Any) -> Any:
+        if self.config.data.workers and self.step % 10 == 9:
+            self.worker_megabytes.append(own_megabytes(batch[1]))
+        return model.weight.square().sum()
+
+    def on_step_end(self) -> None:
+        self.first_step_time = self.first_step_time or time.process_time()
+        if self.step == self.stop_at:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def own_megabytes(pid: int) -> float:
+    """Pages that only this process has written. The annotations are one file that all share."""
+    regions = psutil.Process(pid).memory_maps()
+    return sum(each.private_dirty for each in regions if "memfd:" not in each.path) / 1e6
 
 
 def write_set(root: Path, count: int, as_yolo: bool) -> None:
@@ -63,28 +108,78 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.process_time() - started
 
 
-def measure(scratch: Path, count: int, as_yolo: bool) -> str:
-    os.environ["ROBUSTTRAIN_CACHE"] = str(scratch / "cache")
-    write_set(scratch / "data", count, as_yolo)
+def run(scratch: Path, stop_at: int, workers: int) -> tuple[Probe, float]:
+    """Resume the run and stop it again. Also gives the time to the end of its first step."""
+    settings = [f"options.data={scratch / 'data'}", f"run.dir={scratch / 'run'}", "run.devices=1"]
+    settings += [f"options.image_size={SIDE}", "options.val_fraction=0", "train.epochs=2"]
+    settings += [f"train.batch_size={BATCH}", f"data.workers={workers}", "log.report=false"]
+    started = time.process_time()
+    probe = Probe(load_config("configs/detector.yaml", settings), stop_at)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(TrainingStopped):
+        probe.fit()
+    return probe, probe.first_step_time - started
+
+
+def resumes(scratch: Path, step: int) -> tuple[int, float]:
+    """Without workers, so that any reading up to the position would count in this process."""
+    times = []
+    for _ in range(REPEATS):
+        probe, seconds = run(scratch, step + 1, workers=0)
+        step = probe.step
+        times.append(seconds)
+    return step, statistics.median(times)
+
+
+def measure_scan_and_scoring(scratch: Path) -> dict[str, float]:
     data, first = timed(lambda: DetectionData(scratch / "data", val_fraction=1))
-    _, second = timed(lambda: DetectionData(scratch / "data", val_fraction=1))
-    found = guesses(data)
-    run = SimpleNamespace(run_dir=scratch, step=0, log_image=lambda name, picture: None)
-    _, scoring = timed(lambda: score_detections(run, data, found))
-    return (
-        f"{count:>9,} images  first scan {first:6.2f} s  second {second:5.2f} s "
-        f"({first / second:.0f}x faster)  scoring {scoring:6.2f} s"
+    second = statistics.median(
+        timed(lambda: DetectionData(scratch / "data", val_fraction=1))[1] for _ in range(REPEATS)
     )
+    found = guesses(data)
+    trainer = SimpleNamespace(run_dir=scratch, step=0, log_image=lambda name, picture: None)
+    return {
+        "first scan, s": first,
+        "second scan, s": second,
+        "first / second": first / second,
+        "scoring, s": timed(lambda: score_detections(trainer, data, found))[1],
+    }
+
+
+def measure_an_epoch(scratch: Path, count: int) -> dict[str, float]:
+    _, early = resumes(scratch, run(scratch, 1, workers=0)[0].step)
+    probe, _ = run(scratch, count // BATCH - 3 * REPEATS, workers=1)
+    _, late = resumes(scratch, probe.step)
+    return {
+        "resume at the epoch's start, s": early,
+        "resume at its end, s": late,
+        "worker at the epoch's start, MB": probe.worker_megabytes[0],
+        "worker at its end, MB": probe.worker_megabytes[-1],
+        "worker at most, MB": max(probe.worker_megabytes),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--images", type=int, nargs=2, default=[10_000, 100_000])
     parser.add_argument("--yolo", action="store_true", help="a label file per image, not COCO JSON")
+    parser.add_argument("--no-epoch", action="store_true", help="only the scans and the scoring")
     arguments = parser.parse_args()
+    if min(arguments.images) < 40 * BATCH and not arguments.no_epoch:
+        parser.error(f"an epoch needs at least {40 * BATCH} images")
+    columns = []
     for count in arguments.images:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(measure(Path(scratch), count, arguments.yolo), flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            os.environ["ROBUSTTRAIN_CACHE"] = str(scratch / "cache")
+            write_set(scratch / "data", count, arguments.yolo)
+            column = {"images": count, **measure_scan_and_scoring(scratch)}
+            columns.append(
+                column if arguments.no_epoch else column | measure_an_epoch(scratch, count)
+            )
+    small, large = columns
+    print(f"{'':32}{'small':>12}{'large':>12}{'ratio':>8}")
+    for name in small:
+        print(f"{name:32}{small[name]:12,.2f}{large[name]:12,.2f}{large[name] / small[name]:8.2f}")
 
 
 if __name__ == "__main__":

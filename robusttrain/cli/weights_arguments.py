@@ -12,7 +12,7 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
         "weights",
         metavar="RUN_OR_WEIGHTS",
         type=user_path,
-        help="a .safetensors file, or a run folder: its best weights, or else its final ones",
+        help="a .safetensors file, or a run folder: its final weights, or its best until it ends",
     )
     parser.add_argument(
         "--trainer",

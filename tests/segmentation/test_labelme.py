@@ -134,6 +134,12 @@ def test_labels_that_differ_by_case_are_pointed_out(tmp_path):
     assert "['Cat', 'cat']" in findings(data)["similar_labels"].message
 
 
+def test_an_accent_stored_apart_from_its_letter_makes_no_second_class(tmp_path):
+    corners = {"points": [[1, 40], [9, 46]], "shape_type": "rectangle"}
+    extra = [{"label": label, **corners} for label in ("caf\u00e9", "cafe\u0301")]
+    assert read(write(tmp_path, extra=extra)).classes == ["background", "caf\u00e9", "cat", "狗"]
+
+
 def test_points_are_in_the_upright_frame(tmp_path):
     write(tmp_path, image="{}.jpg")
     exif = Image.Exif()

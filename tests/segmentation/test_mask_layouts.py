@@ -167,6 +167,11 @@ def test_faults_in_split_lists_are_reported(tmp_path):
     assert "gone" in str(findings(data)["missing_file"].files[0])
 
 
+def test_a_split_list_that_fits_no_image_is_not_passed_over_in_silence(tmp_path):
+    (write_set(tmp_path) / "val.txt").write_text("scene 4\nscene 5\n")
+    assert len(findings(read(tmp_path))["missing_file"].files) == 2
+
+
 def test_sbd_masks_fill_in_for_voc(tmp_path):
     lists = write_voc(tmp_path)
     write_set(tmp_path, "JPEGImages/{}.jpg", "SegmentationClassAug/{}.png", (6,))

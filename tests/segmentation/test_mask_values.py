@@ -239,7 +239,8 @@ VALUE_MAPS = {
     "class_names.txt": "__ignore__\n背景\nsand pit\nroof\n",
     "labels.txt": "0: 背景\n1: sand pit\n2: roof\n255: void\n",
     "_classes.csv": "Pixel Value, Class\n0, 背景\n1, sand pit\n2, roof",
-    "id2label.json": json.dumps({"0": "背景", "1": "sand pit", "2": "roof"}),
+    "classes.csv": "Class\n背景\nsand pit\nroof\n",
+    "id2label.json": json.dumps({"2": "roof", "0": "背景", "1": "sand pit"}),
     "labelmap.txt": COLOUR_MAPS["labelmap.txt"],
 }
 
@@ -264,10 +265,20 @@ def test_names_that_end_in_numbers_stay_names(tmp_path):
     assert read(tmp_path).classes == ["grade 0", "grade 1", "grade 2"]
 
 
-def test_a_garbled_label_map_is_not_taken_for_a_list_of_names(tmp_path):
-    (write_set(tmp_path) / "map.txt").write_text("sky:0;0;0::\nred:1;1;1::\nblue:2;2;2::\n")
-    with pytest.raises(DataError, match=r"map\.txt: is not a label map.*sky:0;0;0"):
-        read(tmp_path, label_map="map.txt")
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("map.txt", "sky:0;0;0::\nred:1;1;1::\nblue:2;2;2::\n", "is not a label map.*sky:0;0;0"),
+        ("map.csv", "name,value\n", "names no class"),
+        ("map.csv", "name,value\na,0\nb,1\nc,2\nd,\n", "'d' has no value"),
+        ("map.json", '{"0": "", "1": "b", "2": "c"}', "empty name"),
+        ("map.json", '{"0": "a", "1": "b", "2": "c", "by": "me"}', "'by' is no mask value"),
+    ],
+)
+def test_a_garbled_label_map_gives_no_classes(tmp_path, name, text, said):
+    (write_set(tmp_path) / name).write_text(text)
+    with pytest.raises(DataError, match=f"{name}: .*{said}"):
+        read(tmp_path, label_map=name)
 
 
 def test_a_label_map_that_does_not_fit_is_passed_over_aloud(tmp_path):

@@ -31,7 +31,8 @@ def file_findings(scan: FolderScan, files: FileList) -> list[Finding]:
     add("unpaired_mask", "Masks without an image are left out.", facts["lone_masks"])
     add(
         "missing_file",
-        "A split's list names images for which no image and mask were found.",
+        "Lines of a split's list are passed over: they name no image that has a mask, or several. "
+        "Where names repeat, write each with its folder.",
         facts["listed_but_missing"],
     )
     add(

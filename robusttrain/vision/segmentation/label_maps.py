@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -135,7 +136,10 @@ def read_label_map(path: Path) -> LabelMap:
             lines = [
                 x for x in lines if not x.startswith("#") or re.match("#" + _HEX.pattern, x, re.I)
             ]
-            entries = _from_table(lines) or _from_lines(lines)
+            if path.suffix.lower() == ".csv" and lines and _is_lone_title(lines[0]):
+                del lines[0]
+            table = _from_table(lines)
+            entries = _from_lines(lines) if table is None else table
     except _PARSER_ERRORS as error:
         reason = str(error).rstrip(".")
         raise DataError(
@@ -144,18 +148,27 @@ def read_label_map(path: Path) -> LabelMap:
         ) from None
     if entries[:1] == [Entry(None)]:  # labelme lists __ignore__ first, as class -1
         entries = entries[1:]
+    if any(entry.name == "" for entry in entries):
+        raise DataError(f"{path}: has a class with an empty name. Name it, or call it `ignore`.")
     if not entries or is_image_name(entries[-1].name or ""):
         raise DataError(f"{path}: names no class. Write one class on each line.")
+    if all(entry.value is not None for entry in entries):  # JSON writers put "10" before "2"
+        entries.sort(key=lambda entry: entry.value or 0)
     return LabelMap(str(path), entries)
 
 
+def plain_label(text: Any) -> str:
+    """macOS may store an accent apart from its letter, which must not make a second class."""
+    return unicodedata.normalize("NFC", str(text).strip())
+
+
 def _class_name(name: Any) -> str | None:
-    text = "ignore" if name in (None, 255, -1, "255", "-1") else str(name).strip().strip("\"'")
+    text = "ignore" if name in (None, 255, -1, "255", "-1") else plain_label(name).strip("\"'")
     return None if text.lower() in _IGNORE_NAMES else text
 
 
 def _entry(key: Any, name: Any) -> Entry:
-    text = str(key).strip()
+    text = plain_label(key)
     if re.fullmatch(r"-?\d{1,5}", text):
         return Entry(_class_name(name), value=int(text), label=text)
     return Entry(_class_name(name), color=parse_color(text), label=text)
@@ -185,6 +198,11 @@ def _column(title: Any) -> str | None:
     return next((column for column, titles in _COLUMNS.items() if plain in titles), None)
 
 
+def _is_lone_title(line: str) -> bool:
+    """The header of a table with one column, which would otherwise be taken for class 0."""
+    return _column(line) == "name" and not re.search(r"[\d,;]", line.rstrip(",;"))
+
+
 def _from_tree(tree: Any) -> list[Entry]:
     if isinstance(tree, list):
         return [_from_fields(x) if isinstance(x, Mapping) else Entry(_class_name(x)) for x in tree]
@@ -199,8 +217,8 @@ def _from_tree(tree: Any) -> list[Entry]:
     return entries
 
 
-def _from_table(lines: list[str]) -> list[Entry]:
-    """The rows under a header line, which may have a title above it; [] when there is none."""
+def _from_table(lines: list[str]) -> list[Entry] | None:
+    """The rows under a header line, which may have a title above it; None when there is none."""
     for start in range(min(len(lines), 6)):
         for delimiter in ",;\t|":
             rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
@@ -208,8 +226,12 @@ def _from_table(lines: list[str]) -> list[Entry]:
             columns = {_column(title) for title in header} - {None}
             if "name" in columns and len(columns) > 1:
                 cells = ([cell.strip() for cell in row] for row in rows)
-                return [_from_fields(dict(zip(header, row, strict=False))) for row in cells]
-    return []
+                entries = [_from_fields(dict(zip(header, row, strict=False))) for row in cells]
+                bare = [entry.name for entry in entries if entry == Entry(entry.name)]
+                if 0 < len(bare) < len(entries):
+                    raise ValueError(f"the row of {bare[0]!r} has no value or colour")
+                return entries
+    return None
 
 
 def _from_lines(lines: list[str]) -> list[Entry]:

@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
 from robusttrain.vision.files.images import MAX_PIXELS, decode
+from robusttrain.vision.segmentation.label_maps import plain_label
 from robusttrain.vision.segmentation.masks import Mask, label_code
 
 _MAX_BYTES = 256 * 2**20
@@ -113,7 +114,7 @@ def _draw(pen: ImageDraw.ImageDraw, kind: str, points: list[tuple[float, float]]
 
 def _parse_shape(shape: Any, place: str) -> tuple[str, str, list[tuple[float, float]]]:
     try:
-        label = "" if shape["label"] is None else str(shape["label"]).strip()
+        label = "" if shape["label"] is None else plain_label(shape["label"])
         kind = str(shape.get("shape_type") or "polygon").strip().lower()
         points = [(float(x), float(y)) for x, y in shape["points"]]
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):

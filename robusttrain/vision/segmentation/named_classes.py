@@ -36,6 +36,12 @@ def from_label_map(seen: Evidence, label_map: LabelMap) -> Draft:
         entries = [replace(entry, color=voc_color(at)) for at, entry in enumerate(entries)]
     if all(entry.value is None and entry.label is None for entry in entries):
         entries = [replace(entry, value=at) for at, entry in enumerate(entries)]
+    for entry in entries:
+        if entry.label is not None and entry.value is None and entry.color is None:
+            raise DataError(
+                f"{label_map.source}: {entry.label!r} is no mask value or colour. Write a number "
+                f"or '#RRGGBB', as in {_MAP_EXAMPLE}."
+            )
     by_value = [(e, e.value) for e in entries if e.value is not None]
     by_color = [(e, color_code(e.color)) for e in entries if e.color]
     by_either = by_value + [(e, code) for e, code in by_color if e.value is None or code > 255]

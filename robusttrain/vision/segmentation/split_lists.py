@@ -43,7 +43,7 @@ def read_splits(files: FileList, images: list[str]) -> Splits:
             if found := {index for index in entries.values() if index is not None}:
                 members[split] |= found
                 splits.lists.append(name)
-            if split != "test" and (found or "imagesets" in name.lower()):
+            if split != "test":
                 splits.missing += [f"{name}: {line}" for line, i in entries.items() if i is None]
         if members:
             _assign(splits, members, owner, images)
