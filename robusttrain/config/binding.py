@@ -244,7 +244,11 @@ def _convert_scalar(kind: Any, value: Any, origin: Origin | None) -> Any:
     elif kind in (int, float):
         number: Any = guess_scalar(value) if isinstance(value, str) else value
         is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-        if is_number and abs(number) <= sys.float_info.max and (kind is float or number == int(number)):
+        if (
+            is_number
+            and abs(number) <= sys.float_info.max
+            and (kind is float or number == int(number))
+        ):
             return kind(number)
     elif isinstance(kind, enum.EnumMeta):
         member: Any

@@ -128,7 +128,7 @@ def _explain_yaml_error(error: yaml.YAMLError, text: str, name: str) -> str:
     numbers = sorted({min(mark.line, len(lines) - 1) for mark in marks if mark})
     if not numbers:
         return f"{name}: is not valid YAML: it holds a control character. Save it as plain text."
-    nearby = "\n".join(lines[max(numbers[-1] - 1, 0) : numbers[-1] + 1] + [lines[numbers[0]]])
+    nearby = "\n".join([*lines[max(numbers[-1] - 1, 0) : numbers[-1] + 1], lines[numbers[0]]])
     if "\t" in nearby:
         fix = "Indent with spaces, not tabs."
     elif "：" in nearby:

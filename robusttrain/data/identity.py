@@ -15,7 +15,7 @@ _COMPARED_SAMPLES = 64
 
 
 def sample_namer(dataset: Any) -> Callable[[int], str] | None:
-    """A function from an index to its file: `describe_sample`, or a list of paths on the dataset."""
+    """From an index to its file, by `describe_sample` or a list of paths on the dataset."""
     if hasattr(dataset, "describe_sample"):
         return lambda index: str(dataset.describe_sample(index))
     if isinstance(dataset, Subset):

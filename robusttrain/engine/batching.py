@@ -49,8 +49,8 @@ def settle_first_start(
         )
     if first.batch_size < team.size:
         raise ConfigError(
-            f"The global batch is {first.batch_size}, too small for {team.size} ranks: each needs a "
-            f"sample. Raise train.batch_size, or set run.devices={first.batch_size}."
+            f"The global batch is {first.batch_size}, too small for {team.size} ranks: each needs "
+            f"a sample. Raise train.batch_size, or set run.devices={first.batch_size}."
         )
     return first
 

@@ -124,8 +124,8 @@ class Feed:
             )
         if self.team.rank == 0 and any(count for count, _ in counts):
             message = (
-                f"Epoch {progress.epoch} ends after {progress.batch} steps, where a stream ran out. "
-                f"Samples left over, and not trained on in this epoch: {left}."
+                f"Epoch {progress.epoch} ends after {progress.batch} steps, where a stream ran "
+                f"out. Samples left over, and not trained on in this epoch: {left}."
             )
             report = self.events.announce if progress.epoch == 0 else self.events.record
             report("stream", progress.step, message, left_over=[count for count, _ in counts])

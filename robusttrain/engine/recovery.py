@@ -100,24 +100,25 @@ class Recovery:
     def enforce_budget(self) -> None:
         """After a skip has been counted."""
         skips, allowed = self.state.progress.recent_skips, self.config.guards.max_skipped_steps
-        if skips and skips[-1] == self.state.progress.step - 1:
-            if non_finite.is_over_budget(skips, allowed):
-                layer = self.trace.finding
-                where = (
-                    f"The first layer that went bad: {layer}."
-                    if layer
-                    else "Every layer's output was finite, so look at the loss and its gradient."
-                )
-                raise TrainingFailed(
-                    f"{len(skips)} of the latest {skips[-1] - skips[0] + 1} steps met NaN or "
-                    f"infinity, more than guards.max_skipped_steps ({allowed}) allows. At step "
-                    f"{skips[-1]}, {self.last_cause}.\n{where}\nTry a lower optim.lr, "
-                    "optim.clip_norm=1, train.precision=fp32, or `robusttrain check` on the data."
-                )
+        just_skipped = skips and skips[-1] == self.state.progress.step - 1
+        if just_skipped and non_finite.is_over_budget(skips, allowed):
+            layer = self.trace.finding
+            where = (
+                f"The first layer that went bad: {layer}."
+                if layer
+                else "Every layer's output was finite, so look at the loss and its gradient."
+            )
+            raise TrainingFailed(
+                f"{len(skips)} of the latest {skips[-1] - skips[0] + 1} steps met NaN or "
+                f"infinity, more than guards.max_skipped_steps ({allowed}) allows. At step "
+                f"{skips[-1]}, {self.last_cause}.\n{where}\nTry a lower optim.lr, "
+                "optim.clip_norm=1, train.precision=fp32, or `robusttrain check` on the data."
+            )
 
     def _plan_skip(self, error: Exception, delivery: Delivery) -> None:
         step = self.state.progress.step
-        samples = non_finite.name_samples(self.feed.reader, sum(delivery.indices, []))
+        indices = [index for part in delivery.indices for index in part]
+        samples = non_finite.name_samples(self.feed.reader, indices)
         cause = (
             f"on rank {self.team.rank}, NaN made the forward pass raise {type(error).__name__} "
             f"({' '.join(str(error).split())[:100]}) {stacks.place_of_error(error)}, on {samples}"

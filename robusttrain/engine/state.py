@@ -90,7 +90,8 @@ class TrainingState:
         except (RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"The checkpoint in {self.store.folder.name} does not fit the model that the code "
-                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new folder."
+                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new "
+                "folder."
             ) from None
         align_state(self.optimizer)
         for name in ("scheduler", "scaler", "average"):

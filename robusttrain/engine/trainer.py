@@ -57,7 +57,7 @@ class Trainer:
     # What a subclass must write
 
     def build_model(self) -> nn.Module:
-        """The model, on any device. It is built after the datasets, with the same seed everywhere."""
+        """The model, on any device. Built after the datasets, with the same seed everywhere."""
         raise NotImplementedError
 
     def build_dataset(self, split: str) -> Any:

@@ -1,4 +1,4 @@
-"""From what each rank is doing, to who is at fault and whether it is time to act. No side effects."""
+"""From what each rank is doing, to who is at fault and when to act. No side effects."""
 
 import enum
 from dataclasses import dataclass, field

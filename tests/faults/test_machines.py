@@ -10,6 +10,7 @@ import pytest
 from harness import TORCHRUN, faults
 
 ADDRESSES = ["10.211.0.1", "10.211.0.2"]
+PATIENCE = "last_call_timeout=20,keep_alive_interval=1,read_timeout=20"
 GATE = faults("gate@step:4:0")
 
 
@@ -38,7 +39,7 @@ class Machines:
             f"--max-restarts={restarts}",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint={ADDRESSES[0]}:29400",
-            f"--rdzv-conf=is_host={index == 0},last_call_timeout=20,keep_alive_interval=1,read_timeout=20",
+            f"--rdzv-conf=is_host={index == 0},{PATIENCE}",
             f"--local-addr={ADDRESSES[index]}",
         ]
         named = ["unshare", "--uts", "sh", "-c", f'hostname host{index} && exec "$@"', "sh"]
