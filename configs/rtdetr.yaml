@@ -1,5 +1,5 @@
 # RT-DETR with its published optimizer settings. docs/detection.md explains every option.
-#   pip install "robusttrain[detr]"
+#   pip install "transformers>=5" scipy                       the `detr` extra
 #   robusttrain fit configs/rtdetr.yaml options.data=FOLDER   COCO, VOC, YOLO or labelme
 # Without data it trains from scratch on a generated demo set, offline.
 trainer: robusttrain.recipes.rtdetr:RTDETR

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from robusttrain.data.identity import sample_namer
+from robusttrain.data.identity import digest, sample_namer
 from robusttrain.data.sampling import Request
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.errors import TrainingFailed
@@ -37,6 +37,7 @@ class Delivery:
     indices: list[list[int]] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     left_over: int = 0
+    opening: str = ""  # a digest of the stream's first sample, which all readers seed alike
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Reader:
             if self.is_stream:
                 samples = self._from_stream(request.epoch, indices)
                 read = indices[: len(samples)]
+                if samples and indices[0] == 0 and request.epoch == 0:
+                    delivery.opening = digest(samples[0])
             else:
                 found = [self._sample(request.epoch, i, avoid, delivery.bad) for i in indices]
                 read = [pair[0] for pair in found if pair]

@@ -62,7 +62,7 @@ class Feed:
         self.dataset_may_change = False  # whether a hook may alter it between epochs
         self._is_fed = False
         self._left_over = 0
-        self._first_batches: list[str] = []
+        self._first_batches: list[tuple[str, str]] = []
 
     def start_epoch(self, progress: Progress) -> None:
         self.loader.quarantine.refresh()
@@ -148,22 +148,31 @@ class Feed:
         return Delivery()
 
     def _warn_if_unsharded(self, step: int, delivery: Delivery) -> None:
-        own = digest(delivery.batches)
-        twins = []
+        """Augmentation makes copies of a batch differ, but not in their first sample."""
+        own = delivery.opening, digest(delivery.batches)
+        self._first_batches.append(own)
+        message = ""
         if step == 0:
             firsts = self.team.share(own, "the comparison of the first batches")
-            twins = [rank for rank, first in enumerate(firsts) if first and firsts.count(first) > 1]
-        message = ""
-        if twins and self.team.rank == 0:
+            openings = [opening for opening, _ in firsts]
+            twins = [rank for rank, one in enumerate(openings) if one and openings.count(one) > 1]
+            if twins and self.team.rank == 0:
+                sameness = _sameness([firsts[rank][1] for rank in twins])
+                message = (
+                    f"The stream gave {name_ranks(twins)} {sameness}. Shard it by self.rank and "
+                    "self.world_size."
+                )
+        elif step == 1 and own[0] and own[0] == self._first_batches[0][0]:
+            sameness = _sameness([batch for _, batch in self._first_batches])
             message = (
-                f"The stream gave {name_ranks(twins)} the same first batch, so they train on the "
-                "same samples. Shard it by self.rank and self.world_size."
+                f"The stream gave two loader workers of rank {self.team.rank} {sameness}. Shard "
+                "it by torch.utils.data.get_worker_info(), or set data.workers=1."
             )
-        elif own and self._first_batches[:1] == [own] and step == 1:
-            message = (
-                f"The stream gave two loader workers of rank {self.team.rank} the same first "
-                "batch. Shard it by torch.utils.data.get_worker_info(), or set data.workers=1."
-            )
-        self._first_batches.append(own)
         if message:
             self.events.announce("warning", step, message)
+
+
+def _sameness(batches: list[str]) -> str:
+    if len(set(batches)) < len(batches):
+        return "the same first batch, so they train on the same samples"
+    return "the same first sample: unless it makes its samples up, they train on the same ones"

@@ -102,7 +102,7 @@ def test_a_folder_without_a_model_and_a_missing_extra_are_explained(tmp_path, mo
     with pytest.raises(DataError, match=r"options\.model.*options\.pretrained=false"):
         DetrCheckpoint(str(tmp_path))
     monkeypatch.setattr(detr_checkpoint, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r'pip install "robusttrain\[detr\]"'):
+    with pytest.raises(ConfigError, match='pip install "transformers>=5" scipy'):
         DetrCheckpoint(str(tmp_path))
 
 

@@ -23,12 +23,16 @@ class Stream(torch.utils.data.IterableDataset):
             yield self.source[index]
 
 class Streaming(Faulty):
-    sharded = True
+    sharded = augment = True
 
     def build_dataset(self, split):
-        return Stream([13, 22] if split == "train" else [5, 2], split == "train", self.sharded)
+        sizes = [13, 22] if split == "train" else [5, 2]
+        return Stream(sizes, self.augment and split == "train", self.sharded)
 
 class Unsharded(Streaming):
+    sharded = augment = False
+
+class UnshardedAndAugmented(Streaming):
     sharded = False
 """
 EPOCHS = ["trainer=mine:Streaming", "train.epochs=3"]
@@ -49,7 +53,7 @@ def test_unequal_streams_end_together_and_the_rest_is_counted(space):
         (6, 7),
         (9, 7),
     ]
-    assert "same first batch" not in output
+    assert "same first" not in output
 
 
 def test_a_stream_is_replayed_after_a_kill_and_only_on_the_same_ranks(space):
@@ -64,6 +68,9 @@ def test_a_stream_is_replayed_after_a_kill_and_only_on_the_same_ranks(space):
     assert space.rows() == [json.loads(row) for row in rows]
 
 
-def test_a_stream_that_is_not_sharded_gets_a_warning(space):
-    output = space.fit("trainer=mine:Unsharded", "train.steps=2")
-    assert "The stream gave ranks 0,1 the same first batch" in output
+@pytest.mark.parametrize(
+    ("name", "what"), [("Unsharded", "batch"), ("UnshardedAndAugmented", "sample")]
+)
+def test_a_stream_that_is_not_sharded_gets_a_warning(space, name, what):
+    output = space.fit(f"trainer=mine:{name}", "train.steps=2")
+    assert f"The stream gave ranks 0,1 the same first {what}" in output

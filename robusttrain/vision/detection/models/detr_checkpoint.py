@@ -30,8 +30,8 @@ _DEFAULT_SIZE = 640
 def import_transformers() -> Any:
     if missing := [name for name in ("transformers", "scipy") if find_spec(name) is None]:
         raise ConfigError(
-            f"The DETR family needs {' and '.join(missing)}. Install with: "
-            'pip install "robusttrain[detr]"'
+            f"The DETR family needs {' and '.join(missing)}, from the extra robusttrain[detr]. "
+            'Install with: pip install "transformers>=5" scipy'
         )
     import transformers
 
