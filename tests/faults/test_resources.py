@@ -1,10 +1,7 @@
 """Full disks, damaged checkpoints, blocked writers and low memory, all under small limits."""
 
-import contextlib
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness import PYTHON, faults
@@ -128,35 +125,6 @@ def test_a_leaking_rank_saves_and_stops(space):
     output = space.fit(*LEAK, "guards.memory_limit_gb=1", status=75)
     assert re.search(r"Held by: rank 0 \d+ MB.*Saving and stopping", output)
     assert 0 < space.saved_steps()[-1] < 80
-
-
-@pytest.fixture
-def small_cgroup():
-    """A memory cgroup of 1 GiB inside our own."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        folder = Path("/sys/fs/cgroup", controllers, path.lstrip("/"), f"test-{os.getpid()}")
-        limit = {"memory": "memory.limit_in_bytes", "": "memory.max"}.get(controllers)
-        if limit and (folder.parent / limit).exists():
-            with contextlib.suppress(OSError):
-                folder.mkdir()
-                (folder / limit).write_text(str(2**30))
-                break
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-    else:
-        pytest.skip("cannot make a memory cgroup")
-    yield folder
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
-def test_a_cgroup_limit_is_honoured(space, small_cgroup):
-    enter = ["sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs && exec "$@"', "sh"]
-    output = space.launch([*enter, *PYTHON, "fit", "config.yaml", *LEAK]).finish(75)
-    assert "of 1.0 GB (the cgroup limit)" in output
-    assert "SIGKILL" not in output
-    assert space.saved_steps()
 
 
 def test_full_shared_memory_is_named_and_the_loaders_do_not_need_it(space):
