@@ -132,7 +132,9 @@ def checkpoint(setting: Setting) -> Iterator[Figure]:
     """Training paused by a checkpoint"""
     every = 100 if setting.gpus else 5  # long enough for the last one to be on disk
     steps = every * (setting.repeats + 2) + 1
-    arguments = setting.workload("Saving", f"checkpoint.every_steps={every}", f"train.steps={steps}")
+    arguments = setting.workload(
+        "Saving", f"checkpoint.every_steps={every}", f"train.steps={steps}"
+    )
     with contextlib.closing(Contender(OURS, 1, arguments)) as contender:
         contender.wait_for(lambda: read_json(contender.run_dir / "times.json"))
         times = read_json(contender.run_dir / "times.json")
@@ -182,7 +184,9 @@ def launch(setting: Setting) -> Iterator[Figure]:
         shares = ratios(times[OURS], times["lightning"])
         yield Figure(f"{ranks} rank(s): {OURS} / lightning", shares, at_most=1)
     started = time.monotonic()
-    subprocess.run([sys.executable, "-m", OURS, "--help"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(
+        [sys.executable, "-m", OURS, "--help"], cwd=ROOT, capture_output=True, check=True
+    )
     yield Figure("robusttrain --help", [time.monotonic() - started], "s")
 
 
@@ -200,7 +204,9 @@ def scaling(setting: Setting) -> Iterator[Figure]:
         yield Figure(f"{ranks} ranks: all-reduces per step", [spent["calls"]], "")
         yield Figure(f"{ranks} ranks: their size", [spent["bytes"]], "bytes")
         yield Figure(f"{ranks} ranks: the rank's own CPU time", [1000 * spent["seconds"]], "ms")
-        yield Figure(f"{ranks} ranks: the watcher, of one core, per rank", [100 * share / ranks], "%")
+        yield Figure(
+            f"{ranks} ranks: the watcher, of one core, per rank", [100 * share / ranks], "%"
+        )
 
 
 MEASURES = [step, overhead, files, checkpoint, recovery, launch, scaling]
