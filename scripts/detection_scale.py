@@ -21,10 +21,10 @@ from typing import Any
 import numpy as np
 import psutil
 from PIL import Image
-from robusttrain.recipes.detector import Detector
 from torch import nn
 
 from robusttrain import TrainingStopped, load_config
+from robusttrain.recipes.detector import Detector
 from robusttrain.vision import Boxes, DetectionData, collate_boxes, score_detections
 
 SIDE, CLASSES, BOXES_PER_IMAGE = 64, 80, 10

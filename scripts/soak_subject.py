@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from robusttrain.recipes.deeplab import DeepLab
 from torch import nn
 
 from robusttrain import Summed
+from robusttrain.recipes.deeplab import DeepLab
 
 
 class Stallable(DeepLab):

@@ -20,6 +20,14 @@ for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache():
     with tempfile.TemporaryDirectory() as folder:
@@ -52,10 +60,10 @@ def cli(tmp_path):
 
 
 @pytest.fixture
-def space(tmp_path):
+def space(tmp_path, request):
     from harness import Workspace
 
-    with contextlib.closing(Workspace(tmp_path)) as workspace:
+    with contextlib.closing(Workspace(tmp_path, "gpu" in request.keywords)) as workspace:
         yield workspace
 
 

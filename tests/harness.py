@@ -111,14 +111,16 @@ class Job:
 class Workspace:
     """A folder with a config, in which jobs are started."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, on_gpu=False):
         self.folder = folder
+        self.environment = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
         self.run = folder / "run"
         self.jobs = []
         (folder / "config.yaml").write_text(CONFIG)
 
-    def launch(self, command, **options):
-        self.jobs.append(Job(self.folder, command, **options))
+    def launch(self, command, env=None, **options):
+        environment = self.environment | (env or {})
+        self.jobs.append(Job(self.folder, command, env=environment, **options))
         return self.jobs[-1]
 
     def start(self, *overrides, **options):

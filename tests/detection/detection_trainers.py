@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
 from robusttrain.recipes.detector import Detector
 from robusttrain.recipes.rtdetr import RTDETR
-
 from robusttrain.vision import Boxes
 
 

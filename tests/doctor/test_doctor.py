@@ -158,7 +158,6 @@ def test_a_kernel_that_fails_is_explained_by_the_missing_architecture(monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_working_gpu_has_no_problem():
     assert kernel_problem(0) is None
 

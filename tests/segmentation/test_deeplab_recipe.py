@@ -8,10 +8,10 @@ import pytest
 import torch
 from mask_sets import COLORS, write_set
 from PIL import Image
-from robusttrain.recipes.deeplab import DeepLab
 from safetensors.torch import load_file
 
 from robusttrain import ConfigError, DataError, load_config
+from robusttrain.recipes.deeplab import DeepLab
 from robusttrain.vision import Predictor
 
 TINY = [

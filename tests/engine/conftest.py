@@ -1,0 +1,16 @@
+import pytest
+from subjects import Faulty
+
+from robusttrain import load_config
+
+
+@pytest.fixture
+def make(space, monkeypatch):
+    """A trainer on the workspace's config, which runs on one rank in this process."""
+    monkeypatch.chdir(space.folder)
+
+    def trainer(*overrides, kind=Faulty):
+        settings = ["run.devices=1", "log.tensorboard=false", *overrides]
+        return kind(load_config("config.yaml", settings))
+
+    return trainer

@@ -1,0 +1,49 @@
+"""Container limits, read from files laid out as the kernel's are."""
+
+import os
+
+import pytest
+
+from robusttrain.watch import resources
+from robusttrain.watch.memory import MemoryGuard
+
+MIB = 2**20
+VERSIONS = {
+    1: ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("0::/job/step", "", "memory.max", "memory.current", ""),
+}
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    return tmp_path
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_parents_memory_limit_warns_and_then_stops_and_cached_files_are_free(cgroups, version):
+    line, controller, limit, usage, prefix = VERSIONS[version]
+    job = cgroups / controller / "job"
+    (job / "step").mkdir(parents=True)
+    (cgroups / "own").write_text(line)
+    (job / "step" / limit).write_text("max" if version == 2 else str(2**63 - 4096))
+    (job / limit).write_text(str(500 * MIB))
+
+    def alarm(cached):
+        (job / usage).write_text(str(495 * MIB))
+        (job / "memory.stat").write_text(f"rss 1\n{prefix}inactive_file {cached * MIB}\n")
+        return MemoryGuard(None).check({0: os.getpid()}, 1.0)
+
+    assert alarm(cached=300) is None
+    warning = alarm(cached=35)
+    assert "40 MB free of 500 MB (the cgroup limit). Held by: rank 0" in warning.message
+    assert (warning.stop, alarm(cached=0).stop) == (False, True)
+
+
+def test_a_cpu_quota_limits_the_cores(cgroups, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    (cgroups / "own").write_text("0::/")
+    for quota, cores in (("max 100000", 64), ("250000 100000", 3)):
+        (cgroups / "cpu.max").write_text(quota)
+        assert resources.usable_cores() == cores
