@@ -75,11 +75,3 @@ def clean(tmp_path_factory):
     with contextlib.closing(Workspace(tmp_path_factory.mktemp("clean"))) as workspace:
         workspace.fit()
         return workspace
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
