@@ -59,7 +59,7 @@ def _check(arguments: argparse.Namespace) -> dict[str, Any]:
     from robusttrain.vision.deploy.check.sheet import contact_sheet
     from robusttrain.vision.deploy.loading import without_downloads
 
-    trainer = without_downloads(import_trainer(config))(config)
+    trainer = without_downloads(import_trainer(config)(config))
     folder = RunFolder(trainer.config.run.dir)
     folder.check_usable()
     inspection = inspect_data(trainer, arguments.samples)

@@ -29,7 +29,7 @@ from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.state import TrainingState
 from robusttrain.engine.step import Stepper
 from robusttrain.engine.transfer import Transfer
-from robusttrain.errors import ConfigError
+from robusttrain.errors import ConfigError, DataError
 from robusttrain.launch.nursery import Nursery
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
@@ -87,8 +87,8 @@ class Session:
         weights = self._weights_to_score()
         self.runtime.resuming = weights is not None
         heartbeat.current().enter(Phase.BUILDING)
-        # The model may take its shape from the training set, as in `fit`.
-        with contextlib.suppress(NotImplementedError):
+        # The model may take its shape from the training set, as in `fit`; but there may be none.
+        with contextlib.suppress(NotImplementedError, DataError):
             building.seed_for(trainer, "train")
             trainer.build_dataset("train")
         loader = self._loader("val")

@@ -67,7 +67,7 @@ def trained(root, config, with_boxes, settings):
 
 @pytest.fixture(scope="session")
 def segmenter(tmp_path_factory):
-    settings = ["train.steps=12", "options.backbone=resnet10t"]
+    settings = ["train.steps=40", "options.backbone=test_resnet"]
     return trained(tmp_path_factory.mktemp("masks"), "deeplab", False, settings)
 
 

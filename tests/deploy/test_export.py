@@ -45,8 +45,10 @@ def export(function, path):
     return export_onnx(predictor, example_pictures([], path.parent)[0], path, {})
 
 
-def test_a_graph_that_bakes_in_a_value_is_not_written(tmp_path):
-    with pytest.raises(RobustTrainError, match=r"none was written(.|\n)*differ by"):
+def test_a_graph_that_bakes_in_a_value_is_not_written(tmp_path, monkeypatch):
+    """torch.export would work for hours on this one."""
+    monkeypatch.setattr("robusttrain.vision.deploy.exporting._EXPORT_SECONDS", 2)
+    with pytest.raises(RobustTrainError, match=r"(?s)none was written.*differ by.*not finish"):
         export(
             lambda image: image * float(np.array(image.tolist())[0, 0, 0, 0]), tmp_path / "m.onnx"
         )

@@ -65,6 +65,7 @@ def test_predict_reproduces_the_score_from_the_weights_alone(folder, tmp_path, r
 def test_two_ranks_make_the_update_of_one(folder, tmp_path, cli):
     overrides = [f"options.data={folder}", "train.steps=2", "optim.name=sgd", "optim.lr=0.1"]
     overrides += ["options.class_weights=balanced", "options.loss=focal+dice"]
+    overrides += ["train.precision=fp32"]
     trainer(*overrides, f"run.dir={tmp_path / 'one'}").fit()
     two = [*TINY, *overrides, f"run.dir={tmp_path / 'two'}", "run.devices=2"]
     result = cli("fit", "configs/deeplab.yaml", *two, cwd=tmp_path)

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import logging
+import signal
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 import robusttrain
 from robusttrain.errors import RobustTrainError
+from robusttrain.rundir import console
 from robusttrain.rundir.files import write_atomically
 from robusttrain.vision.deploy.agreement import Agreement, Disagreement
 from robusttrain.vision.deploy.predictor import BoxPredictor, Predictor
@@ -25,6 +28,7 @@ from robusttrain.vision.deploy.predictor import BoxPredictor, Predictor
 FORMAT_VERSION = 1
 OPSET = 18
 INPUT_NAME = "image"
+_EXPORT_SECONDS = 240
 _AXES = {0: "batch", 2: "height", 3: "width"}
 
 
@@ -60,8 +64,11 @@ def export_onnx(
         # The tracer is several times quicker and handles torchvision's detectors, but is
         # deprecated. Either can be wrong in silence, which is what the check is for.
         for use_dynamo in (False, True):
+            if use_dynamo:
+                console.warn(f"Tracing failed. Trying torch.export, for up to {_EXPORT_SECONDS} s.")
             try:
-                model = _convert(module, first, names, expected[0], free_axes, use_dynamo)
+                with _time_limit(_EXPORT_SECONDS if use_dynamo else 0):
+                    model = _convert(module, first, names, expected[0], free_axes, use_dynamo)
                 _declare_fixed_sizes(model, expected)
                 _add_metadata(model, predictor, source)
                 content = model.SerializeToString()
@@ -78,6 +85,32 @@ def export_onnx(
         "The predictor's exported() must be a module of tensor operations that ONNX has, with "
         "no Python branch on the input's values."
     )
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which the exporter would catch in order to try another way."""
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """On some graphs, torch.export's reasoning about sizes takes hours."""
+
+    def give_up(*_: object) -> None:
+        raise _OutOfTime
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (seconds and is_main and hasattr(signal, "setitimer")):
+        yield
+        return
+    previous = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+    try:
+        yield
+    except _OutOfTime:
+        raise TimeoutError(f"it did not finish in {seconds:g} s") from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 class _TiesAsInOnnx(TorchFunctionMode):

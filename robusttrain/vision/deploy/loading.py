@@ -95,13 +95,13 @@ def _from_trainer(trainer_class: Any, weights: Weights) -> nn.Module:
     config = load_config()
     # Set after loading, so that a ${...} in the file stays text and reads no environment variable.
     config.options = {key: value for key, value in weights.options.items() if key in known}
-    return without_downloads(trainer_class)(config).build_model()
+    return without_downloads(trainer_class(config)).build_model()
 
 
-def without_downloads(trainer_class: Any) -> Any:
+def without_downloads(trainer: Any) -> Any:
     """The trainer as it is when a checkpoint is about to replace its weights."""
-    names = {"__module__": trainer_class.__module__, "__qualname__": trainer_class.__qualname__}
-    return type(trainer_class.__name__, (trainer_class,), {"resuming": True, **names})
+    trainer._runtime.resuming = True
+    return trainer
 
 
 def _load_into(model: nn.Module, weights: Weights) -> str | None:

@@ -43,7 +43,8 @@ def class_scores(model: nn.Module, image: torch.Tensor, tile_size: int) -> torch
     """Logits [C, h, w] for one image [3, h, w] at the working size, in tiles when it is large."""
 
     def score(pixels: torch.Tensor) -> torch.Tensor:
-        return model(pixels.contiguous().permute(2, 0, 1)[None])[0].float()
+        with torch.autocast(pixels.device.type, enabled=False):  # score what will be deployed
+            return model(pixels.contiguous().permute(2, 0, 1)[None])[0].float()
 
     pixels = image.permute(1, 2, 0)
     if max(image.shape[1:]) <= tile_size:

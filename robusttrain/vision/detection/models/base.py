@@ -77,7 +77,8 @@ class DetectionModel(nn.Module):
         detections = {}
         for (height, width), positions in members.items():
             images = batch.images[positions, :, :height, :width]
-            results = self.find(images, [sizes[position] for position in positions])
+            with torch.autocast(images.device.type, enabled=False):  # score what will be deployed
+                results = self.find(images, [sizes[position] for position in positions])
             for position, (corners, scores, labels) in zip(positions, results, strict=True):
                 found = Boxes(corners, labels, scores)
                 found.xyxy *= np.tile((batch.original_sizes[position] / sizes[position])[::-1], 2)
