@@ -13,7 +13,13 @@ from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.rundir.console import say
 
 _OWN = Path(__file__).with_name("templates")
-_QUICK = ("train.steps=3", "train.batch_size=2", "run.devices=1", "data.workers=0")
+_QUICK = (
+    "train.steps=3",
+    "train.batch_size=2",
+    "run.devices=1",
+    "data.workers=0",
+    "log.every_steps=1",
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Boxes:
     scores: np.ndarray | None
 
     def __init__(self, xyxy: Any, labels: Any, scores: Any = None) -> None:
-        self.xyxy = as_array(xyxy).astype(np.float32).reshape(-1, 4)
+        self.xyxy = as_array(xyxy).astype(np.float64).reshape(-1, 4)
         self.labels = as_array(labels).astype(np.int64).reshape(-1)
         self.scores = None if scores is None else as_array(scores).astype(np.float32).reshape(-1)
         counts = [len(part) for part in (self.xyxy, self.labels, self.scores) if part is not None]

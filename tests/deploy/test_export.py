@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -56,14 +57,13 @@ def test_a_graph_that_bakes_in_a_value_is_not_written(tmp_path, monkeypatch):
 
 
 def test_a_graph_that_bakes_in_a_size_is_fixed_to_that_size(tmp_path):
-    exported = export(lambda image: image * len(np.zeros(int(image.shape[3]))), tmp_path / "m.onnx")
+    def by_width(image):
+        return image * (zlib.crc32(bytes(int(image.shape[3]))) % 1000)
+
+    exported = export(by_width, tmp_path / "m.onnx")
     assert "differ by" in exported.fallback
-    assert onnxruntime.InferenceSession(tmp_path / "m.onnx").get_inputs()[0].shape == [
-        1,
-        3,
-        288,
-        384,
-    ]
+    (image,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").get_inputs()
+    assert image.shape == [1, 3, 288, 384]
 
 
 def test_boxes_agree_in_any_order_but_not_when_moved_relabelled_or_lost():

@@ -29,7 +29,7 @@ def test_each_layer_imports_only_from_those_above_it():
             continue
         for name in imports_of(file):
             top, _, rest = name.partition(".")
-            if top == "robusttrain" and rest != "__version__":
+            if top == "robusttrain" and rest not in ("", "__version__"):
                 assert rest.split(".")[0] in layers[: layers.index(own) + 1], f"{file}: {name}"
                 checked += 1
     assert checked > 100

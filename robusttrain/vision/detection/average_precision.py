@@ -75,8 +75,7 @@ def average_precision(
     true_images, found_images = number[truth.image_of_each_box()], number[found.images]
     # An area outside every size range has a box ignored, without a crowd's looser matching.
     true_areas = np.where(truth.flags == DIFFICULT, -1.0, truth.areas)
-    found_boxes = found.boxes.astype(np.float64)
-    found_areas = (found_boxes[:, 2:] - found_boxes[:, :2]).prod(1)
+    found_areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
     rows = _rows_by_class(truth.labels, class_count), _rows_by_class(found.labels, class_count)
     for label, (true, guessed) in enumerate(zip(*rows, strict=True)):
         if not len(true):
@@ -87,7 +86,7 @@ def average_precision(
         results = _coco(
             images,
             found_images[guessed],
-            found_boxes[guessed],
+            found.boxes[guessed],
             found_areas[guessed],
             found.scores[guessed],
             last_key="score",
@@ -124,7 +123,8 @@ def _coco(
     last_column: np.ndarray,
     last_key: str = "iscrowd",
 ) -> COCO:
-    extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    # Rounding gives back the widths as they were written: an IoU may lie exactly on a threshold.
+    extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(9)
     columns = (column.tolist() for column in (image_of_box, extents, areas, last_column))
     # Ids start at 1 whatever the data's are: to the scorer, id 0 means "matched nothing".
     annotations = [

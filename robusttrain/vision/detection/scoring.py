@@ -68,7 +68,7 @@ def write_results(
 ) -> None:
     """COCO's results format, with the data's own ids. Written in pieces, to spare memory."""
     image_ids = [truth.image_id(index) for index in range(len(truth))]
-    corners = found.boxes.astype(np.float64)
+    corners = found.boxes
     extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(4)
     columns = found.images, found.labels, extents, found.scores.astype(np.float64).round(9)
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
