@@ -23,6 +23,7 @@ options:
 train:
   epochs: 30
   batch_size: 8
+  channels_last: true
 
 optim:
   name: adamw

@@ -81,17 +81,17 @@ class SyncBN:
         own[1].fill_(count)
         own[_HEADER : _HEADER + channels] = first
         own[_HEADER + channels : _HEADER + 2 * channels] = second
-        rows = own.new_empty(self.team.size, len(own))
         heartbeat.current().count_collective()
         if self.team.backend == "nccl":
+            rows = own.new_empty(self.team.size, len(own))
             dist.all_gather_into_tensor(rows, own, group=self.team.sync_bn)
             # Reading the header now would stall the GPU at every layer; the verdict reads it.
             differs = (rows[:, 0] != call).any()
             earlier = self.disagreement
             self.disagreement = differs if earlier is None else earlier | differs
         else:
-            work = dist.all_gather(list(rows), own, group=self.team.sync_bn, async_op=True)
-            self.team.wait(work, f"{SYNC_BN} layer {self.names[call // 2][-60:]}")
+            name = f"{SYNC_BN} layer {self.names[call // 2][-60:]}"
+            rows = self.team.gather(own, self.team.sync_bn, name)
             if any(other != call for other in rows[:, 0].tolist()):
                 self._report_mismatch(call)
         return rows[:, 1 : _HEADER + 2 * channels].split([1, channels, channels], dim=1)

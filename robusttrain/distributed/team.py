@@ -7,12 +7,14 @@ import pickle
 import re
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from robusttrain.distributed.pipes import Pipes
 from robusttrain.errors import PeerLost
 from robusttrain.launch.placement import Placement
 from robusttrain.watch import heartbeat
@@ -28,6 +30,7 @@ _BACKEND_TIMEOUT = timedelta(hours=24)
 _SLICE = timedelta(seconds=0.1)
 _SPIN_SECONDS = 1.0
 _SMALL_MESSAGE = 1024
+_PIPES = "the opening of the pipes"
 _LINK_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL|connectFullMesh")
 
 
@@ -59,6 +62,7 @@ class Team:
         self.control: Any = None
         self.gradients: Any = None
         self.sync_bn: Any = None
+        self._pipes: dict[Any, Pipes] = {}  # by the group that they stand in for
         self._owns_default_group = False
 
     def connect(self, store: dist.Store) -> None:
@@ -89,7 +93,28 @@ class Team:
                 for backend in ("gloo", self.backend, self.backend)
             )
 
+    def open_pipes(self) -> None:
+        """On one Linux machine. If any rank cannot, all stay on gloo, and raise `OSError`."""
+        is_local = self.placement.local_size == self.size and sys.platform == "linux"
+        if self.size == 1 or not all(self.share(is_local, _PIPES)):
+            return
+        problem = ""
+        try:
+            for name, group in (("control", self.control), ("sync-bn", self.sync_bn)):
+                self._pipes[group] = Pipes(self.board.path, name, self.rank, self.size)
+        except OSError as error:
+            problem = str(error)
+        if problem := max(self.share(problem, _PIPES)):
+            self._close_pipes()
+            raise OSError(problem)
+        try:
+            for pipes in self._pipes.values():
+                pipes.connect()
+        except OSError as error:
+            raise PeerLost(f"Rank {self.rank} lost contact with the others in {_PIPES}.") from error
+
     def disconnect(self, in_order: bool) -> None:
+        self._close_pipes()
         groups = [group for group in (self.control, self.gradients, self.sync_bn) if group]
         if not in_order and groups:
             # A group's destructor waits for its pending work, which may never end: leak them.
@@ -110,13 +135,29 @@ class Team:
             torch.cuda.synchronize(self.device)
 
     def wait(self, work: Any, name: str, on_device: bool = False) -> None:
+        if on_device and self.backend == "nccl":
+            self._wait(lambda waited: _poll(work, waited), name)
+        else:
+            self._wait(lambda _: _wait_a_slice(work), name)
+
+    def gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
+        """Every rank's vector, a row each, over a gloo group or the pipes that stand in for it."""
+        if own.is_cpu and (pipes := self._pipes.get(group)):
+            received = bytearray(own.numpy().data)
+            slices = pipes.gather(received)
+            self._wait(lambda _: next(slices, True), name)
+            return torch.frombuffer(received, dtype=own.dtype).view(self.size, -1)
+        rows = own.new_empty(self.size, len(own))
+        self.wait(dist.all_gather(list(rows), own, group=group, async_op=True), name)
+        return rows
+
+    def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
         """Wait in slices, so that signals are handled and a lost rank ends the wait."""
         beat, orders = heartbeat.current(), self.board.orders
-        polled = on_device and self.backend == "nccl"
         waited, hold = 0.0, orders[Order.HOLD]
         beat.wait_in(name)
         try:
-            while not (_poll(work, waited) if polled else _wait_a_slice(work)):
+            while not is_done(waited):
                 if orders[Order.ABORT]:
                     raise PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
                 waited = waited + _SLICE.total_seconds() if hold == orders[Order.HOLD] else 0.0
@@ -129,14 +170,16 @@ class Team:
                     )
         except PeerLost:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, BrokenPipeError) as error:
             message = f"Rank {self.rank} lost contact with the others in {name}."
             raise PeerLost(message) from error
         finally:
             beat.stop_waiting()
 
     def add_up(self, tensor: torch.Tensor, name: str) -> None:
-        if self.size > 1:
+        if self._pipes:
+            torch.sum(self.gather(tensor, self.control, name), dim=0, out=tensor)
+        elif self.size > 1:
             self.wait(dist.all_reduce(tensor, group=self.control, async_op=True), name)
 
     def share(self, value: Value, name: str) -> list[Value]:
@@ -161,10 +204,12 @@ class Team:
         return [value, *(pickle.loads(part.numpy().data) for part in parts[1:])] if parts else []
 
     def _exchange(self, data: bytes, width: int, name: str) -> list[bytes]:
-        own = _padded(data, width)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        self.wait(dist.all_gather(parts, own, group=self.control, async_op=True), name)
-        return [part.numpy().tobytes() for part in parts]
+        rows = self.gather(_padded(data, width), self.control, name)
+        return [row.tobytes() for row in rows.numpy()]
+
+    def _close_pipes(self) -> None:
+        while self._pipes:
+            self._pipes.popitem()[1].close()
 
     def _limit(self, phase: Phase) -> tuple[str, float]:
         if phase == Phase.COMPUTING:

@@ -31,6 +31,7 @@ from robusttrain.errors import (
     TrainingFailed,
 )
 from robusttrain.launch import signals
+from robusttrain.launch.allocator import keep_freed_memory
 from robusttrain.launch.doctor.gpu import kernel_problem
 from robusttrain.launch.doctor.quick import host_findings
 from robusttrain.launch.nursery import CAN_FORK, Nursery
@@ -124,6 +125,10 @@ class Rank:
         if team.device.type == "cuda" and (problem := kernel_problem(team.device.index)):
             raise TrainingFailed(f"Rank {team.rank} cannot use its GPU. {problem}")
         consistency.probe_links(team)
+        try:
+            team.open_pipes()
+        except OSError as error:
+            trainer.notify(f"No pipes between the ranks ({error}): gloo is slower.", "fallback")
         beat.enter(Phase.BUILDING)
         consistency.require_shared_folder(team, self.folder)
         self._require_one_config(trainer)
@@ -140,6 +145,8 @@ class Rank:
             )
             on_gpu = team.device.type == "cuda"
             torch.set_num_threads(min(cores, _MOST_THREADS_BESIDE_A_GPU) if on_gpu else cores)
+        if self.owns_process and team.device.type == "cpu":
+            keep_freed_memory()
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.backends.cudnn.benchmark = False

@@ -201,8 +201,8 @@ def scaling(setting: Setting) -> Iterator[Figure]:
             contender.wait_for_stamps(51)
             share = (sum(watcher.cpu_times()[:2]) - used) / (time.monotonic() - started)
             spent = json.loads((contender.run_dir / "agreement-50.json").read_text())
-        yield Figure(f"{ranks} ranks: all-reduces per step", [spent["calls"]], "")
-        yield Figure(f"{ranks} ranks: their size", [spent["bytes"]], "bytes")
+        yield Figure(f"{ranks} ranks: exchanges per step", [spent["calls"]], "")
+        yield Figure(f"{ranks} ranks: a rank's share of one", [spent["bytes"]], "bytes")
         yield Figure(f"{ranks} ranks: the rank's own CPU time", [1000 * spent["seconds"]], "ms")
         yield Figure(
             f"{ranks} ranks: the watcher, of one core, per rank", [100 * share / ranks], "%"

@@ -1,7 +1,7 @@
 """One rank of a peer: `python -m scripts.benchmark.peers NAME CONFIG [key=value ...]`.
 
-`bare`, `lightning` and `accelerate` take the precision, memory format and fused optimizer that
-robusttrain would. `plain` takes none of them, but for mixed precision on a GPU.
+`bare`, `lightning` and `accelerate` take the precision, memory format, allocator and fused
+optimizer that robusttrain would. `plain` takes none of them, but for mixed precision on a GPU.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from robusttrain import Summed, load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.data.loader import fitting_workers
 from robusttrain.engine.precision import Precision, resolve_precision
+from robusttrain.launch.allocator import keep_freed_memory
 from scripts.benchmark.stamps import FILE_VARIABLE, Stamper
 
 
@@ -34,6 +35,8 @@ class Parts:
         self.device = torch.device("cuda", self.rank) if self.on_gpu else torch.device("cpu")
         if self.on_gpu:
             torch.cuda.set_device(self.device)
+        elif is_tuned:
+            keep_freed_memory()
         if self.ranks > 1:
             meeting = f"file://{os.environ[FILE_VARIABLE]}.store"
             backend = "nccl" if self.on_gpu else "gloo"

@@ -1,4 +1,4 @@
-"""Hardware and systems that the tests may lack: several GPUs, a Slurm cluster, no fork."""
+"""Hosts unlike this one: several GPUs, Slurm, no fork or pipes, a compiler."""
 
 import os
 import signal
@@ -26,6 +26,23 @@ if not os.environ.get("NCCL_P2P_DISABLE"):
 
 class Mine(Faulty):
     pass
+"""
+NO_PIPES = """
+import os
+from subjects import Faulty as Mine
+
+if os.environ.get("RANK") == "1":
+    os.mkfifo = lambda *_: os.mkdir(".")
+"""
+COMPILED = """
+import functools, pathlib, torch
+from subjects import Faulty as Mine
+
+def without_a_compiler(graph, inputs):
+    pathlib.Path("compiled").touch()
+    return graph
+
+torch.compile = functools.partial(torch.compile, backend=without_a_compiler)
 """
 WITHOUT_FORK = """
 import os, sys
@@ -81,3 +98,18 @@ def test_the_slurm_script_saves_and_requeues_before_the_time_limit(space):
     assert "the same command resumes" in job.finish(1)
     assert space.saved_steps() == [5]
     assert (space.folder / "asked").read_text() == "requeue 7\n"
+
+
+def test_where_one_rank_cannot_make_pipes_all_use_gloo(space, clean):
+    space.write("mine.py", NO_PIPES)
+    assert "No pipes between the ranks" in space.fit("trainer=mine:Mine")
+    space.assert_same_as(clean)
+
+
+def test_the_guards_survive_compilation(space, clean):
+    space.write("mine.py", COMPILED)
+    settings = ["trainer=mine:Mine", "train.compile=true", "guards.hang_timeout=5"]
+    output = space.fit(*settings, faults("SIGKILL@step:5:1"))
+    assert output.count("restarting (") == 1
+    assert (space.folder / "compiled").exists()
+    space.assert_same_as(clean, tolerance=1e-9)

@@ -183,3 +183,11 @@ def test_scaling_up_a_few_classes_at_a_time_gives_the_same_mask(monkeypatch):
     expected = F.interpolate(scores[None], (40, 50), mode="bilinear")[0].argmax(0)
     monkeypatch.setattr(inference, "_UPSAMPLED_SCORES_AT_ONCE", 2 * 40 * 50)
     assert torch.equal(inference.best_classes(scores, (40, 50)).long(), expected)
+
+
+@pytest.mark.parametrize("size", [(6, 6), (6, 7)])
+def test_an_atrous_rate_beyond_a_small_crop_is_still_the_convolution(size):
+    layer = DeepLabV3Plus(2, "test_resnet").aspp.branches[1][0].double()
+    torch.nn.init.normal_(layer.weight)
+    features = torch.randn(2, layer.in_channels, *size, dtype=torch.float64)
+    torch.testing.assert_close(layer.train()(features), layer.eval()(features))

@@ -97,6 +97,14 @@ class _Decoder(nn.Module):
         return self.refine(torch.cat([_resized(context, detail), self.skip(detail)], dim=1))
 
 
+class _Depthwise(nn.Conv2d):
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        if self.training and self.dilation[0] >= max(features.shape[-2:]):
+            # Only the middle tap is inside the image, and a CPU is slow to find that out.
+            return features * self.weight[:, :, 1, 1, None].to(features.dtype)
+        return super().forward(features)
+
+
 def _pointwise(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
@@ -104,7 +112,9 @@ def _pointwise(inputs: int, outputs: int) -> nn.Sequential:
 
 
 def _separable(inputs: int, outputs: int, rate: int = 1) -> nn.Sequential:
-    depthwise = nn.Conv2d(inputs, inputs, 3, padding=rate, dilation=rate, groups=inputs, bias=False)
+    depthwise = _Depthwise(
+        inputs, inputs, 3, padding=rate, dilation=rate, groups=inputs, bias=False
+    )
     return nn.Sequential(depthwise, *_pointwise(inputs, outputs))
 
 
