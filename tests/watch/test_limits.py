@@ -5,6 +5,7 @@ import os
 import pytest
 
 from robusttrain.watch import resources
+from robusttrain.watch.board import Board
 from robusttrain.watch.memory import MemoryGuard
 
 MIB = 2**20
@@ -47,3 +48,11 @@ def test_a_cpu_quota_limits_the_cores(cgroups, monkeypatch):
     for quota, cores in (("max 100000", 64), ("250000 100000", 3)):
         (cgroups / "cpu.max").write_text(quota)
         assert resources.usable_cores() == cores
+
+
+def test_the_watchers_files_move_to_memory_when_the_temporary_folder_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    board = Board.create()
+    board.post("note", {"step": 1})
+    assert (str(board.path.parent), board.fetch("note")) == ("/dev/shm", {"step": 1})
+    board.remove()
