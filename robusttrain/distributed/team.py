@@ -94,17 +94,18 @@ class Team:
             )
 
     def open_pipes(self) -> None:
-        """On one Linux machine. If any rank cannot, all stay on gloo, and raise `OSError`."""
+        """On one Linux machine. If any rank cannot, all raise `OSError` and stay on gloo."""
         is_local = self.placement.local_size == self.size and sys.platform == "linux"
         if self.size == 1 or not all(self.share(is_local, _PIPES)):
             return
-        problem = ""
+        problem, opened = "", {}
         try:
             for name, group in (("control", self.control), ("sync-bn", self.sync_bn)):
-                self._pipes[group] = Pipes(self.board.path, name, self.rank, self.size)
+                opened[group] = Pipes(self.board.path, name, self.rank, self.size)
         except OSError as error:
             problem = str(error)
-        if problem := max(self.share(problem, _PIPES)):
+        problem, self._pipes = max(self.share(problem, _PIPES)), opened
+        if problem:
             self._close_pipes()
             raise OSError(problem)
         try:
