@@ -100,7 +100,8 @@ def test_a_closed_pipe_saves(space, user_prints):
     job.wait_at_gate()
     job.process.stdout.close()
     job.open_gate()
-    assert "pipe was closed" in job.finish(75)
+    job.finish(75)
+    assert "pipe was closed" in space.events("stopped")[0]["message"]
     assert space.saved_steps()[-1] >= 5
 
 
