@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from robusttrain.checkpoint.store import load_checkpoint
 from robusttrain.errors import DataError, TrainingFailed
 from robusttrain.rundir.files import replacing
 from robusttrain.rundir.folder import RunFolder
@@ -83,6 +84,21 @@ def read_weights(path: str | os.PathLike[str]) -> Weights:
         raise DataError(f"{path}: was written by a newer robusttrain. Upgrade to open it.")
     known = ("trainer", "options", "description", "step", "metrics")
     return Weights(Path(path), tensors, **{key: facts[key] for key in known if key in facts})
+
+
+def weights_in_checkpoint(path: Path) -> Weights:
+    stored = load_checkpoint(path)
+    tensors = {**stored["model"], **(stored["average"] or {}).get("averages", {})}
+    return Weights(path, tensors, step=stored["progress"]["step"])
+
+
+def starting_weights(run_or_file: str) -> Weights:
+    """For `train.init_from`. A run that stopped before any evaluation has only its checkpoints."""
+    folder = RunFolder(Path(run_or_file).expanduser())
+    steps = folder.saved_steps()
+    if steps and not (folder.final_weights.exists() or folder.best_weights.exists()):
+        return weights_in_checkpoint(folder.checkpoint(steps[-1]))
+    return read_weights(find_weights(run_or_file))
 
 
 def load_matching(model: torch.nn.Module, weights: Weights) -> list[str]:

@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from robusttrain.checkpoint.store import CheckpointStore, load_checkpoint
-from robusttrain.checkpoint.weights import Weights, find_weights, read_weights
+from robusttrain.checkpoint.weights import (
+    Weights,
+    find_weights,
+    read_weights,
+    starting_weights,
+    weights_in_checkpoint,
+)
 from robusttrain.data.loader import Loader, LoaderContext
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.distributed.buffers import Buffers
@@ -146,13 +152,11 @@ class Session:
         if self.config.eval.weights:
             return read_weights(find_weights(self.config.eval.weights))
         if not folder.final_weights.exists() and (checkpoint := self._newest_checkpoint()):
-            stored = load_checkpoint(checkpoint)
-            tensors = {**stored["model"], **(stored["average"] or {}).get("averages", {})}
-            return Weights(checkpoint, tensors, step=stored["progress"]["step"])
+            return weights_in_checkpoint(checkpoint)
         if folder.final_weights.exists() or folder.best_weights.exists():
             return read_weights(find_weights(folder.name))
         start = self.config.train.init_from
-        return read_weights(find_weights(start)) if start else None
+        return starting_weights(start) if start else None
 
     def _loader(self, split: str) -> Loader | None:
         dataset = building.build_dataset(self.trainer, self.team, split)
@@ -163,7 +167,7 @@ class Session:
 
     def _build_loop(self, checkpoint: Path | None) -> Loop:
         trainer, team, train = self.trainer, self.team, self.config.train
-        start = None if checkpoint or not train.init_from else find_weights(train.init_from)
+        start = None if checkpoint or not train.init_from else starting_weights(train.init_from)
         training, validation = self._loader("train"), self._loader("val")
         assert training
         first = batching.settle_first_start(
@@ -171,7 +175,7 @@ class Session:
         )
         model = self._trainable_model()
         if start:
-            building.load_weights(trainer, model, read_weights(start), whole=False)
+            building.load_weights(trainer, model, start, whole=False)
         if not checkpoint:
             building.require_equal_weights(team, model)
         sync_bn = self._sync_bn(model)

@@ -62,7 +62,7 @@ def main() -> None:
 
 
 def _watch(watcher: Watcher) -> None:
-    unexplained_for, concluded = 0.0, False
+    deadline, concluded = 0.0, False
     while True:
         gone = {view.rank: None for view in watcher.views if view.pid and is_gone(view.pid)}
         watcher.poll(gone)
@@ -70,8 +70,8 @@ def _watch(watcher: Watcher) -> None:
         fault = watcher.fault
         if fault and not concluded:
             # A dead machine shows only as silence, which takes a few seconds to be sure of.
-            unexplained_for += POLL_SECONDS
-            last_chance = all(left) or unexplained_for > SILENT_SECONDS + 2 or not watcher.remote
+            deadline = deadline or time.monotonic() + SILENT_SECONDS + 2
+            last_chance = all(left) or time.monotonic() > deadline or not watcher.remote
             lost_touch = fault.ending is Ending.LINK and not watcher.verdict
             if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
                 _conclude(watcher, fault, nobody_left=len(gone) == len(left))

@@ -24,6 +24,10 @@ class PaceGuard:
         self.start: dict[int, Pulse] = {}
         self.told: set[str] = set()
 
+    def start_afresh(self) -> None:
+        """After a stall, which has been explained, and is no sign of a slow rank."""
+        self.start = {}
+
     def check(self, pulses: dict[int, Pulse], last: bool = False) -> list[Slowness]:
         if not pulses or not all(pulse.warm for pulse in pulses.values()):
             return []

@@ -109,6 +109,8 @@ class Watcher:
         stall = self._find_stall()
         if stall is None or stall.kind is not Kind.LINK:
             self.board.orders[Order.HOLD] += 1
+        if stall:
+            self.pace.start_afresh()
         paused = stall is not None and stall.kind is Kind.PAUSED
         if stall and paused:
             if not self._paused:

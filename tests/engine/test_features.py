@@ -186,6 +186,14 @@ def test_a_finished_run_is_not_trained_again_and_another_experiment_is_refused(m
     assert_close(carried, space.weights()["head.weight"], 0)
 
 
+def test_a_new_experiment_can_start_from_a_run_that_has_only_checkpoints(make, space):
+    with pytest.raises(TrainingStopped):
+        make(faults("SIGTERM@step:1"), "optim.ema_decay=null").fit()
+    make("run.dir=next", "train.init_from=run", "optim.lr=0", "train.steps=1").fit()
+    stored = torch.load(space.run / "checkpoints/step-00000002.pt")["model"]
+    assert_close(load_file("next/model.safetensors")["head.weight"], stored["head.weight"], 0)
+
+
 def test_a_folder_that_is_no_run_or_is_in_use_is_refused(make, space):
     with pytest.raises(ConfigError, match="is not a run"):
         make("run.dir=.").fit()
