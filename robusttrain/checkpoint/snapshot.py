@@ -35,7 +35,7 @@ class Snapshotter:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {_ARRAY: torch.from_numpy(value.copy())}
         if isinstance(value, Mapping):
-            result = type(value)() if type(value) in (Counter, OrderedDict) else {}
+            result: Any = type(value)() if type(value) in (Counter, OrderedDict) else {}
             for key, item in value.items():
                 result[self._plain(key, path, copy)] = self._plain(item, f"{path}[{key!r}]", copy)
             if hasattr(value, "_metadata"):  # the modules' versions, which load_state_dict reads

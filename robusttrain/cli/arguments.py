@@ -23,4 +23,4 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
 def resolved_without_torch(config: Config) -> Config | None:
     options = peek_options(config)
-    return options and with_options(config, options)
+    return with_options(config, options) if options else None

@@ -61,6 +61,7 @@ def parse_override(text: str, origins: dict[str, Origin]) -> tuple[str, Any]:
     if written[:1] in ("[", "{", '"', "'"):
         try:
             node = yaml.compose(written, Loader=yaml.SafeLoader)
+            assert node is not None
             value = _Converter(COMMAND_LINE, origins).convert(node, key, 0)
         except (yaml.YAMLError, RecursionError):
             value = written

@@ -86,7 +86,7 @@ class Loader:
         """The next request's batches, or None when there are no more requests."""
         if not self._pending:
             request = next(self._requests, None)
-            return request and self._read_here(request)
+            return self._read_here(request) if request else None
         head = self._pending[0]
         while head.delivery is None:
             self._heed_orders()

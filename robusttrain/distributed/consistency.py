@@ -96,7 +96,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     """The elements as one vector, with no copy even if the tensor is channels-last."""
     if tensor.is_contiguous():
         return tensor.view(-1)
-    axes = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    axes = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
     return tensor.permute(axes).reshape(-1)
 
 

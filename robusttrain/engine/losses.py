@@ -60,7 +60,7 @@ def terms_of(result: Any, samples: int) -> list[Term]:
 
 
 def denominator(term: Term, counts: Mapping[str, float]) -> float:
-    if term.per not in counts:
+    if term.per is None or term.per not in counts:
         raise ConfigError(
             f"The loss '{term.name}' is Summed(per={term.per!r}), but count_items gave no such "
             f"count (there are: {', '.join(counts)}). Return {{{term.per!r}: number}} from "

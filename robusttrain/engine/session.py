@@ -203,7 +203,7 @@ class Session:
         if train.compile:
             model.compile()
         size = self.config.eval.batch_size or feed.plan.largest_pass
-        evaluator = validation and Evaluator(trainer, team, validation, precision, size)
+        evaluator = Evaluator(trainer, team, validation, precision, size) if validation else None
         return Loop(stepper, feed, evaluator, freezer, self.reporter)
 
     def _trainable_model(self) -> nn.Module:

@@ -122,7 +122,7 @@ class Stepper:
         for terms in self.team.share(own, "the exchange of logged values"):
             for name, value, count, (factor, _, is_trained) in terms:
                 values[name] = values.get(name, 0.0) + value / (count or 1)
-                total += value / count if is_trained else 0.0
+                total += value / count if is_trained and count else 0.0
                 if not count:
                     reporters[name] = reporters.get(name, 0) + factor
         merged = {name: values[name] / reporters.get(name, 1) for name in sorted(values)}
@@ -169,7 +169,7 @@ class Stepper:
         if self.team.device.type == "cpu":
             return Verdict(math.isfinite(health.item()), self._norm.item())
         # Everything that the host needs of this step, in its one synchronisation.
-        disagreement = self.sync_bn and self.sync_bn.disagreement
+        disagreement = self.sync_bn.disagreement if self.sync_bn else None
         flags = [
             health,
             self._norm,

@@ -17,6 +17,7 @@ import psutil
 from robusttrain.rundir.files import read_json
 from scripts.benchmark.contender import OURS, ROOT, Contender, take_turns, warmed_up
 from scripts.benchmark.figures import Figure, milliseconds, ratios
+from scripts.benchmark.stamps import Stamp
 
 _PEERS = ("bare", "accelerate", "lightning")
 _BATCH = 8
@@ -168,8 +169,8 @@ def recovery(setting: Setting) -> Iterator[Figure]:
     yield Figure("speed left by one such loss a minute", speeds, "%", at_least=90)
 
 
-def _pace(stamps: list[tuple[int, float]]) -> float:
-    return (stamps[-1][1] - stamps[0][1]) / (stamps[-1][0] - stamps[0][0])
+def _pace(stamps: list[Stamp]) -> float:
+    return (stamps[-1].time - stamps[0].time) / (stamps[-1].step - stamps[0].step)
 
 
 def launch(setting: Setting) -> Iterator[Figure]:

@@ -75,7 +75,7 @@ class Parts:
         terms = self.workload.compute_losses(model, batch)
         if isinstance(terms, torch.Tensor):
             return terms
-        means = [
+        means: list[Any] = [
             term.value / max(counts[term.per], 1) if isinstance(term, Summed) else term
             for term in terms.values()
         ]

@@ -38,8 +38,8 @@ def line_chart(name: str, series: Series, last_step: float, incidents: Sequence[
     for step in _ticks(0, last_step):
         if step == round(step):
             parts.append(tag("text", number(step), x=x(step), y=_BOTTOM + 17, text_anchor="middle"))
-    for position in sorted({round(x(step)) for step in incidents if 0 <= step <= last_step}):
-        parts.append(tag("line", x1=position, x2=position, y1=_TOP, y2=_BOTTOM, class_="incident"))
+    for mark in sorted({round(x(step)) for step in incidents if 0 <= step <= last_step}):
+        parts.append(tag("line", x1=mark, x2=mark, y1=_TOP, y2=_BOTTOM, class_="incident"))
 
     middle, above, below = [], [], []
     for _, members in groupby(series, lambda point: point[0] * _BUCKETS // last_step):

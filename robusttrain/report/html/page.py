@@ -87,7 +87,8 @@ def _incidents(record: RunRecord) -> list[dict[str, Any]]:
 
 def _last_step(record: RunRecord) -> float:
     steps = [series[-1][0] for series in record.curves.values()]
-    return max([0, *steps, *filter(is_number, [record.status.get("step")])])
+    reached: Any = record.status.get("step")
+    return max([0, *steps, reached if is_number(reached) else 0])
 
 
 def _final_scores(record: RunRecord) -> dict[str, float]:

@@ -124,8 +124,8 @@ class _TiesAsInOnnx(TorchFunctionMode):
 def _stable_topk(
     input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
-    ordered = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+    values, indices = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def _arrays(outputs: Any) -> list[np.ndarray]:
