@@ -74,7 +74,9 @@ def classes_in(records: Sequence[Record]) -> dict[str, int | str]:
 
 
 def class_name(value: Any) -> str:
-    return _CONTROLS.sub("", unicodedata.normalize("NFC", str(value))).strip()
+    """Names that look the same are one class, whichever spaces they were typed with."""
+    spaced = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    return _CONTROLS.sub("", spaced).strip()
 
 
 def number(value: Any) -> float:
