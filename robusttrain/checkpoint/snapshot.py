@@ -9,7 +9,7 @@ import torch
 
 from robusttrain.errors import ConfigError
 
-_ARRAY = "__numpy__"
+_ARRAY, _ON_DEVICE = "__numpy__", "__on_device__"
 
 
 class Snapshotter:
@@ -27,7 +27,10 @@ class Snapshotter:
 
     def _plain(self, value: Any, path: str, copy: bool) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._copy(value.detach(), path) if copy else value.detach().cpu()
+            on_host = self._copy(value.detach(), path) if copy else value.detach().cpu()
+            # Nothing else would put the user's own tensors back on the device.
+            is_users = path.startswith("state['extra']")
+            return {_ON_DEVICE: on_host} if is_users and not value.is_cpu else on_host
         if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
             return value
         if isinstance(value, np.generic):
@@ -59,12 +62,18 @@ class Snapshotter:
         return kept.copy_(tensor, non_blocking=True)
 
 
-def revive_arrays(value: Any) -> Any:
+def revive(value: Any, device: torch.device) -> Any:
     if type(value) is dict:
         if set(value) == {_ARRAY}:
             return value[_ARRAY].numpy()
-        return {key: revive_arrays(item) for key, item in value.items()}
-    return type(value)(map(revive_arrays, value)) if type(value) in (list, tuple) else value
+        if set(value) == {_ON_DEVICE}:
+            return value[_ON_DEVICE].to(device)
+    if type(value) in (dict, OrderedDict):
+        for key, item in value.items():
+            value[key] = revive(item, device)
+    elif type(value) in (list, tuple):
+        return type(value)(revive(item, device) for item in value)
+    return value
 
 
 def not_finite(value: Any, path: str = "") -> Iterator[str]:

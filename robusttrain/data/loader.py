@@ -5,6 +5,7 @@ torch's DataLoader cannot replace one worker, and raises a worker's death in unr
 
 import contextlib
 import dataclasses
+import pickle
 import sys
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 import torch
 
 from robusttrain.data import worker
+from robusttrain.data.inheritance import settings_of
 from robusttrain.data.quarantine import Quarantine
 from robusttrain.data.reading import Delivery, Reader
 from robusttrain.data.sampling import Request
@@ -68,6 +70,7 @@ class Loader:
         self._pending: deque[_Pending] = deque()
         self._children: dict[int, Child] = {}
         self._parcel: Parcel | None = None
+        self._settings = b""
         self._issued = 0
         self._shed = context.board.orders[Order.SHED]
         self._recycled_at = -_RECYCLED_LATELY
@@ -144,7 +147,9 @@ class Loader:
         if self._parcel is None:
             nursery = self.context.nursery
             try:
-                self._parcel = Parcel(dataclasses.replace(self.reader), nursery.shares_modules)
+                reader, knows_main = dataclasses.replace(self.reader), nursery.shares_modules
+                self._parcel = Parcel(reader, knows_main, is_dataset=True)
+                self._settings = pickle.dumps(settings_of(self._parcel.classes, knows_main))
             except Exception as error:
                 self._do_without_workers(f"{type(error).__name__}: {error}")
                 return False
@@ -170,6 +175,7 @@ class Loader:
         beat = heartbeat.current()
         beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
         self._parcel.send(child.channel)
+        child.channel.send_bytes(self._settings)
         beat.await_worker(0)
 
     def _receive(self, head: _Pending, timeout: float) -> None:

@@ -5,12 +5,14 @@ and which the kernel frees when its last holder dies.
 """
 
 import io
+import marshal
 import math
 import mmap
 import operator
 import os
 import pickle
 import sys
+import types
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -26,16 +28,17 @@ _ALIGNMENT = 64
 class Parcel:
     """A pickled value. It can be sent any number of times."""
 
-    def __init__(self, value: Any, receiver_knows_main: bool) -> None:
+    def __init__(self, value: Any, receiver_knows_main: bool, is_dataset: bool = False) -> None:
+        """A dataset's memory-mapped files are opened again by the receiver, and not copied."""
         stream = io.BytesIO()
-        packer = _Packer(stream, receiver_knows_main)
+        packer = _Packer(stream, receiver_knows_main, is_dataset)
         try:
             packer.dump(value)
         except BaseException:
             if packer.file:
                 packer.file.close()
             raise
-        self.file = packer.file
+        self.file, self.classes = packer.file, packer.classes
         self.data = stream.getvalue() + (b"\1" if self.file else b"\0")
 
     def send(self, channel: Connection) -> None:
@@ -65,22 +68,44 @@ def receive(channel: Connection, mapped: bool = False, pinned: bool = False) -> 
 
 
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, receiver_knows_main: bool) -> None:
+    def __init__(self, stream: io.BytesIO, receiver_knows_main: bool, is_dataset: bool) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.receiver_knows_main = receiver_knows_main
+        self.is_dataset = is_dataset
+        self.classes: set[type] = set()
         self.file: Any = None
         self.packed: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor or kind is np.ndarray:
+        if kind is torch.Tensor or (kind is np.ndarray and self._mapped_file(value) is None):
             if id(value) not in self.packed:
                 self.packed[id(value)] = value, self._pack(value)
             return self.packed[id(value)][1]
-        is_script_class = isinstance(value, type) and value.__module__ == "__main__"
-        if is_script_class and self.receiver_knows_main and "<" not in value.__qualname__:
-            return value.__qualname__  # a copy of the class would fail isinstance
+        if isinstance(value, type):
+            self.classes.add(value)
+            if self.receiver_knows_main and _is_in_main(value):
+                return value.__qualname__  # a copy of the class would fail isinstance
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, np.ndarray) and (whole := self._mapped_file(value)) is not None:
+            mode = "r" if whole.mode == "r" else "r+"
+            file = whole.filename, np.uint8, mode, whole.offset, whole.nbytes
+            start = value.ctypes.data - whole.ctypes.data
+            return _map_again, (file, value.shape, value.dtype, start, value.strides)
+        return super().reducer_override(value)
+
+    def _mapped_file(self, array: Any) -> Any:
+        """The `np.memmap` that `array` is a view of, if its file has all that it holds."""
+        if not self.is_dataset or not array.size:
+            return None
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        is_mapped = isinstance(array, np.memmap) and array.mode != "c"
+        return array if is_mapped and os.path.isfile(array.filename or "") else None
 
     def _pack(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -107,6 +132,20 @@ class _Packer(cloudpickle.Pickler):
         self.file.write(raw.data)
         self.file.flush()
         return offset
+
+
+def _is_in_main(kind: type) -> bool:
+    """A notebook's class says that it is, also in a rank that was only sent a copy of it."""
+    if kind.__module__ != "__main__":
+        return False
+    try:
+        return operator.attrgetter(kind.__qualname__)(sys.modules["__main__"]) is kind
+    except AttributeError:
+        return False
+
+
+def _map_again(file: Any, shape: Any, dtype: Any, start: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(*file), start, strides)
 
 
 class _Unpacker(pickle.Unpickler):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
+from robusttrain.data.inheritance import inherit
 from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import mix
 from robusttrain.data.transport import Parcel, receive
@@ -69,6 +70,7 @@ def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.default_dtype)
     reader: Reader = receive(channel, mapped=True)
+    inherit(channel.recv())
     reader.worker = setup.index
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)

@@ -42,7 +42,8 @@ class Buffers:
     @torch.no_grad()
     def remember(self) -> None:
         live = _tensors(self.slots)
-        if len(live) != len(self._live) or any(map(operator.is_not, live, self._live)):
+        is_resized = [b.shape for b in live] != [copy.shape for copy in self._copies]
+        if is_resized or any(map(operator.is_not, live, self._live)):
             self._live, self._copies = live, [buffer.clone() for buffer in live]
             self._groups = _by_dtype(self._copies, live)
         else:
@@ -52,6 +53,8 @@ class Buffers:
     @torch.no_grad()
     def roll_back(self) -> None:
         for (holder, name), buffer, copy in zip(self.slots, self._live, self._copies, strict=False):
+            if buffer.shape != copy.shape:
+                buffer.resize_(copy.shape)
             holder[name] = buffer.copy_(copy)
 
     def health(self) -> Tensor | None:

@@ -37,10 +37,15 @@ class _Objective(nn.Module):
         return loss + (self.ballot * (health * 0).to(self.ballot.dtype)).sum()
 
 
+class _Parallel(DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """torch's refuses `nn.SyncBatchNorm` on the CPU, where our SyncBN runs it."""
+
+
 def _in_ddp(module: nn.Module, team: Team) -> DistributedDataParallel:
     is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     no_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
-    return DistributedDataParallel(
+    return _Parallel(
         module,
         process_group=team.gradients,
         init_sync=False,  # the replicas have been compared

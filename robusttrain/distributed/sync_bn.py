@@ -24,6 +24,9 @@ from robusttrain.watch.verdict import SYNC_BN
 from robusttrain.watch.wording import SYNC_BN_FIX
 
 _HEADER = 2  # which layer and direction, and how many values per channel
+_all_gather = (
+    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+)  # its old name
 
 
 def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> dict[str, Any]:
@@ -84,7 +87,7 @@ class SyncBN:
         heartbeat.current().count_collective()
         if self.team.backend == "nccl":
             rows = own.new_empty(self.team.size, len(own))
-            dist.all_gather_into_tensor(rows, own, group=self.team.sync_bn)
+            _all_gather(rows, own, group=self.team.sync_bn)
             # Reading the header now would stall the GPU at every layer; the verdict reads it.
             differs = (rows[:, 0] != call).any()
             earlier = self.disagreement

@@ -143,6 +143,8 @@ class Team:
 
     def gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
         """Every rank's vector, a row each, over a gloo group or the pipes that stand in for it."""
+        if self.size == 1:
+            return own[None]
         if own.is_cpu and (pipes := self._pipes.get(group)):
             received = bytearray(own.numpy().data)
             slices = pipes.gather(received)
@@ -169,7 +171,7 @@ class Team:
                         f"On rank {self.rank}, {name} timed out after {limit:.0f} s ({key}): "
                         "another rank never reached it."
                     )
-        except PeerLost:
+        except (PeerLost, torch.AcceleratorError):  # a kernel's own fault is not the link's
             raise
         except (RuntimeError, BrokenPipeError) as error:
             message = f"Rank {self.rank} lost contact with the others in {name}."

@@ -9,7 +9,7 @@ from robusttrain.data.reading import BadSample, Delivery
 from robusttrain.data.sampling import BatchPlan, Sampler, stream_requests
 from robusttrain.distributed.team import Team
 from robusttrain.engine.runtime import Progress
-from robusttrain.errors import DataError, TrainingFailed
+from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.events import EventLog
 from robusttrain.watch.wording import name_ranks, name_sample
 
@@ -65,6 +65,11 @@ class Feed:
         self._first_batches: list[tuple[str, str]] = []
 
     def start_epoch(self, progress: Progress) -> None:
+        if self.size is not None and len(self.reader.dataset) != self.size:
+            raise ConfigError(
+                f"The training set went from {self.size} samples to {len(self.reader.dataset)}. "
+                "Its length must stay the same: map the indices onto the part that is in use."
+            )
         self.loader.quarantine.refresh()
         if not self._is_fed or self.dataset_may_change or self.reader.is_stream:
             self.seek(progress)

@@ -118,7 +118,8 @@ class Loop:
         self.beat.enter(Phase.REPORTING)
         self.freezer.apply(self.progress.epoch)
         self._seed(Purpose.EPOCH_HOOK, self.progress.epoch)
-        self.trainer.on_epoch_start(self.progress.epoch)
+        with self.state.in_hook():
+            self.trainer.on_epoch_start(self.progress.epoch)
         self.progress.epoch_has_begun = True
         self.beat.enter(Phase.FETCHING)
         self.feed.start_epoch(self.progress)
@@ -218,7 +219,8 @@ class Loop:
 
     def _call_hook(self) -> None:
         self._seed(Purpose.STEP_HOOK, self.progress.step)
-        self.trainer.on_step_end()
+        with self.state.in_hook():
+            self.trainer.on_step_end()
 
     def _log(self) -> None:
         self.reporter.write(self.progress.row)
@@ -235,7 +237,8 @@ class Loop:
                 self._write_best(metrics)
         self.beat.enter(Phase.REPORTING)
         self._seed(Purpose.EVALUATION, progress.step)
-        self.trainer.on_eval_end(dict(metrics))
+        with self.state.in_hook():
+            self.trainer.on_eval_end(dict(metrics))
         name = selection.monitored(config, metrics)
         if isinstance(self.state.scheduler, ReduceLROnPlateau):
             self.state.scheduler.step(metrics[name])

@@ -222,8 +222,10 @@ class Session:
     def _sync_bn(self, model: nn.Module) -> SyncBN | None:
         train = self.config.train
         excluded = modules_named(model, train.sync_bn_exclude, "train.sync_bn_exclude")
-        layers = batch_norm_layers(model, train.sync_bn, excluded)
-        is_needed = layers and self.team.size > 1
+        is_alone = self.team.size == 1
+        layers = batch_norm_layers(model, train.sync_bn and not is_alone, excluded)
+        # torch's own SyncBatchNorm refuses the CPU, even on one rank.
+        is_needed = layers and (not is_alone or self.team.device.type == "cpu")
         return SyncBN(layers, self.team, self.places["train"]) if is_needed else None
 
     def _plan(self, first: batching.FirstStart, sync_bn: SyncBN | None) -> BatchPlan:

@@ -10,7 +10,7 @@ from filelock import FileLock
 from torch import nn
 from torch.optim import Optimizer
 
-from robusttrain.checkpoint.snapshot import not_finite, revive_arrays
+from robusttrain.checkpoint.snapshot import not_finite, revive
 from robusttrain.checkpoint.store import CheckpointStore
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.consistency import weight_differences
@@ -43,6 +43,7 @@ class TrainingState:
     def __post_init__(self) -> None:
         self._has_extra = self.trainer._overrides("on_save_state")
         self._extra_before_step: Any = None
+        self._parameters = list(self.model.parameters())
         names = [name for name, _ in self.model.named_parameters()]
         self.store.must_be_finite = lambda state: {
             "model": {name: state["model"].get(name) for name in names},
@@ -66,6 +67,20 @@ class TrainingState:
         if self._has_extra:
             self.trainer.on_load_state(self._extra_before_step)
         self.is_mid_step = False
+
+    @contextlib.contextmanager
+    def in_hook(self) -> Iterator[None]:
+        """A hook that is cut short runs again after the restart, so no half of it may be saved."""
+        extra = self._has_extra and copy.deepcopy(dict(self.trainer.on_save_state()))
+        versions = [parameter._version for parameter in self._parameters]
+        try:
+            yield
+        except BaseException:
+            was_whole, self.is_whole = self.is_whole, False
+            if extra:
+                self.trainer.on_load_state(extra)
+            self.is_whole = was_whole and versions == [p._version for p in self._parameters]
+            raise
 
     @contextlib.contextmanager
     def evaluated_weights(self) -> Iterator[None]:
@@ -96,10 +111,10 @@ class TrainingState:
         align_state(self.optimizer)
         for name in ("scheduler", "scaler", "average"):
             if (part := getattr(self, name)) and stored[name]:
-                part.load_state_dict(revive_arrays(stored[name]))
+                part.load_state_dict(revive(stored[name], self.team.device))
         self.trainer._runtime.progress = Progress(**stored["progress"])
         if stored["extra"]:
-            self.trainer.on_load_state(revive_arrays(stored["extra"]))
+            self.trainer.on_load_state(revive(stored["extra"], self.team.device))
 
     def save(self, in_background: bool) -> None:
         """On all ranks, at a step's end."""

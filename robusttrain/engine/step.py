@@ -82,7 +82,7 @@ class Stepper:
         """Called only once the host has seen the reduction succeed."""
         state, limit = self.state, self.trainer.config.optim.clip_norm
         if limit and verdict.gradient_norm + 1e-6 > limit:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, limit, self._norm)
+            torch.nn.utils.clip_grads_with_norm_(self._optimized(), limit, self._norm)
         state.optimizer.step()
         if state.scaler and self._has_gradients:
             state.scaler.update()
@@ -159,8 +159,12 @@ class Stepper:
             loss = self.sync_bn.tie(loss)
         return state.scaler.scale(loss) if state.scaler else loss, self._health
 
+    def _optimized(self) -> list[Tensor]:
+        """An optimizer may leave parameters out, whose gradients then count for nothing."""
+        return [p for group in self.state.optimizer.param_groups for p in group["params"]]
+
     def _verdict(self) -> Verdict:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        gradients = [p.grad for p in self._optimized() if p.grad is not None]
         self._has_gradients = bool(gradients)
         if self.state.scaler and gradients:
             self.state.scaler.unscale_(self.state.optimizer)

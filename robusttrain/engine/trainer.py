@@ -15,6 +15,7 @@ from robusttrain.config.schema import Config
 from robusttrain.engine import launching, optimization, subclass_checks, validation_losses
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
+from robusttrain.launch.placement import placement_in_environment
 from robusttrain.rundir import console
 
 
@@ -52,7 +53,7 @@ class Trainer:
         subclass_checks.check_complete(type(self), Trainer)
         loaded = config if isinstance(config, Config) else load_config(config)
         self._config = with_options(loaded, self.Options, launching.name_of(type(self)))
-        self._runtime = Runtime()
+        self._runtime = Runtime(placement_in_environment())
 
     # What a subclass must write
 

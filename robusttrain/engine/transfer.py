@@ -1,9 +1,28 @@
 """Move batches to the device."""
 
-from typing import Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    def to(self, device: Any) -> Any: ...
+
+
+def moved_by(move: Callable[[Any], Any], batch: Any) -> Any:
+    """`batch`, with `move` applied to its tensors and to whatever else has a `.to`."""
+
+    def one(value: Any) -> Any:
+        if isinstance(value, SimpleNamespace):
+            return SimpleNamespace(**moved_by(move, vars(value)))
+        return move(value)
+
+    kinds = torch.Tensor, SimpleNamespace, _Movable
+    return apply_to_collection(batch, kinds, one, allow_frozen=True)
 
 
 class Transfer:
@@ -17,13 +36,14 @@ class Transfer:
     def start(self, batch: Any) -> None:
         copies: list[torch.Tensor] = []
 
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            copies.append(tensor.to(self.device, non_blocking=True))
+        def move(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):  # what it allocates is unknown, so not early
+                return value.to(self.device)
+            with torch.cuda.stream(self.stream):
+                copies.append(value.to(self.device, non_blocking=True))
             return copies[-1]
 
-        with torch.cuda.stream(self.stream):
-            moved = apply_to_collection(batch, torch.Tensor, move, allow_frozen=True)
-        self._ahead = batch, moved, copies
+        self._ahead = batch, moved_by(move, batch), copies
 
     def take(self, batch: Any) -> Any:
         if self.stream is None:

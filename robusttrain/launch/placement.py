@@ -30,8 +30,14 @@ class Placement:
 
 def torchrun_placement() -> Placement | None:
     """This process's place if torchrun started it."""
-    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
-        return None
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
+    return placement_in_environment() if all(name in os.environ for name in names) else None
+
+
+def placement_in_environment() -> Placement:
+    """Known before the ranks have met, whoever started them."""
+    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
+        return Placement()
     try:
         rank, size, local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         return Placement(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))

@@ -158,8 +158,8 @@ def read_label_map(path: Path) -> LabelMap:
 
 
 def plain_label(text: Any) -> str:
-    """macOS may store an accent apart from its letter, which must not make a second class."""
-    return unicodedata.normalize("NFC", str(text).strip())
+    """An accent stored apart from its letter, or another kind of space, makes no second class."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).split())
 
 
 def _class_name(name: Any) -> str | None:
