@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _target(weights: Path, output: Path | None) -> Path:
     if output is None:
         return weights / "model.onnx" if weights.is_dir() else weights.with_suffix(".onnx")
-    if os.path.isdir(output):
+    if os.path.isdir(output) or not output.suffix:
         return output / "model.onnx"
     if output.suffix.lower() != ".onnx":
         raise ConfigError(f"--output is {output}. Give a name that ends in .onnx, or a folder.")

@@ -1,5 +1,6 @@
 """Predict a large picture piece by piece."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -106,18 +107,26 @@ def _merge(boxes: Boxes, cut: np.ndarray, views: np.ndarray) -> Boxes:
     corners, whole = boxes.xyxy.copy(), ~cut
     free = np.ones(len(boxes), bool)
     kept = []
+    tiles, tile_of = np.unique(views, axis=0, return_inverse=True)
+
+    @functools.lru_cache(maxsize=4096)
+    def within_reach(tile: int, label: int) -> np.ndarray:
+        is_neighbour = (_shared(tiles[tile], tiles) > 0) & (np.arange(len(tiles)) != tile)
+        return np.flatnonzero(is_neighbour[tile_of.ravel()] & (boxes.labels == label))
+
     for index in np.argsort(-boxes.scores, kind="stable"):
         if not free[index]:
             continue
         free[index] = False
         kept.append(index)
-        members, own_class = [index], boxes.labels == boxes.labels[index]
+        members = [index]
         for member in members:  # grows while an object's pieces lead on from tile to tile
-            near = np.flatnonzero(free & own_class & (_shared(boxes.xyxy[member], boxes.xyxy) > 0))
+            near = within_reach(tile_of.item(member), boxes.labels.item(index))
+            near = near[free[near] & (_shared(boxes.xyxy[member], boxes.xyxy[near]) > 0)]
             same = near[_same_object(boxes.xyxy, cut, views, member, near)]
             for other in same[np.argsort(-boxes.scores[same], kind="stable")]:
                 # One box per tile: two in the same tile are two objects, as the model says.
-                if any((views[other] == views[known]).all() for known in members):
+                if tile_of[other] in tile_of[members]:
                     continue
                 free[other] = False
                 members.append(other)

@@ -91,7 +91,7 @@ class Predictor:
         picture = upright_picture(image)
         with torch.no_grad():
             if tile is not None and max(picture.shape[:2]) > tile:
-                result = self._predict_tiles(picture, tile, overlap)
+                result = self._predict_tiles(picture, tile, overlap, threshold)
             else:
                 result = self.predict(picture)
         if isinstance(result, Boxes) and result.scores is not None:
@@ -103,7 +103,7 @@ class Predictor:
         colors = self.description.get("colors")
         return draw_labels(upright_picture(image), prediction, self.classes, colors)
 
-    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> Any:
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
         raise ConfigError("Tiling needs a model that gives masks or boxes. Leave out the tile.")
 
 
@@ -120,7 +120,7 @@ class MaskPredictor(Predictor):
     def predict(self, image: np.ndarray) -> np.ndarray:
         return _best_class(self.logits(image))
 
-    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> np.ndarray:
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
         bands = blended_bands(self.logits, image, size, overlap)
         return np.concatenate([_best_class(band) for band in bands])
 
@@ -141,8 +141,12 @@ class BoxPredictor(Predictor):
     def predict(self, image: np.ndarray) -> Boxes:
         return self.detect(image)
 
-    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float) -> Boxes:
-        return detect_in_tiles(self.detect, image, size, overlap)
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
+        def detect(tile: np.ndarray) -> Boxes:
+            found = self.detect(tile)  # fainter pieces never shape a box that passes the threshold
+            return found if found.scores is None else found[found.scores >= threshold / 2]
+
+        return detect_in_tiles(detect, image, size, overlap)
 
 
 def _best_class(scores: torch.Tensor) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +62,12 @@ def scan(data: Source, val_data: Source | None, settings: ScanSettings) -> Scan:
     labels = _read(data, settings, findings)
     train, val = (_Part(data.files.root, labels) for _ in range(2))
     if val_data is not None:
-        val = _Part(val_data.files.root, _read(val_data, settings, findings))
+        # YOLO's numbers mean what they do in training, unless this folder has names of its own.
+        is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
+        names = settings.classes or (list(labels.classes) if is_named else None)
+        val = _Part(
+            val_data.files.root, _read(val_data, replace(settings, classes=names), findings)
+        )
     _choose_splits(train, val, settings, findings)
     classes = _choose_classes(train, val, settings, findings)
 

@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-_ORIENTATION_TAG = 0x0112
+_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 0x0100, 0x0101, 0x0112
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -104,6 +104,8 @@ def decode(
             if image.format != "JPEG" or (mended := _without_end_marker(path, data)) is None:
                 raise
             return mended, orientation
+        if image.format == "TIFF":  # Pillow has turned it, but its labels may be as it was stored
+            return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation)), orientation
         return image, orientation
 
 
@@ -154,13 +156,15 @@ def _explained(path: Path | str) -> Iterator[None]:
 
 def _facts(image: Image.Image) -> ImageFacts:
     orientation = _orientation(image)
-    width, height = image.size[::-1] if orientation >= 5 else image.size
+    tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
+    stored = tags.get(_WIDTH_TAG, image.width), tags.get(_HEIGHT_TAG, image.height)
+    width, height = stored[::-1] if orientation >= 5 else stored
     return ImageFacts(width, height, orientation, image.mode, image.format or "")
 
 
 def _orientation(image: Image.Image) -> int:
-    # Pillow turns a TIFF itself, and would decode a whole PNG to look for a late EXIF block.
-    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+    # Pillow would decode a whole PNG to look for a late EXIF block.
+    if image.format == "PNG" and "exif" not in image.info:
         return 1
     try:
         orientation = image.getexif().get(_ORIENTATION_TAG, 1)

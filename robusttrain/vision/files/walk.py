@@ -12,6 +12,8 @@ from robusttrain.watch.heartbeat import note_progress
 MAX_DEPTH = 32
 MAX_FILES = 10_000_000
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+# With `options.data=.`, run folders and predictions lie inside the data.
+_OUR_OUTPUTS = ({"run.json", "config.yaml"}, {"predictions.json", "overlays"})
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,8 @@ def _entries(root: Path, prefix: str, skipped: list[str]) -> list[os.DirEntry[st
             raise DataError(f"{root}: cannot be read ({error.strerror}).") from None
         skipped.append(f"{prefix} ({error.strerror})")
         return []
-    # With `options.data=.` the run folder lies inside the data, and changes all the time.
-    is_a_run = prefix and {"run.json", "config.yaml"} <= {entry.name for entry in found}
-    return [] if is_a_run else found
+    names = {entry.name for entry in found}
+    return [] if prefix and any(marks <= names for marks in _OUR_OUTPUTS) else found
 
 
 def _identity(folder: Path | str) -> tuple[int, int]:

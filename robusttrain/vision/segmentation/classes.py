@@ -10,9 +10,10 @@ from robusttrain.vision.segmentation.codebook import IGNORE, Codebook, MaskClass
 from robusttrain.vision.segmentation.evidence import Draft, Evidence, blend_tolerance, listed
 from robusttrain.vision.segmentation.label_maps import Entry, LabelMap
 from robusttrain.vision.segmentation.named_classes import from_label_map, from_labelme, renamed
-from robusttrain.vision.segmentation.tally import BLEND_TOLERANCE, Tally
+from robusttrain.vision.segmentation.tally import BLEND_TOLERANCE, Tally, codes_of_rows, tally_of
 from robusttrain.vision.segmentation.unnamed_classes import infer_classes
 
+_SUSPECT_SHARE = 0.02
 _PASCAL_NAME = re.compile(r"JPEGImages/20\d\d_\d{6}\.jpg$")
 
 
@@ -38,6 +39,13 @@ def read_classes(seen: Evidence) -> tuple[Codebook, str]:
     if blurred:
         rest = "." if len(known) == 2 else ", or is ignored where none is near."
         message = "JPEG or smoothing has blurred the masks. Each pixel takes the nearest class"
+        every = tally_of(seen.rows, codes_of_rows(seen.rows, draft.by_index))
+        is_far = look_up(every.codes, dict.fromkeys(known, 0), BLEND_TOLERANCE) < 0
+        if (share := every.pixels[is_far].sum() / every.pixels.sum()) > _SUSPECT_SHARE:
+            rest += (
+                f" {share:.0%} of the pixels are far from every class, so one may have been "
+                "missed: if so, name them all in options.label_map."
+            )
         seen.findings.append(Finding("blurred_masks", message + rest, [seen.mask(0)]))
     return replace(book, tolerance=tolerance), _describe(seen, draft, tally)
 
@@ -45,7 +53,9 @@ def read_classes(seen: Evidence) -> tuple[Codebook, str]:
 def _draft(seen: Evidence) -> Draft:
     options = seen.options
     given = None
-    if options.label_map:
+    if options.label_map == "cityscapes" and _are_train_ids(seen):
+        given = label_maps.cityscapes_map("trainids")
+    elif options.label_map:
         given = label_maps.from_option(options.label_map, seen.files.root)
     elif options.classes:
         given = LabelMap("options.classes", [Entry(str(name)) for name in options.classes])
@@ -68,6 +78,11 @@ def _draft(seen: Evidence) -> Draft:
     if is_pascal and draft.numbered:
         return from_label_map(seen, label_maps.voc_map())
     return draft
+
+
+def _are_train_ids(seen: Evidence) -> bool:
+    """Of Cityscapes' plain ids, trees, sky and cars are all above the last train id."""
+    return all(value < 20 or value == 255 for value in seen.tally(True)[0].values)
 
 
 def _maps_in_the_folder(seen: Evidence) -> list[LabelMap]:

@@ -74,7 +74,7 @@ def read_mask(path: Path) -> Mask:
         return Mask(np.asarray(image.convert("L")), "grey", lossy=lossy)
     if image.mode[0] in "IF":
         return Mask(_whole_numbers(np.asarray(image), path), "grey")
-    pixels = _flatten_alpha(image)
+    pixels = _flatten_alpha(image, path)
     if (pixels[..., 0] == pixels[..., 1]).all() and (pixels[..., 0] == pixels[..., 2]).all():
         return Mask(np.ascontiguousarray(pixels[..., 0]), "grey", lossy=lossy)
     return Mask(_pack(pixels), "color", lossy=lossy)
@@ -139,7 +139,7 @@ def _pack(colors: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def _flatten_alpha(image: Image.Image) -> np.ndarray:
+def _flatten_alpha(image: Image.Image, path: Path) -> np.ndarray:
     """Paint programs leave the unlabelled part transparent, whatever colour lies under it."""
     if "A" not in image.getbands():
         return np.asarray(image.convert("RGB"))
@@ -149,6 +149,12 @@ def _flatten_alpha(image: Image.Image) -> np.ndarray:
         return colors
     if not colors[alpha > 0].any():  # drawn in black: the label is in the alpha alone
         return np.repeat(alpha[..., None], 3, axis=2)
+    opaque_black = (alpha == 255) & ~colors.any(axis=2)
+    if min(opaque_black.mean(), (alpha == 0).mean()) > 0.005:
+        raise DataError(
+            f"{path}: has transparent areas and black ones, which would both be read as 0. Paint "
+            "the black class in another colour or, if they are one class, save it without alpha."
+        )
     colors[alpha == 0] = 0
     return colors
 

@@ -34,6 +34,7 @@ _BY_PRODUCTS = re.compile(
 )
 _LABELME_EXPORT = re.compile(r"_json/(img|label)\.png$")
 _SAMPLED_FILES = 5
+_SURELY_A_MASK = 7  # few values, in a lossless format
 
 
 @dataclass
@@ -191,6 +192,7 @@ class _Matcher:
         else:
             self._pair_labelme_by_its_own_word()
             if self.pairs or not self.doubts:
+                self._refuse_a_rival_set_of_masks()
                 return self._result()
         raise DataError(self.doubts[0])
 
@@ -284,6 +286,21 @@ class _Matcher:
                 self.single.pop(image.name)
                 self.single.pop(file.name, None)
             note_progress()
+
+    def _refuse_a_rival_set_of_masks(self) -> None:
+        """As in DRIVE, where `mask` has the field of view, and the labels are named otherwise."""
+        taken = Counter(mask.rpartition("/")[0] for _, mask in self.pairs)
+        beside = {(folder.rpartition("/")[0], count): folder for folder, count in taken.items()}
+        for (folder, _, _), names in self.families.items():
+            used = beside.get((folder.rpartition("/")[0], len(names)))
+            if not used or len(names) < 3 or folder in self.paired_folders:
+                continue
+            file = self.single.get(names[0])
+            if file and not file.role and self._likeness(file) >= _SURELY_A_MASK:
+                raise DataError(
+                    f"{self.root}: both {used} and {folder} hold a mask for each image. Name the "
+                    "folder with the labels in options.masks, and the images' in options.images."
+                )
 
     def _result(self) -> Pairing:
         result = Pairing(sorted(self.pairs))

@@ -16,6 +16,7 @@ from robusttrain.vision.segmentation.scan import KINDS
 from robusttrain.vision.segmentation.tally import Tally, find_strays, palettes_agree
 
 _SMALLEST_GAP_OF_GREY_LEVELS = 25
+_WHITES = (255, 65535)
 _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
 
 
@@ -67,7 +68,8 @@ def _reads_by_index(seen: Evidence) -> bool:
 
 def _are_levels(numbers: Iterable[int]) -> bool:
     gaps = [high - low for low, high in pairwise(sorted({0, *numbers}))]
-    return min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS
+    are_even_up_to_white = sum(gaps) == 255 and 4 <= min(gaps) >= max(gaps) - 1
+    return are_even_up_to_white or min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS
 
 
 def _without_noise_around_levels(seen: Evidence, tally: Tally) -> list[int]:
@@ -91,10 +93,11 @@ def _without_noise_around_levels(seen: Evidence, tally: Tally) -> list[int]:
 def _from_numbers(seen: Evidence, numbers: dict[int, list[int]], by_index: bool) -> Draft:
     levels = _are_levels(numbers) and (not by_index or len(numbers) <= 2)
     ignored = numbers.pop(-1, [])
-    if not levels and seen.options.ignore_value is not None and max(numbers) == 255:
-        if list(numbers) == [0, 1, 255] and seen.options.ignore_value == "auto":
+    if not levels and seen.options.ignore_value is not None and max(numbers) in _WHITES:
+        if seen.options.ignore_value == "auto":
             _refuse_two_binary_styles(seen, numbers, by_index)
-        ignored += numbers.pop(255)
+            _refuse_white_among_shades(seen, numbers, by_index)
+        ignored += numbers.pop(max(numbers))
     indices, first_rows = np.unique(seen.rows["index"], return_index=True)
     palette = dict(zip(indices.tolist(), seen.rows["code"][first_rows].tolist(), strict=True))
     classes = []
@@ -106,9 +109,24 @@ def _from_numbers(seen: Evidence, numbers: dict[int, list[int]], by_index: bool)
     return Draft(how, classes, ignored, by_index, numbered=not levels)
 
 
+def _refuse_white_among_shades(
+    seen: Evidence, numbers: dict[int, list[int]], by_index: bool
+) -> None:
+    *others, white = sorted({0, *numbers})
+    gaps = [high - low for low, high in pairwise(others)]
+    if not by_index and others[-1] >= 64 and min(gaps) >= 10:
+        raise DataError(
+            f"{seen.files_with(numbers[white], by_index)[0]}: holds {white}, beside "
+            f"{listed(map(str, others))}, which do not look like class numbers. If {white} is a "
+            f"class, set options.ignore_value=null; if it is unlabelled, set it to {white}."
+        )
+
+
 def _refuse_two_binary_styles(
     seen: Evidence, numbers: dict[int, list[int]], by_index: bool
 ) -> None:
+    if list(numbers) != [0, 1, 255]:
+        return
     ones, whites = (seen.files_with(numbers[value], by_index) for value in (1, 255))
     if not set(ones) & set(whites):
         raise DataError(

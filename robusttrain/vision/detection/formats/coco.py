@@ -15,6 +15,7 @@ from robusttrain.vision.detection.formats.records import (
     Corners,
     Labels,
     Record,
+    are_fractions,
     box_around,
     class_name,
     declared_size,
@@ -192,7 +193,7 @@ def _refuse_other_box_formats(folder: DataFolder, source: str, records: list[Rec
     """Converters also write fractions, or two corners, where COCO has x, y, width and height."""
     boxes = [(box, record.declared_size) for record in records for box in record.boxes]
     fault = None
-    if boxes and all(max(box) <= 1.5 for box, _ in boxes) and any(b[2] % 1 for b, _ in boxes):
+    if are_fractions([box for box, _ in boxes]):
         fault = "fractions of the image"
     elif len(boxes) >= _ENOUGH_TO_JUDGE and all(
         size and 2 * left <= right <= left + size[0] and 2 * top <= bottom <= top + size[1]

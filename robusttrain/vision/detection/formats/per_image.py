@@ -9,6 +9,7 @@ from robusttrain.vision.detection.formats.records import (
     MAX_LABEL_FILE_BYTES,
     Labels,
     Record,
+    are_fractions,
     classes_in,
 )
 from robusttrain.vision.files.progress import map_with_progress
@@ -43,6 +44,16 @@ def read_each(
         if record is not None:
             record.image = folder.image_for(source, record.wanted)
             labels.records.append(record)
+    _refuse_fractions(folder, labels)
     folder.one_record_per_image(labels.records)
     labels.classes = classes_in(labels.records)
     return labels
+
+
+def _refuse_fractions(folder: DataFolder, labels: Labels) -> None:
+    in_pixels = [record for record in labels.records if record.boxes and not record.relative]
+    if in_pixels and are_fractions([box for record in in_pixels for box in record.boxes]):
+        raise DataError(
+            f"{folder.root / in_pixels[0].source}: every box holds fractions of the image, where "
+            f"{labels.format} has pixels. Correct the converter that wrote it."
+        )

@@ -83,7 +83,7 @@ def read_labels(
         labels = reader(folder, sources[format_name])
     as_empty = unlabelled == "empty" or (unlabelled == "auto" and format_name == "yolo")
     if format_name != "coco" or chosen is None:
-        _account_for_unlabelled_images(folder, labels, as_empty)
+        _account_for_unlabelled_images(folder, labels, as_empty, manifest)
     if not labels.splits:
         labels.splits = find_splits(folder, labels.records, manifest)
     return labels
@@ -167,8 +167,12 @@ def _only_format(folder: DataFolder, sources: dict[str, list[str]]) -> str:
     return present[0]
 
 
-def _account_for_unlabelled_images(folder: DataFolder, labels: Labels, as_empty: bool) -> None:
-    """Only images that lie among labelled ones count: others are masks, previews or a test set."""
+def _account_for_unlabelled_images(
+    folder: DataFolder, labels: Labels, as_empty: bool, manifest: Manifest
+) -> None:
+    """Only images among labelled ones, or listed for training: others are masks or previews."""
+    trained = manifest.entries.get("train", [])
+    listed = tuple(f"/{folded(entry)}" for entry in trained if len(trained) > 1)
     labelled = {record.image for record in labels.records if record.image}
     homes = {posixpath.dirname(name): name for name in sorted(labelled)}
     broken = {folded(without_suffix(posixpath.basename(name))) for name in labels.refused}
@@ -178,12 +182,13 @@ def _account_for_unlabelled_images(folder: DataFolder, labels: Labels, as_empty:
         stem = without_suffix(posixpath.basename(name))
         if name in labelled or folded(stem) in broken:
             continue
-        if posixpath.dirname(name) not in homes:
-            folder.findings.add("unlabelled_folder", posixpath.dirname(name) or ".")
+        home = posixpath.dirname(name)
+        if home not in homes and not f"/{folded(home)}".endswith(listed):
+            folder.findings.add("unlabelled_folder", home or ".")
         elif as_empty and folded(without_suffix(name)) not in taken:
             folder.findings.add("assumed_empty", name)
             record = Record(name, name, name, stem)
             labels.records.append(record)
-            split_of.get(homes[posixpath.dirname(name)], []).append(record)
+            split_of.get(homes.get(home), []).append(record)
         else:
             folder.findings.add("unpaired_image", name)

@@ -73,6 +73,10 @@ def classes_in(records: Sequence[Record]) -> dict[str, int | str]:
     return {name: place for place, name in enumerate(names, 1)}
 
 
+def are_fractions(boxes: list[Corners]) -> bool:
+    return all(max(box) <= 1.5 for box in boxes) and any(box[2] % 1 for box in boxes)
+
+
 def class_name(value: Any) -> str:
     """Names that look the same are one class, whichever spaces they were typed with."""
     spaced = " ".join(unicodedata.normalize("NFC", str(value)).split())

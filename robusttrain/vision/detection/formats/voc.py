@@ -44,27 +44,31 @@ def _read_file(folder: DataFolder, source: str, text: str) -> Record | None:
     for place, item in enumerate(root.iterfind(".//{*}object"), 1):
         if is_set(_text(item, "deleted")):
             continue
-        name, box = class_name(_text(item, "name")), _box(folder, source, item)
-        if not name or box is None:
+        name, boxes = class_name(_text(item, "name")), _boxes(folder, source, item)
+        if not name or not boxes:
             lacking = "<bndbox>" if name else "<name>"
             raise DataError(f"{source}: object {place} has no {lacking}. Add it, or remove that.")
-        record.add(name, box, DIFFICULT if is_set(_text(item, "difficult")) else PLAIN)
+        for box in boxes:
+            record.add(name, box, DIFFICULT if is_set(_text(item, "difficult")) else PLAIN)
     return record
 
 
-def _box(folder: DataFolder, source: str, item: ElementTree.Element) -> Corners | None:
-    if (box := item.find("{*}bndbox")) is not None:
-        values = {child.tag.rpartition("}")[2].lower(): child.text for child in box}
-        left, top, right, bottom = (number(values.get(k)) for k in ("xmin", "ymin", "xmax", "ymax"))
-        return left, top, right, bottom
-    if (polygon := item.find("{*}polygon")) is None:
-        return None
+def _corners(box: ElementTree.Element) -> Corners:
+    values = {child.tag.rpartition("}")[2].lower(): child.text for child in box}
+    left, top, right, bottom = (number(values.get(k)) for k in ("xmin", "ymin", "xmax", "ymax"))
+    return left, top, right, bottom
+
+
+def _boxes(folder: DataFolder, source: str, item: ElementTree.Element) -> list[Corners]:
+    boxes, polygon = item.findall("{*}bndbox"), item.find("{*}polygon")
+    if boxes or polygon is None:
+        return list(map(_corners, boxes))
     folder.findings.add("polygon", source)
     xs, ys = (
         [number(node.text) for node in polygon.iter() if re.fullmatch(rf"{axis}\d*", node.tag)]
         for axis in "xy"
     )
-    return box_around(xs, ys)
+    return [box_around(xs, ys)]
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

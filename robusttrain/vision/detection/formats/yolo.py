@@ -84,6 +84,9 @@ def _read_file(folder: DataFolder, source: str, text: str, has_keypoints: bool) 
 def _problem(index: float, values: list[float]) -> str | None:
     if not (index.is_integer() and 0 <= index < MAX_CLASSES) or not math.isfinite(sum(values)):
         return 'a row must be numbers: "class x y width height", with the class counted from 0'
+    has_flags = len(values) > 5 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+    if has_flags and not set(values[:4]) & {0, 1}:
+        return "looks like a box with keypoints. Add their kpt_shape to data.yaml"
     if len(values) < 4 or (len(values) > 5 and len(values) % 2):
         return f"has {len(values)} values after the class, but a box has 4 and a polygon has pairs"
     if max(values) > _LARGEST_FRACTION or (len(values) > 5 and max(values) == _LARGEST_FRACTION):
