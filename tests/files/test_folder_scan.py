@@ -141,3 +141,12 @@ def test_the_split_survives_reordering_and_new_files():
 )
 def test_both_sides_of_the_split_get_an_image(count, fraction, held):
     assert hold_out([str(number) for number in range(count)], fraction).sum() == held
+
+
+def test_making_one_demo_set_leaves_the_other_alone():
+    from robusttrain.vision.detection import demo as boxes
+    from robusttrain.vision.segmentation import demo as masks
+
+    first, second = masks.demo_folder(), boxes.demo_folder()
+    assert (first / "classes.txt").exists()
+    assert (second / "train.json").exists()

@@ -17,7 +17,7 @@ _COLORS = {"disc": (215, 70, 60), "square": (70, 185, 90), "triangle": (70, 110,
 
 
 def demo_folder() -> Path:
-    folder = cache_folder("demo") / f"shapes-{_VERSION}"
+    folder = cache_folder("demo") / f"boxes-{_VERSION}"
     with one_at_a_time(folder.with_suffix(".lock")):
         if not all((folder / f"{split}.json").is_file() for split in _IMAGES):
             shutil.rmtree(folder, ignore_errors=True)

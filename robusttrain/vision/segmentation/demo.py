@@ -15,7 +15,7 @@ CLASSES = ("background", "disc", "square", "triangle")
 _CORNERS = {1: 48, 2: 4, 3: 3}
 _IMAGES = {"train": 64, "val": 24}
 _SIDE = 64
-_FOLDER = "shapes-1"
+_FOLDER = "masks-1"
 
 
 def demo_folder() -> Path:
