@@ -24,6 +24,7 @@ train:
 
 optim:
   name: adamw
-  lr: 0.002
+  lr: 0.001
   lr_multipliers: {backbone: 0.5}
   schedule: cosine
+  ema_decay: 0.99      # a steadier score from run to run
