@@ -115,6 +115,8 @@ class GradientReducer:
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         objective = _Objective(self.model, (trained or self.parameters)[-1].detach())
         if self.ddp is None:
+            # An axis of length 1 may have any stride, so this misfires on channels-last kernels.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.team)

@@ -220,7 +220,11 @@ class _Normalize(torch.autograd.Function):
             of_input = torch.batch_norm(
                 input, slope, offset, mean, variance, False, 0.0, context.eps, True
             )
-            if gradient is not None:
+            if gradient is not None and gradient.is_cpu and gradient.dtype != gain.dtype:
+                # The same product as below, which with two dtypes is several times slower.
+                neutral = torch.zeros_like(gain), torch.ones_like(gain)
+                of_input += torch.batch_norm(gradient, gain, None, *neutral, False, 0.0, 0.0, False)
+            elif gradient is not None:
                 of_input.addcmul_(gradient, gain.view(-1, *[1] * (input.dim() - 2)))
         _, needs_scale, needs_shift = context.needs_input_grad[:3]
         own = of_scale if needs_scale else None, of_shift if needs_shift else None

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12, help="turns for each contender")
     parser.add_argument("--json", type=Path, help="also write every sample to this file")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that contenders are closed
     needs_peers = {"step", "overhead", "launch"} & set(arguments.only)
     if needs_peers and not all(map(importlib.util.find_spec, _PEERS)):
         sys.exit('The peers are not installed. In the checkout: pip install -e ".[benchmark]"')
