@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from robusttrain.data.inheritance import inherit
@@ -81,9 +82,19 @@ def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
         seed=mix(reader.seed, reader.rank, setup.index) >> 1,
         dataset=reader.dataset,
     )
+    torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
     if reader.is_stream:
         _answer_rank_queries(setup.placement)
     return reader
+
+
+def _stack_privately(batch: Any, **options: Any) -> torch.Tensor:
+    """Where it sees a worker, torch's `default_collate` stacks into /dev/shm."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        return torch_collate.collate_tensor_fn(batch, **options)
+    finally:
+        torch_worker._worker_info = info
 
 
 def _answer_rank_queries(placement: Placement) -> None:

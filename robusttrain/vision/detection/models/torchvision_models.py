@@ -12,7 +12,7 @@ from torch import nn
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.image_list import ImageList
 
-from robusttrain import Summed
+from robusttrain.engine.losses import Summed
 from robusttrain.vision.detection.batch import BoxBatch
 from robusttrain.vision.detection.models.base import (
     DetectionModel,
