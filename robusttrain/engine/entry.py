@@ -6,6 +6,7 @@ import operator
 import os
 import pickle
 import secrets
+import signal
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -82,6 +83,9 @@ def run_here(
     sidecar = None
     if placement.local_rank == 0:
         sidecar = Sidecar(board, folder, attempt, ranks, config.guards)
+    if owns_process and placement.world_size > 1:
+        # When one rank dies, torchrun sends the rest SIGTERM, and they have yet to say why.
+        signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         outcome = rank.run(store, make_trainer)
         if outcome.is_fault:

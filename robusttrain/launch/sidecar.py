@@ -74,9 +74,12 @@ def _watch(watcher: Watcher) -> None:
             last_chance = all(left) or time.monotonic() > deadline or not watcher.remote
             lost_touch = fault.ending is Ending.LINK and not watcher.verdict
             if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
-                _conclude(watcher, fault, nobody_left=len(gone) == len(left))
+                _conclude(watcher, fault)
                 concluded = True
         if all(left):
+            # Ranks that were killed before they could speak have not checked out.
+            if fault and all(view.phase != Phase.IDLE for view in watcher.views):
+                console.warn(fault.text)
             return
         time.sleep(POLL_SECONDS / 4 if any(view.ending for view in watcher.views) else POLL_SECONDS)
 
@@ -92,11 +95,9 @@ def _name_lost_ranks(watcher: Watcher, fault: Outcome, last_chance: bool) -> boo
     return bool(lost) or last_chance
 
 
-def _conclude(watcher: Watcher, fault: Outcome, nobody_left: bool) -> None:
+def _conclude(watcher: Watcher, fault: Outcome) -> None:
     if fault.ending is not Ending.REFUSED:
         details = {"rank": fault.rank, "cause": fault.ending}
         watcher.bulletin.record("fault", fault.step, fault.message, **details)
         watcher.write_diagnosis(fault)
     watcher.board.post_outcome(VERDICT, fault)
-    if nobody_left:
-        console.warn(fault.text)

@@ -29,7 +29,7 @@ def test_the_loss_is_transformers_own_on_any_split(model_type, tmp_path):
     labels = [
         {
             "class_labels": torch.tensor(sample.objects.labels),
-            "boxes": box_convert(torch.tensor(sample.objects.xyxy) / 96, "xyxy", "cxcywh"),
+            "boxes": box_convert(torch.tensor(sample.objects.xyxy).float() / 96, "xyxy", "cxcywh"),
         }
         for sample in samples
     ]

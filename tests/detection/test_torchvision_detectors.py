@@ -105,7 +105,7 @@ def test_a_coco_checkpoint_gives_torchvisions_detections(name, tmp_path):
     rows = [row for row, each in enumerate(names) if each in classes][:5]
     assert [classes[label] for label in ours.labels[:5]] == [names[row] for row in rows]
     torch.testing.assert_close(
-        torch.tensor(ours.xyxy[:5]), theirs["boxes"][rows], atol=1e-2, rtol=0
+        torch.tensor(ours.xyxy[:5]).float(), theirs["boxes"][rows], atol=1e-2, rtol=0
     )
     assert len(rows) == 5
     assert "head is kept" in said[0]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchvision.ops import box_convert
 
-from robusttrain import Logged, Summed
+from robusttrain.engine.losses import Logged, Summed
 from robusttrain.vision.detection.batch import BoxBatch
 from robusttrain.vision.detection.models.base import (
     DetectionModel,
