@@ -24,9 +24,8 @@ from robusttrain.watch.verdict import SYNC_BN
 from robusttrain.watch.wording import SYNC_BN_FIX
 
 _HEADER = 2  # which layer and direction, and how many values per channel
-_all_gather = (
-    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-)  # its old name
+# One collective, under its new name and its old one.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The training loop: fetch, agree, compute, commit or skip, report, evaluate, save."""
 
-import copy
 import math
 import statistics
 import time
@@ -90,7 +89,7 @@ class Loop:
     def _resume(self) -> None:
         progress = self.progress
         if progress.epoch_has_begun:
-            extra = copy.deepcopy(dict(self.trainer.on_save_state()))
+            extra = self.state.copy_of_extra()
             self._begin_epoch()
             if extra:  # the hook has now run twice for this epoch
                 self.trainer.on_load_state(extra)

@@ -46,11 +46,6 @@ def is_lower_better(config: EvalConfig, name: str) -> bool:
     return False
 
 
-def criterion(config: EvalConfig, metrics: dict[str, float]) -> str:
-    name = monitored(config, metrics)
-    return f"the {'lowest' if is_lower_better(config, name) else 'highest'} {name}"
-
-
 def is_new_best(config: EvalConfig, progress: Progress, metrics: dict[str, float]) -> bool:
     name = monitored(config, metrics)
     value, best = metrics[name], progress.best

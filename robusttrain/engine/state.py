@@ -55,11 +55,14 @@ class TrainingState:
     def progress(self) -> Progress:
         return self.trainer._runtime.progress
 
+    def copy_of_extra(self) -> dict[str, Any]:
+        """The subclass's own state, as it is now."""
+        return copy.deepcopy(dict(self.trainer.on_save_state())) if self._has_extra else {}
+
     def begin_step(self) -> None:
         """Remember what a forward pass can change. The weights change only at the commit."""
         self.buffers.remember()
-        if self._has_extra:
-            self._extra_before_step = copy.deepcopy(dict(self.trainer.on_save_state()))
+        self._extra_before_step = self.copy_of_extra()
         self.is_mid_step = True
 
     def undo_step(self) -> None:
@@ -71,7 +74,7 @@ class TrainingState:
     @contextlib.contextmanager
     def in_hook(self) -> Iterator[None]:
         """A hook that is cut short runs again after the restart, so no half of it may be saved."""
-        extra = self._has_extra and copy.deepcopy(dict(self.trainer.on_save_state()))
+        extra = self.copy_of_extra()
         versions = [parameter._version for parameter in self._parameters]
         try:
             yield

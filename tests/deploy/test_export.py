@@ -47,7 +47,7 @@ def export(function, path):
 
 
 def test_a_graph_that_bakes_in_a_value_is_not_written(tmp_path, monkeypatch):
-    """torch.export would work for hours on this one."""
+    """torch.export does not finish this one in useful time."""
     monkeypatch.setattr("robusttrain.vision.deploy.exporting._EXPORT_SECONDS", 2)
     with pytest.raises(RobustTrainError, match=r"(?s)none was written.*differ by.*not finish"):
         export(

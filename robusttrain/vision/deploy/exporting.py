@@ -93,7 +93,7 @@ class _OutOfTime(BaseException):
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """On some graphs, torch.export's reasoning about sizes takes hours."""
+    """On some graphs, torch.export's reasoning about sizes does not end in useful time."""
 
     def give_up(*_: object) -> None:
         raise _OutOfTime
