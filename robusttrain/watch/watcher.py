@@ -8,7 +8,7 @@ from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import blame, wording
 from robusttrain.watch.board import INTERRUPT_SIGNAL, Board, Ending, Order, Outcome, StopReason
 from robusttrain.watch.bulletin import Bulletin
-from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
+from robusttrain.watch.heartbeat import NO_SAMPLE, Phase, Pulse
 from robusttrain.watch.memory import MemoryGuard
 from robusttrain.watch.observer import RankObserver, kill, send_signal
 from robusttrain.watch.pace import PaceGuard
@@ -46,6 +46,10 @@ class Watcher:
     @property
     def views(self) -> list[RankView]:
         return [observer.view for observer in self.observers.values()]
+
+    @property
+    def pulses(self) -> dict[int, Pulse]:
+        return {rank: o.pulse for rank, o in self.observers.items() if o.pulse}
 
     @property
     def fault(self) -> Outcome | None:
@@ -240,14 +244,16 @@ class Watcher:
             self._announce("memory", present[0], alarm.message)
 
     def _publish(self, last: bool = False) -> None:
-        pulses = {rank: o.pulse for rank, o in self.observers.items() if o.pulse}
-        self.bulletin.publish(self.views, pulses.get(0))
+        self.bulletin.publish(self.views, self.pulses.get(0))
         if not self.fault:
-            for slowness in self.pace.check(pulses, last):
+            for slowness in self.pace.check(self.pulses, last):
                 self._announce(slowness.kind, self.observers[slowness.rank].view, slowness.message)
 
     def _announce(self, kind: str, view: RankView, message: str) -> None:
+        """Whoever reads the message finds the same in `status`, the events and the diagnosis."""
+        self.bulletin.publish(self.views, self.pulses.get(0))
         self.bulletin.record(kind, view.step, message, rank=view.rank)
+        self.bulletin.flush()
         console.warn(message)
 
     def _kill(self, view: RankView) -> None:
