@@ -1,6 +1,7 @@
 """Randomness as a function of position, so that no process has random state worth saving."""
 
 import enum
+import functools
 import random
 
 import numpy as np
@@ -26,13 +27,16 @@ class Purpose(enum.IntEnum):
 
 def mix(*numbers: int) -> int:
     """64 well-spread bits from a tuple of integers (SplitMix64's finaliser, applied in turn)."""
-    state = 0
-    for number in numbers:
-        state = (state + number + 0x9E3779B97F4A7C15) & _MASK
-        state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-        state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK
-        state ^= state >> 31
-    return state
+    if not numbers:
+        return 0
+    state = (_mix_again(*numbers[:-1]) + numbers[-1] + 0x9E3779B97F4A7C15) & _MASK
+    state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK
+    return state ^ (state >> 31)
+
+
+# From one sample to the next, only the last number changes.
+_mix_again = functools.lru_cache(maxsize=64)(mix)
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:

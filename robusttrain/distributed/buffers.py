@@ -37,7 +37,10 @@ class Buffers:
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
-        self._incoming: tuple[Any, Tensor] | None = None
+        self._layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._message = torch.empty(0)
+        self._parts: list[Tensor] = []  # views of the message, one for each shared buffer
+        self._broadcast: Any = None
 
     @torch.no_grad()
     def remember(self) -> None:
@@ -68,22 +71,29 @@ class Buffers:
 
     def start_sharing(self) -> None:
         """Send rank 0's unsynchronised buffers to all, so that any survivor can save them."""
-        if self.shared:
-            parts = [b.detach().reshape(-1).view(torch.uint8) for b in _tensors(self.shared)]
-            flat = torch.cat(parts)
-            work = dist.broadcast(flat, src=0, group=self.team.gradients, async_op=True)
-            self._incoming = work, flat
+        if not self.shared:
+            return
+        live = _tensors(self.shared)
+        if (layout := [(buffer.shape, buffer.dtype) for buffer in live]) != self._layout:
+            sizes = [buffer.nbytes for buffer in live]
+            self._layout, self._message = layout, live[0].new_empty(sum(sizes), dtype=torch.uint8)
+            parts = zip(self._message.split(sizes), layout, strict=True)
+            self._parts = [part.view(dtype).view(shape) for part, (shape, dtype) in parts]
+        if self.team.rank == 0:
+            _copy(self._parts, live)
+        self._broadcast = dist.broadcast(self._message, 0, self.team.gradients, async_op=True)
 
-    @torch.no_grad()
     def finish_sharing(self) -> None:
-        if self._incoming:
-            (work, flat), self._incoming = self._incoming, None
+        if self._broadcast:
+            work, self._broadcast = self._broadcast, None
             self.team.wait(work, "the broadcast of rank 0's buffers", on_device=True)
-            live = _tensors(self.shared)
-            parts = zip(live, flat.split([buffer.nbytes for buffer in live]), strict=True)
-            received = [part.view(b.dtype).view(b.shape) for b, part in parts]
-            for buffers, values in _by_dtype(live, received):
-                torch._foreach_copy_(buffers, values)
+            _copy(_tensors(self.shared), self._parts)
+
+
+@torch.no_grad()
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for group in _by_dtype(targets, sources):
+        torch._foreach_copy_(*group)
 
 
 def _by_dtype(first: list[Tensor], second: list[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:

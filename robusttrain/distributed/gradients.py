@@ -1,8 +1,10 @@
 """Add up the ranks' gradients with DDP, and carry each rank's verdict along with them."""
 
+import contextlib
+import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robusttrain.distributed.team import Team
+from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 
 _NAME = "the gradient reduction"
@@ -42,12 +45,30 @@ class _Parallel(DistributedDataParallel):
         """torch's refuses `nn.SyncBatchNorm` on the CPU, where our SyncBN runs it."""
 
 
-def _in_ddp(module: nn.Module, team: Team) -> DistributedDataParallel:
+class _Shortcut(dist.ProcessGroup):
+    """Takes DDP's own all-reduce, of which parameters were used, the way that the gradients go."""
+
+    def __init__(self, reducer: "GradientReducer") -> None:
+        super().__init__(reducer.team.rank, reducer.team.size)  # type: ignore[call-arg, arg-type]
+        self.reducer = reducer
+
+    def getBackendName(self) -> str:
+        return "robusttrain"
+
+    def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:  # type: ignore[override]
+        with self.reducer.inside_ddp():
+            self.reducer.start_sum(tensors[0])()
+        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        done.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(done)
+
+
+def _in_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
     is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     no_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
     return _Parallel(
         module,
-        process_group=team.gradients,
+        process_group=group,
         init_sync=False,  # the replicas have been compared
         find_unused_parameters=True,
         gradient_as_bucket_view=True,
@@ -60,9 +81,9 @@ class _SpendWarning(torch.autograd.Function):
     inside a torch call does that C++ warning pass through Python's filters."""
 
     @staticmethod
-    def forward(context: Any, zero: Tensor, team: Team) -> Tensor:
+    def forward(context: Any, zero: Tensor, group: dist.ProcessGroup) -> Tensor:
         with torch.enable_grad():
-            _in_ddp(nn.PReLU(device=zero.device), team)(zero)
+            _in_ddp(nn.PReLU(device=zero.device), group)(zero)
         return zero.clone()
 
 
@@ -75,9 +96,10 @@ class GradientReducer:
         self.hold = hold
         self.parameters = list(model.parameters())
         self.trainable: list[bool] = []
+        self.group = _Shortcut(self) if team.shared_sum else team.gradients
         self.ddp: Any = None
         self.buckets: list[Tensor] = []
-        self.works: list[Any] = []
+        self.sums: list[Callable[[], None]] = []
         self.own_squares: list[Tensor] = []
         self.failure: BaseException | None = None
 
@@ -88,7 +110,7 @@ class GradientReducer:
             self.trainable = trainable
             self._wrap()
         self.ddp.module.ballot.grad = None
-        self.buckets, self.works, self.own_squares = [], [], []
+        self.buckets, self.sums, self.own_squares = [], [], []
 
     def backward(self, run_pass: Pass, is_last: bool) -> None:
         if not is_last:
@@ -98,11 +120,20 @@ class GradientReducer:
         try:
             self.ddp(run_pass).backward()
         except RuntimeError:
-            if self.failure:  # DDP reports our hook's exception as its own RuntimeError
+            if self.failure:
                 raise self.failure from None
             raise
         finally:
             heartbeat.current().stop_waiting()
+
+    @contextlib.contextmanager
+    def inside_ddp(self) -> Iterator[None]:
+        """Keep our exception, which DDP would report as a RuntimeError of its own."""
+        try:
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise
 
     def everyones_health(self) -> Tensor:
         return self.ddp.module.ballot.grad[0]
@@ -119,24 +150,40 @@ class GradientReducer:
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.team)
-        self.ddp = _in_ddp(objective, self.team)
+                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.group)
+        self.ddp = _in_ddp(objective, self.group)
         self.ddp.register_comm_hook(self, _reduce_bucket)
 
     def take(self, bucket: Tensor, is_last: bool) -> None:
-        values = bucket.coalesce().values().flatten() if bucket.is_sparse else bucket
-        self.own_squares.append(torch.vdot(values, values))
         self.buckets.append(bucket)
         if is_last or not self.hold:
             # A sum, not a mean: each loss term is already divided by its global count.
-            self.works += [
-                dist.all_reduce(ready, group=self.team.gradients, async_op=True)
-                for ready in self.buckets[len(self.works) :]
-            ]
+            self.sums += map(self.start_sum, self.buckets[len(self.sums) :])
         if is_last:
-            for work in self.works:
-                self.team.wait(work, _NAME, on_device=True)
+            for finish in self.sums:
+                finish()
             heartbeat.current().wait_in(_NAME)  # DDP now exchanges which parameters were used
+
+    def start_sum(self, bucket: Tensor) -> Callable[[], None]:
+        """Add up the ranks' buckets in place. Returns the function that finishes it."""
+        team = self.team
+        if team.shared_sum and not bucket.is_sparse:
+            meet = functools.partial(self._meet, bucket.nbytes.to_bytes(8))
+            return functools.partial(team.shared_sum.add_up, bucket, meet)
+        self._note_own(bucket.coalesce().values().flatten() if bucket.is_sparse else bucket)
+        work = dist.all_reduce(bucket, group=team.gradients, async_op=True)
+        return functools.partial(team.wait, work, _NAME, on_device=True)
+
+    def _meet(self, size: bytes, own: Tensor) -> None:
+        self._note_own(own)
+        if self.team.through_pipes(size, self.team.gradients, _NAME) != size * self.team.size:
+            raise TrainingFailed(
+                "The ranks have gradients of different sizes. Freeze and thaw the same parameters "
+                "on every rank, at the same step."
+            )
+
+    def _note_own(self, share: Tensor) -> None:
+        self.own_squares.append(torch.vdot(share, share))
 
 
 def _reduce_bucket(
@@ -144,11 +191,8 @@ def _reduce_bucket(
 ) -> torch.futures.Future[torch.Tensor]:
     """DDP reads the results only after the last bucket's hook, which waits for them all."""
     buffer = bucket.buffer()
-    try:
+    with reducer.inside_ddp():
         reducer.take(buffer, bucket.is_last())
-    except BaseException as error:
-        reducer.failure = error
-        raise
     result: torch.futures.Future[Tensor] = torch.futures.Future(
         devices=[buffer.device] if buffer.is_cuda else None
     )

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from robusttrain.distributed.pipes import Pipes
+from robusttrain.distributed.shared_sum import SharedSum
 from robusttrain.errors import PeerLost
 from robusttrain.launch.placement import Placement
 from robusttrain.watch import heartbeat
@@ -62,6 +63,7 @@ class Team:
         self.control: Any = None
         self.gradients: Any = None
         self.sync_bn: Any = None
+        self.shared_sum: SharedSum | None = None
         self._pipes: dict[Any, Pipes] = {}  # by the group that they stand in for
         self._owns_default_group = False
 
@@ -98,19 +100,24 @@ class Team:
         is_local = self.placement.local_size == self.size and sys.platform == "linux"
         if self.size == 1 or not all(self.share(is_local, _PIPES)):
             return
-        problem, opened = "", {}
+        problem, opened, shelves = "", {}, self.board.path / "gradients.sum"
+        on_cpu = self.device.type == "cpu"
         try:
-            for name, group in (("control", self.control), ("sync-bn", self.sync_bn)):
-                opened[group] = Pipes(self.board.path, name, self.rank, self.size)
+            for name in ("control", "sync_bn", "gradients"):
+                opened[getattr(self, name)] = Pipes(self.board.path, name, self.rank, self.size)
+            if on_cpu and self.rank == 0:
+                SharedSum(shelves, self.rank, self.size)
         except OSError as error:
             problem = str(error)
         problem, self._pipes = max(self.share(problem, _PIPES)), opened
         if problem:
             self._close_pipes()
+            shelves.unlink(missing_ok=True)
             raise OSError(problem)
         try:
             for pipes in self._pipes.values():
                 pipes.connect()
+            self.shared_sum = SharedSum(shelves, self.rank, self.size) if on_cpu else None
         except OSError as error:
             raise PeerLost(f"Rank {self.rank} lost contact with the others in {_PIPES}.") from error
 
@@ -145,14 +152,18 @@ class Team:
         """Every rank's vector, a row each, over a gloo group or the pipes that stand in for it."""
         if self.size == 1:
             return own[None]
-        if own.is_cpu and (pipes := self._pipes.get(group)):
-            received = bytearray(own.numpy().data)
-            slices = pipes.gather(received)
-            self._wait(lambda _: next(slices, True), name)
+        if own.is_cpu and group in self._pipes:
+            received = self.through_pipes(own.numpy().data, group, name)
             return torch.frombuffer(received, dtype=own.dtype).view(self.size, -1)
         rows = own.new_empty(self.size, len(own))
         self.wait(dist.all_gather(list(rows), own, group=group, async_op=True), name)
         return rows
+
+    def through_pipes(self, own: bytes | memoryview, group: Any, name: str) -> bytearray:
+        received = bytearray(own)
+        slices = self._pipes[group].gather(received)
+        self._wait(lambda _: next(slices, True), name)
+        return received
 
     def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
         """Wait in slices, so that signals are handled and a lost rank ends the wait."""

@@ -23,6 +23,8 @@ from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 from robusttrain.watch.wording import SYNC_BN_FIX
 
+_WORTH_THREADS = 2**16
+
 
 @dataclass(slots=True)
 class Verdict:
@@ -169,7 +171,8 @@ class Stepper:
         if self.state.scaler and gradients:
             self.state.scaler.unscale_(self.state.optimizer)
         health = self.reducer.everyones_health() if self.reducer else self._health
-        self._norm = _norm(gradients) if gradients else torch.zeros_like(health)
+        norm = _norm_by_blas if self.team.size == 1 and health.is_cpu else _norm
+        self._norm = norm(gradients) if gradients else torch.zeros_like(health)
         if self.team.device.type == "cpu":
             return Verdict(math.isfinite(health.item()), self._norm.item())
         # Everything that the host needs of this step, in its one synchronisation.
@@ -196,3 +199,16 @@ class Stepper:
 def _norm(gradients: list[Tensor]) -> Tensor:
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+
+
+def _norm_by_blas(gradients: list[Tensor]) -> Tensor:
+    """Uses every core. Its last bits depend on their number, so ranks might disagree on them."""
+    return _norm([_shrunk(g) if g.numel() >= _WORTH_THREADS else g for g in gradients])
+
+
+def _shrunk(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse or gradient.dtype != torch.float32:
+        return gradient
+    is_channels_last = gradient.is_contiguous(memory_format=torch.channels_last)
+    flat = (gradient.movedim(1, -1) if is_channels_last else gradient).reshape(-1)
+    return flat.dot(flat).sqrt()

@@ -18,19 +18,24 @@ class TensorBoardWriter:
     """Touches the disk only when called, since even `SummaryWriter()` can block."""
 
     def __init__(self, folder: Path, resumed_step: int | None) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
         from torch.utils.tensorboard import SummaryWriter
 
+        self.new_summary = Summary
         purge = None if resumed_step is None else resumed_step + 1
         self.open = lambda: SummaryWriter(str(folder), purge_step=purge, flush_secs=10)
         self.writer: Any = None
 
     def __call__(self, row: Row) -> None:
         self.writer = self.writer or self.open()
+        scalars = self.new_summary()  # one record for all, since each holds the GIL for a while
         for name, value in row.items():
             if getattr(value, "ndim", 0) == 3:
                 self.writer.add_image(name, value, row["step"], dataformats="HWC")
             elif name not in ("step", "eval"):
-                self.writer.add_scalar(name, value, row["step"])
+                scalars.value.add(tag=name, simple_value=value)
+        if scalars.value:
+            self.writer.file_writer.add_summary(scalars, row["step"])
 
     def close(self) -> None:
         if self.writer:

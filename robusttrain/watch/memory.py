@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import psutil
 
-from robusttrain.watch.resources import MemoryState, gigabytes, memory_state
+from robusttrain.watch.resources import MemoryState, gigabytes, memory_limits, memory_state
 
 _SHARED_MEMORY = "/dev/shm"
 _GIB = 2**30
 _SHED_INTERVAL = 2.0
 _SECONDS_TO_STOP = 3.0
+_SEARCH_INTERVAL = 5.0  # for a cgroup limit that was set after the start
 
 
 class Pressure(enum.Enum):
@@ -41,6 +42,7 @@ class MemoryAlarm:
 class MemoryGuard:
     def __init__(self, budget_gb: float | None) -> None:
         self.budget = int(budget_gb * _GIB) if budget_gb else None
+        self.limits, self.since_search = memory_limits(), 0.0
         self.available: int | None = None
         self.growth = 0.0
         self.since_shed: float | None = None
@@ -48,6 +50,9 @@ class MemoryGuard:
 
     def check(self, ranks: dict[int, int], elapsed: float) -> MemoryAlarm | None:
         """`ranks` maps each rank to its process."""
+        self.since_search += elapsed
+        if self.since_search >= _SEARCH_INTERVAL:
+            self.limits, self.since_search = memory_limits(), 0.0
         state = self._state(ranks)
         if self.available is not None and elapsed > 0:
             self.growth += 0.3 * ((self.available - state.available) / elapsed - self.growth)
@@ -84,7 +89,7 @@ class MemoryGuard:
         return self._once("memory", message)
 
     def _state(self, ranks: dict[int, int]) -> MemoryState:
-        state = memory_state()
+        state = memory_state(self.limits)
         if self.budget:
             left = max(self.budget - sum(_holders(ranks).values()), 0)
             if left < state.available:

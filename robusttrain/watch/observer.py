@@ -126,7 +126,9 @@ class RankObserver:
 
     def _notice_activity(self) -> None:
         now = time.monotonic()
-        if self.view.quiet < 1 or (self._usage and now - self._usage[0] < 1):
+        # Listing a process's children reads all of /proc: too much for every slow step.
+        is_early = self.view.quiet < max(1, 2 * self.view.usual_step_seconds)
+        if is_early or (self._usage and now - self._usage[0] < 1):
             return
         seconds, characters = 0.0, 0
         with contextlib.suppress(psutil.Error):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,17 +25,32 @@ class MemoryState:
     source: str
 
 
-def memory_state() -> MemoryState:
-    """The tightest of the machine's memory and every cgroup limit above this process."""
-    machine = psutil.virtual_memory()
-    states = [MemoryState(machine.available, machine.total, "this machine")]
+class MemoryLimit(NamedTuple):
+    limit_file: Path
+    usage_file: Path
+    prefix: str  # of the names in memory.stat
+
+
+def memory_limits() -> list[MemoryLimit]:
+    """The cgroups above this process that allow less than the machine has."""
+    found, total = [], psutil.virtual_memory().total
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
-                limit = int((folder / limit_file).read_text())
-                if limit < machine.total:
-                    used = int((folder / usage_file).read_text()) - _page_cache(folder, prefix)
-                    states.append(MemoryState(max(limit - used, 0), limit, "the cgroup limit"))
+                if int((folder / limit_file).read_text()) < total:
+                    found.append(MemoryLimit(folder / limit_file, folder / usage_file, prefix))
+    return found
+
+
+def memory_state(limits: list[MemoryLimit] | None = None) -> MemoryState:
+    """The tightest of the machine's memory and every cgroup limit above this process."""
+    machine = psutil.virtual_memory()
+    states = [MemoryState(machine.available, machine.total, "this machine")]
+    for limit_file, usage_file, prefix in memory_limits() if limits is None else limits:
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(limit_file.read_text())
+            used = int(usage_file.read_text()) - _page_cache(usage_file.parent, prefix)
+            states.append(MemoryState(max(limit - used, 0), limit, "the cgroup limit"))
     return min(states, key=lambda state: state.available)
 
 

@@ -48,8 +48,10 @@ class Parts:
             self.model.to(memory_format=torch.channels_last)
         wanted = config.train.precision if is_tuned or self.on_gpu else "fp32"
         self.precision = Precision(resolve_precision(wanted, self.device, self.model), self.device)
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), config.optim.lr, fused=is_tuned or None
+        self.optimizer = (
+            workload.build_optimizer(self.model)
+            if is_tuned
+            else torch.optim.AdamW(self.model.parameters(), config.optim.lr)
         )
         self.scheduler = workload.build_scheduler(self.optimizer, config.train.steps)
         self.stamp = Stamper(self.rank)

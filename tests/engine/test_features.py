@@ -7,6 +7,7 @@ import torch
 from harness import assert_close, faults
 from safetensors.torch import load_file
 from subjects import Faulty, new_net
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim import lr_scheduler
 
 from robusttrain import ConfigError, TrainingStopped, load_config
@@ -207,4 +208,7 @@ def test_the_start_says_what_was_resolved_and_the_end_writes_a_report(space):
     for topic in ("devices", "batch", "optimizer", "precision", "SyncBN", "samples"):
         assert f"\n  {topic}" in output
     assert "train/loss" in (space.run / "report.html").read_text("utf-8")
-    assert list(space.run.glob("tensorboard/events.*"))
+    board = EventAccumulator(str(space.run / "tensorboard")).Reload()
+    for name in ("train/loss", "lr", "val/accuracy"):
+        logged = {row["step"]: row[name] for row in space.rows() if name in row}
+        assert {each.step: each.value for each in board.Scalars(name)} == pytest.approx(logged)

@@ -28,6 +28,10 @@ class OtherWeights(Toy):
         model.head.bias.data += self.rank
         return model
 
+class FreezesAlone(Toy):
+    def on_step_end(self):
+        self.model.head.requires_grad_(self.rank == 0)
+
 class BrokenLink(Toy):
     '''Stands in for hardware: the first all-reduce damages data, or never ends.'''
 
@@ -69,6 +73,13 @@ def test_a_different_config_is_refused(space):
     )
     output = space.launch([*torchrun(2), "train.py"]).finish(1)
     assert "optim.lr: rank 0 has 0.01, rank 1 has 0.11" in output
+
+
+def test_a_rank_that_freezes_a_module_alone_is_stopped_before_any_sum_is_used(space):
+    space.write("mine.py", SUBCLASSES)
+    output = space.fit("trainer=mine:FreezesAlone", status=1)
+    assert "Freeze and thaw the same parameters on every rank" in output
+    assert max(row["step"] for row in space.rows()) == 1
 
 
 def test_weights_that_drift_are_caught_and_not_saved(space):

@@ -42,6 +42,15 @@ def test_a_parents_memory_limit_warns_and_then_stops_and_cached_files_are_free(c
     assert (warning.stop, alarm(cached=0).stop) == (False, True)
 
 
+def test_a_limit_that_is_set_during_the_run_is_noticed(cgroups):
+    (cgroups / "own").write_text("0::/")
+    guard = MemoryGuard(None)
+    (cgroups / "memory.max").write_text(str(500 * MIB))
+    (cgroups / "memory.current").write_text(str(495 * MIB))
+    (cgroups / "memory.stat").write_text("inactive_file 0")
+    assert "the cgroup limit" in guard.check({0: os.getpid()}, 10.0).message
+
+
 def test_a_cpu_quota_limits_the_cores(cgroups, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     (cgroups / "own").write_text("0::/")
