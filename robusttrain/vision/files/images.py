@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import struct
 import warnings
 from collections.abc import Iterator
@@ -79,34 +80,23 @@ def read_header(path: Path | str, data: bytes | None = None) -> ImageFacts:
 
 def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
     """Like `read_header`, but proves that the file decodes, and fingerprints its pixels."""
-    facts = read_header(path, data)
-    image, _ = decode(path, data, reduced=True)
-    digest = hashlib.sha256(repr((image.size, image.mode)).encode())
-    digest.update(image.tobytes())
+    with _explained(path), _open(path, data) as image:
+        facts = _facts(image)
+        image.draft(None, (1, 1))  # a JPEG at an eighth of its size, which still reads every byte
+        pixels = _stored_pixels(image, facts.orientation, path, data)
+    digest = hashlib.sha256(repr((pixels.size, pixels.mode)).encode())
+    digest.update(pixels.tobytes())
     return replace(facts, digest=int.from_bytes(digest.digest()[:8]) >> 1)
 
 
-def decode(
-    path: Path | str, data: bytes | None = None, reduced: bool = False
-) -> tuple[Image.Image, int]:
+def decode(path: Path | str, data: bytes | None = None) -> tuple[Image.Image, int]:
     """The stored pixels in their own mode, and the EXIF orientation that is still to apply.
 
     `data` is the image itself, where `path` only holds it.
-    `reduced` lets a JPEG decode at an eighth of its size, which still reads every byte.
     """
     with _explained(path), _open(path, data) as image:
         orientation = _orientation(image)
-        if reduced:
-            image.draft(None, (1, 1))
-        try:
-            image.load()
-        except OSError:
-            if image.format != "JPEG" or (mended := _without_end_marker(path, data)) is None:
-                raise
-            return mended, orientation
-        if image.format == "TIFF":  # Pillow has turned it, but its labels may be as it was stored
-            return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation)), orientation
-        return image, orientation
+        return _stored_pixels(image, orientation, path, data), orientation
 
 
 def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
@@ -114,7 +104,8 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _open(path: Path | str, data: bytes | None) -> Image.Image:
-    size = Path(path).stat().st_size if data is None else len(data)
+    # A Path would intern each file's name, and so grow a loader worker over the epoch.
+    size = os.stat(path).st_size if data is None else len(data)
     if size == 0:
         raise DataError(f"{path}: is empty (0 bytes). Copy it again, or remove it.")
     if size > MAX_FILE_BYTES:
@@ -128,6 +119,20 @@ def _open(path: Path | str, data: bytes | None) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise Image.DecompressionBombError
+    return image
+
+
+def _stored_pixels(
+    image: Image.Image, orientation: int, path: Path | str, data: bytes | None
+) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        if image.format != "JPEG" or (mended := _without_end_marker(path, data)) is None:
+            raise
+        return mended
+    if image.format == "TIFF":  # Pillow has turned it, but its labels may be as it was stored
+        return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation))
     return image
 
 

@@ -1,5 +1,6 @@
 """One split's samples."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,10 +65,12 @@ class SegmentationDataset(Dataset[Sample]):
 
     def load(self, index: int) -> tuple[Image.Image, Image.Image]:
         """The upright image and its mask of class indices, at the image's own size."""
-        image_path, mask_path = self.root / self.images[index], self.root / self.masks[index]
+        # Strings, since a Path would intern each name and grow the worker over the epoch.
+        image_path = self.describe_sample(index)
+        mask_path = os.path.join(self.root, self.masks[index])
         image = open_rgb(image_path, labelme.embedded_image(image_path))
-        if mask_path.suffix.lower() == ".json":
-            stored = labelme.draw_shapes(mask_path, image.size).mask
+        if mask_path.lower().endswith(".json"):
+            stored = labelme.draw_shapes(Path(mask_path), image.size).mask
         else:
             stored = read_mask(mask_path)
         mask = turn_upright(Image.fromarray(self.codebook.encode(stored)), int(self.turns[index]))
@@ -76,7 +79,7 @@ class SegmentationDataset(Dataset[Sample]):
         return image, mask
 
     def describe_sample(self, index: int) -> str:
-        return str(self.root / self.images[index])
+        return os.path.join(self.root, self.images[index])
 
     def audit(self) -> Audit:
         files = [self.root / name for name in self.images if not name.lower().endswith(".json")]

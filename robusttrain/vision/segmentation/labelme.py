@@ -61,10 +61,11 @@ def image_reference(path: Path) -> tuple[str, bool]:
     return name, bool(document.get("imageData"))
 
 
-def embedded_image(path: Path) -> bytes | None:
+def embedded_image(path: Path | str) -> bytes | None:
     """The image inside a labelme file; None when `path` is an image file itself."""
-    if path.suffix.lower() != ".json":
+    if not str(path).lower().endswith(".json"):
         return None
+    path = Path(path)
     return _from_base64(_load(path).get("imageData"), path)
 
 

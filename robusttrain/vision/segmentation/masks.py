@@ -60,7 +60,7 @@ def packed_to_codes(packed: np.ndarray) -> np.ndarray:
     return np.where(packed == (packed & 255) * 0x010101, packed & 255, packed | COLOR_CODES)
 
 
-def read_mask(path: Path) -> Mask:
+def read_mask(path: Path | str) -> Mask:
     """The mask, upright by its own EXIF tag. Colour pixels come packed: see `codes_of`."""
     image, orientation = decode(path)
     lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and _is_lossy_webp(path))
@@ -139,7 +139,7 @@ def _pack(colors: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def _flatten_alpha(image: Image.Image, path: Path) -> np.ndarray:
+def _flatten_alpha(image: Image.Image, path: Path | str) -> np.ndarray:
     """Paint programs leave the unlabelled part transparent, whatever colour lies under it."""
     if "A" not in image.getbands():
         return np.asarray(image.convert("RGB"))
@@ -159,15 +159,15 @@ def _flatten_alpha(image: Image.Image, path: Path) -> np.ndarray:
     return colors
 
 
-def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
+def _whole_numbers(values: np.ndarray, path: Path | str) -> np.ndarray:
     if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
         raise DataError(f"{path}: holds fractions, not class values. Save whole numbers in it.")
     values = values.astype(np.int32)
-    if path.stem.lower().endswith("_instanceids"):  # Cityscapes: id * 1000 + the instance
+    if Path(path).stem.lower().endswith("_instanceids"):  # Cityscapes: id * 1000 + the instance
         return np.where(values >= 1000, values // 1000, values)
     return values
 
 
-def _is_lossy_webp(path: Path) -> bool:
-    with path.open("rb") as file:
+def _is_lossy_webp(path: Path | str) -> bool:
+    with open(path, "rb") as file:
         return b"VP8L" not in file.read(4096)
