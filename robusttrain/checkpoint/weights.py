@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from robusttrain.checkpoint.store import load_checkpoint
-from robusttrain.errors import DataError, TrainingFailed
+from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.files import replacing
 from robusttrain.rundir.folder import RunFolder
 
@@ -29,6 +29,26 @@ class Weights:
     description: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+
+
+def require_storable(state: Mapping[str, Any]) -> None:
+    """Refuse before training what `write_weights` would fail on after it."""
+    kinds = {(v.dtype, v.layout): name for name, v in state.items() if isinstance(v, torch.Tensor)}
+    for (dtype, layout), name in kinds.items():
+        if layout != torch.strided or not _is_storable(dtype):
+            raise ConfigError(
+                f"The model's {name} is a {dtype if layout == torch.strided else layout} tensor, "
+                "which a safetensors file cannot hold. Make it dense and of a usual dtype, or, if "
+                "it never changes, register it as a buffer with persistent=False."
+            )
+
+
+def _is_storable(dtype: torch.dtype) -> bool:
+    try:
+        save({"probe": torch.empty(1, dtype=dtype)})
+    except (KeyError, ValueError, RuntimeError, SafetensorError):
+        return False
+    return True
 
 
 def write_weights(path: Path, state: Mapping[str, Any], **facts: Any) -> None:

@@ -1,6 +1,7 @@
 """Decode text files as editors really save them."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
@@ -15,11 +16,11 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path, max_bytes: int) -> str:
+def read_text(path: Path | str, max_bytes: int) -> str:
     """The file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32, GBK or Windows-1252."""
     try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
+        with open(path, "rb") as file:
+            size = os.stat(path).st_size
             raw = b"" if size > max_bytes else file.read(size or max_bytes)
     except OSError as error:
         raise DataError(f"{path}: cannot be read ({error.strerror}).") from None

@@ -19,6 +19,7 @@ class Agreement:
     exhausted: bool = False
     save: bool = False
     bad_samples: int = 0
+    refrozen: bool = False  # parameters were frozen or thawed since the last step
 
 
 class Negotiator:
@@ -32,12 +33,12 @@ class Negotiator:
         if self.team.size == 1:
             return own
         has_new_names = any(name not in self.names for name in own.counts)
-        numbers = [has_new_names, own.exhausted, own.save, own.bad_samples]
+        numbers = [has_new_names, own.exhausted, own.save, own.bad_samples, own.refrozen]
         numbers += [own.stop == reason for reason in _REASONS]
         counts = [own.counts.get(name, 0) for name in self.names]
         tensor = torch.tensor([*numbers, *counts], dtype=torch.float64, device="cpu")
         self.team.add_up(tensor, _NAME)
-        any_new_names, exhausted, save, bad_samples, *rest = tensor.tolist()
+        any_new_names, exhausted, save, bad_samples, refrozen, *rest = tensor.tolist()
         if any_new_names:
             offered = self.team.share(list(own.counts), _NAME)
             self.names = sorted({*self.names, *(name for names in offered for name in names)})
@@ -49,4 +50,5 @@ class Negotiator:
             bool(exhausted),
             bool(save),
             int(bad_samples),
+            bool(refrozen),
         )

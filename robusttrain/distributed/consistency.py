@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from robusttrain.distributed.team import Team
-from robusttrain.errors import ConfigError, PeerLost
+from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.rundir.folder import RunFolder
 
 _PROBE_SIZE = 2**18
@@ -57,6 +57,16 @@ def require_shared_folder(team: Team, folder: RunFolder) -> None:
             f"run.dir is '{folder.name}', which is not on a shared disk: {', '.join(blind)} cannot "
             "see what rank 0 wrote there. Any machine must be able to save and resume the run, so "
             "set run.dir to a folder that all of them mount."
+        )
+
+
+def require_same_freezing(team: Team, model: nn.Module) -> None:
+    """Otherwise the gradients of different parameters would be added to each other."""
+    facts = {name: f"requires_grad={p.requires_grad}" for name, p in model.named_parameters()}
+    if found := differences(team, facts, "the comparison of the frozen parameters"):
+        raise TrainingFailed(
+            f"The ranks do not train the same parameters:{found}\nFreeze and thaw the same "
+            "parameters on every rank, at the same step."
         )
 
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robusttrain.distributed.team import Team
-from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 
 _NAME = "the gradient reduction"
@@ -32,7 +31,7 @@ class _Objective(nn.Module):
     def __init__(self, model: nn.Module, like: Tensor) -> None:
         super().__init__()
         self.model = model
-        self.ballot = nn.Parameter(like.new_zeros(1))
+        self.ballot = nn.Parameter(like.real.new_zeros(1))
 
     def forward(self, run_pass: Pass) -> Tensor:
         loss, health = run_pass()
@@ -103,11 +102,13 @@ class GradientReducer:
         self.own_squares: list[Tensor] = []
         self.failure: BaseException | None = None
 
+    def freezing_has_changed(self) -> bool:
+        return [parameter.requires_grad for parameter in self.parameters] != self.trainable
+
     def start_step(self) -> None:
         # DDP never synchronises a parameter that was frozen when it wrapped the model.
-        trainable = [parameter.requires_grad for parameter in self.parameters]
-        if trainable != self.trainable:
-            self.trainable = trainable
+        if self.freezing_has_changed():
+            self.trainable = [parameter.requires_grad for parameter in self.parameters]
             self._wrap()
         self.ddp.module.ballot.grad = None
         self.buckets, self.sums, self.own_squares = [], [], []
@@ -168,19 +169,14 @@ class GradientReducer:
         """Add up the ranks' buckets in place. Returns the function that finishes it."""
         team = self.team
         if team.shared_sum and not bucket.is_sparse:
-            meet = functools.partial(self._meet, bucket.nbytes.to_bytes(8))
-            return functools.partial(team.shared_sum.add_up, bucket, meet)
+            return functools.partial(team.shared_sum.add_up, bucket, self._meet)
         self._note_own(bucket.coalesce().values().flatten() if bucket.is_sparse else bucket)
         work = dist.all_reduce(bucket, group=team.gradients, async_op=True)
         return functools.partial(team.wait, work, _NAME, on_device=True)
 
-    def _meet(self, size: bytes, own: Tensor) -> None:
+    def _meet(self, own: Tensor) -> None:
         self._note_own(own)
-        if self.team.through_pipes(size, self.team.gradients, _NAME) != size * self.team.size:
-            raise TrainingFailed(
-                "The ranks have gradients of different sizes. Freeze and thaw the same parameters "
-                "on every rank, at the same step."
-            )
+        self.team.through_pipes(b"\0", self.team.gradients, _NAME)
 
     def _note_own(self, share: Tensor) -> None:
         self.own_squares.append(torch.vdot(share, share))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from robusttrain.checkpoint.weights import Weights, load_matching
+from robusttrain.checkpoint.weights import Weights, load_matching, require_storable
 from robusttrain.data.identity import dataset_facts
 from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
 from robusttrain.data.reading import Reader
@@ -65,6 +65,7 @@ def build_model(trainer: "Trainer", team: Team) -> nn.Module:
         )
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ConfigError("The model has lazy layers. Call it once in build_model, to shape them.")
+    require_storable(model.state_dict())
     model.to(team.device)
     if trainer.config.train.channels_last:
         for parameter in model.parameters():

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from robusttrain.data.reading import Delivery
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.agreement import Agreement, Negotiator
+from robusttrain.distributed.consistency import require_same_freezing
 from robusttrain.engine import selection
 from robusttrain.engine.evaluation import Evaluator, StopRequested
 from robusttrain.engine.feed import Feed
@@ -135,9 +136,14 @@ class Loop:
             stop = StopReason.CONSOLE_CLOSED
         save = time.monotonic() - self.saved_at >= self.config.checkpoint.every_seconds
         bad = sum(not sample.recovered for sample in delivery.bad)
-        agreement = self.negotiator.agree(Agreement(counts, stop, not delivery.batches, save, bad))
+        reducer = self.stepper.reducer
+        refrozen = reducer is not None and reducer.freezing_has_changed()
+        own = Agreement(counts, stop, not delivery.batches, save, bad, refrozen)
+        agreement = self.negotiator.agree(own)
         if agreement.stop:
             raise StopRequested(agreement.stop)
+        if agreement.refrozen:
+            require_same_freezing(self.team, self.state.model)
         self.feed.count_bad_samples(self.progress, agreement.bad_samples)
         return agreement
 

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robusttrain.data.reading import Delivery
 from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.distributed.consistency import in_memory_order
 from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
 from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
@@ -23,7 +24,7 @@ from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 from robusttrain.watch.wording import SYNC_BN_FIX
 
-_WORTH_THREADS = 2**16
+_LARGE, _ROW = 2**16, 2**12
 
 
 @dataclass(slots=True)
@@ -171,8 +172,7 @@ class Stepper:
         if self.state.scaler and gradients:
             self.state.scaler.unscale_(self.state.optimizer)
         health = self.reducer.everyones_health() if self.reducer else self._health
-        norm = _norm_by_blas if self.team.size == 1 and health.is_cpu else _norm
-        self._norm = norm(gradients) if gradients else torch.zeros_like(health)
+        self._norm = _norm(gradients) if gradients else torch.zeros_like(health)
         if self.team.device.type == "cpu":
             return Verdict(math.isfinite(health.item()), self._norm.item())
         # Everything that the host needs of this step, in its one synchronisation.
@@ -198,17 +198,14 @@ class Stepper:
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    parts = [_by_rows(g) if g.is_cpu and g.numel() >= _LARGE else g for g in dense]
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts)))
 
 
-def _norm_by_blas(gradients: list[Tensor]) -> Tensor:
-    """Uses every core. Its last bits depend on their number, so ranks might disagree on them."""
-    return _norm([_shrunk(g) if g.numel() >= _WORTH_THREADS else g for g in gradients])
-
-
-def _shrunk(gradient: Tensor) -> Tensor:
-    if gradient.is_sparse or gradient.dtype != torch.float32:
-        return gradient
-    is_channels_last = gradient.is_contiguous(memory_format=torch.channels_last)
-    flat = (gradient.movedim(1, -1) if is_channels_last else gradient).reshape(-1)
-    return flat.dot(flat).sqrt()
+def _by_rows(gradient: Tensor) -> Tensor:
+    """A short vector of the same norm. Taken whole, a CPU tensor gets one core, and its norm reads
+    low. A row is one thread's work, so the bits do not depend on the number of threads."""
+    flat = in_memory_order(gradient)
+    whole = len(flat) - len(flat) % _ROW
+    norms = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)
+    return norms if whole == len(flat) else torch.cat([norms, flat[whole:].abs()])

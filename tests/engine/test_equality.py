@@ -1,6 +1,7 @@
 """Any number of ranks, started in any way, against a plain PyTorch loop over the same batches."""
 
 import math
+import shutil
 import sys
 
 import pytest
@@ -30,6 +31,19 @@ import os
 from subjects import Toy as Mine
 
 os.mkfifo = lambda *_: os.mkdir(".")
+"""
+WIDE_AND_COMPLEX = """
+import torch
+from subjects import Toy
+
+class Mine(Toy):
+    def build_model(self):
+        weights = torch.zeros(2001, 2001), torch.zeros(3, dtype=torch.complex64)
+        return torch.nn.ParameterList(weights)
+
+    def compute_losses(self, model, batch):
+        slope = torch.linspace(0.1, 1, 2001)
+        return (model[0] * slope).sum() + model[1].real.sum()
 """
 
 
@@ -105,6 +119,19 @@ def test_through_the_backend_alone_as_between_machines(space, batches, norm):
     output = space.fit(*SETTINGS, "trainer=mine:Mine", "run.devices=3", *settings)
     assert "No pipes between the ranks" in output
     assert_equals_plain_loop(space, batches, norm=norm)
+
+
+def test_a_large_float32_gradient_is_clipped_alike_on_any_number_of_ranks(space):
+    space.write("mine.py", WIDE_AND_COMPLEX)
+    settings = ["trainer=mine:Mine", "options.val_size=0", "train.steps=1", "optim.name=sgd"]
+    exact = math.sqrt(2001 * torch.linspace(0.1, 1, 2001).double().square().sum() + 3)
+    weights = []
+    for ranks in (1, 2):
+        space.fit(*SETTINGS, *settings, f"run.devices={ranks}")
+        assert space.rows()[-1]["grad_norm"] == pytest.approx(exact, rel=1e-6)
+        weights.append({name: value.clone() for name, value in space.weights().items()})
+        shutil.rmtree(space.run)
+    assert_close(*weights, 0)
 
 
 def test_torchrun(space, batches):

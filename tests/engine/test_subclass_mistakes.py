@@ -80,3 +80,19 @@ def test_state_that_a_checkpoint_cannot_hold_is_refused_before_the_first_step(ma
     with pytest.raises(ConfigError, match="sampler"):
         trainer.fit()
     assert trainer.step == 0
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [torch.zeros(2, dtype=torch.complex128), torch.eye(2).to_sparse()],
+    ids=["wide", "sparse"],
+)
+def test_a_tensor_that_no_weights_file_holds_is_refused_before_training(make, buffer):
+    class Mine(Faulty):
+        def build_model(self):
+            model = super().build_model()
+            model.register_buffer("odd", buffer)
+            return model
+
+    with pytest.raises(ConfigError, match=r"odd is a torch\..* cannot hold"):
+        make(kind=Mine).fit()

@@ -32,6 +32,11 @@ class FreezesAlone(Toy):
     def on_step_end(self):
         self.model.head.requires_grad_(self.rank == 0)
 
+class FreezesAnotherOfOneSize(Toy):
+    def on_step_end(self):
+        norm = self.model.backbone[1]
+        (norm.bias if self.rank else norm.weight).requires_grad_(False)
+
 class BrokenLink(Toy):
     '''Stands in for hardware: the first all-reduce damages data, or never ends.'''
 
@@ -79,6 +84,13 @@ def test_a_rank_that_freezes_a_module_alone_is_stopped_before_any_sum_is_used(sp
     space.write("mine.py", SUBCLASSES)
     output = space.fit("trainer=mine:FreezesAlone", status=1)
     assert "Freeze and thaw the same parameters on every rank" in output
+    assert max(row["step"] for row in space.rows()) == 1
+
+
+def test_parameters_that_are_frozen_differently_are_named_though_the_sizes_agree(space):
+    space.write("mine.py", SUBCLASSES)
+    output = space.fit("trainer=mine:FreezesAnotherOfOneSize", status=1)
+    assert "backbone.1.bias: rank 0 has requires_grad=True, rank 1 has requires_grad=F" in output
     assert max(row["step"] for row in space.rows()) == 1
 
 

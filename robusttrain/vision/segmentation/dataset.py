@@ -66,11 +66,11 @@ class SegmentationDataset(Dataset[Sample]):
     def load(self, index: int) -> tuple[Image.Image, Image.Image]:
         """The upright image and its mask of class indices, at the image's own size."""
         # Strings, since a Path would intern each name and grow the worker over the epoch.
-        image_path = self.describe_sample(index)
+        image_path = os.path.join(self.root, self.images[index])
         mask_path = os.path.join(self.root, self.masks[index])
         image = open_rgb(image_path, labelme.embedded_image(image_path))
         if mask_path.lower().endswith(".json"):
-            stored = labelme.draw_shapes(Path(mask_path), image.size).mask
+            stored = labelme.draw_shapes(mask_path, image.size).mask
         else:
             stored = read_mask(mask_path)
         mask = turn_upright(Image.fromarray(self.codebook.encode(stored)), int(self.turns[index]))

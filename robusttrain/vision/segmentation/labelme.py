@@ -65,11 +65,10 @@ def embedded_image(path: Path | str) -> bytes | None:
     """The image inside a labelme file; None when `path` is an image file itself."""
     if not str(path).lower().endswith(".json"):
         return None
-    path = Path(path)
     return _from_base64(_load(path).get("imageData"), path)
 
 
-def draw_shapes(path: Path, image_size: tuple[int, int]) -> Drawing:
+def draw_shapes(path: Path | str, image_size: tuple[int, int]) -> Drawing:
     """Later shapes cover earlier ones, and what no shape covers has code 0."""
     document = _load(path)
     canvas = Image.new("L", _declared_size(document, path) or image_size)
@@ -129,7 +128,7 @@ def _parse_shape(shape: Any, place: str) -> tuple[str, str, list[tuple[float, fl
     return label, kind, points
 
 
-def _declared_size(document: dict[str, Any], path: Path) -> tuple[int, int] | None:
+def _declared_size(document: dict[str, Any], path: Path | str) -> tuple[int, int] | None:
     try:
         width, height = int(document["imageWidth"]), int(document["imageHeight"])
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -139,7 +138,7 @@ def _declared_size(document: dict[str, Any], path: Path) -> tuple[int, int] | No
     return (width, height) if min(width, height) > 0 else None
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path | str) -> dict[str, Any]:
     text = read_text(path, _MAX_BYTES)
     try:
         document = json.loads(text, strict=False)
@@ -150,7 +149,7 @@ def _load(path: Path) -> dict[str, Any]:
     return document
 
 
-def _from_base64(text: Any, path: Path) -> bytes:
+def _from_base64(text: Any, path: Path | str) -> bytes:
     try:
         return base64.b64decode(text.rpartition("base64,")[2])
     except (AttributeError, binascii.Error, ValueError):

@@ -4,6 +4,7 @@ A code is a pixel's value whatever the file's mode: a grey level or index stands
 colours and labelme's names have ranges of their own.
 """
 
+import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -163,7 +164,8 @@ def _whole_numbers(values: np.ndarray, path: Path | str) -> np.ndarray:
     if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
         raise DataError(f"{path}: holds fractions, not class values. Save whole numbers in it.")
     values = values.astype(np.int32)
-    if Path(path).stem.lower().endswith("_instanceids"):  # Cityscapes: id * 1000 + the instance
+    stem = os.path.splitext(path)[0]
+    if stem.lower().endswith("_instanceids"):  # Cityscapes: id * 1000 + the instance
         return np.where(values >= 1000, values // 1000, values)
     return values
 
