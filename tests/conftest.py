@@ -13,11 +13,24 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # Tests run side by side, and start ranks of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+# Under scripts/simulate.sh, the runs need the simulator's start-up code too.
+startup = [ROOT / "tests/simulator/startup"] if "SIM_LIBRARY" in os.environ else []
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [*startup, ROOT, ROOT / "tests"]))
 # Under `nohup` or `&`, the runs would inherit an ignored signal. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: runs on simulated GPUs (set by the fixture)")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects the tests
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "simulator" in item.fixturenames:
+            item.add_marker("simulated")
 
 
 def pytest_runtest_setup(item):
@@ -64,6 +77,27 @@ def space(tmp_path, request):
     from harness import Workspace
 
     with contextlib.closing(Workspace(tmp_path, "gpu" in request.keywords)) as workspace:
+        yield workspace
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    """The environment of a job on two simulated GPUs."""
+    from simulator import build
+
+    try:
+        return build.environment() | {"SIM_GPUS": "2"}
+    except build.Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture
+def gpus(tmp_path_factory, simulator):
+    """Like `space`, on two simulated GPUs. The test fails if a job breaks stream order."""
+    from harness import Workspace
+
+    folder = tmp_path_factory.mktemp("gpus")
+    with contextlib.closing(Workspace(folder, environment=simulator)) as workspace:
         yield workspace
 
 

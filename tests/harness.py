@@ -111,9 +111,11 @@ class Job:
 class Workspace:
     """A folder with a config, in which jobs are started."""
 
-    def __init__(self, folder: Path, on_gpu=False):
+    def __init__(self, folder: Path, on_gpu=False, environment=None):
         self.folder = folder
-        self.environment = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        self.environment = dict(environment or {})
+        if not on_gpu and "SIM_LIBRARY" not in self.environment:
+            self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.run = folder / "run"
         self.jobs = []
         (folder / "config.yaml").write_text(CONFIG)
