@@ -1,9 +1,148 @@
-"""Whether this torch can use a GPU. Written from CUDA's manual; not yet run on a GPU."""
+"""Whether this torch can use the machine's GPUs, and the fix if it cannot."""
 
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from os import environ
 
-_INSTALL = "https://pytorch.org/get-started/locally/"
+from robusttrain.errors import TrainingFailed
+from robusttrain.launch.doctor.builds import (
+    LOWEST_DRIVER,
+    NoBuildFits,
+    choose_build,
+    has_kernels,
+)
+from robusttrain.launch.doctor.cards import Card, Machine, find_machine, gpus_are_hidden
+from robusttrain.launch.placement import placement_in_environment
+
+ON_PURPOSE = 'To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why the machine's GPUs cannot be used."""
+
+    finding: str
+    fix: str
+    is_the_build: bool
+    """Whether another build of torch is the cure."""
+    is_fatal: bool = True
+    """False where CUDA was never going to start, so that the work can go on on the CPU."""
+
+    def __str__(self) -> str:
+        effect = "" if self.is_fatal else " THIS RUNS ON THE CPU, which is far slower."
+        return f"{self.finding}{effect}\n{self.fix}\n{ON_PURPOSE}"
+
+
+def require_usable_gpus(warn: Callable[[str], None]) -> None:
+    """Call it before the first CUDA call, and after any fork: it starts CUDA in this process.
+
+    A CUDA build that cannot use the GPUs raises. A CPU build on a machine with GPUs calls `warn`.
+    """
+    if obstacle := find_obstacle():
+        if obstacle.is_fatal:
+            raise TrainingFailed(str(obstacle))
+        warn(str(obstacle))
+
+
+def find_obstacle(indices: Sequence[int] | None = None) -> Obstacle | None:
+    """None if the GPUs work, or there are none. By default, checks those that this job uses."""
+    import torch
+
+    if gpus_are_hidden() or torch.version.hip:
+        return None
+    if torch.version.cuda is None:
+        machine = find_machine().visible()
+        finding = f"torch {torch.__version__} is built without CUDA, so it cannot use {machine}."
+        return Obstacle(finding, _install(machine), True, is_fatal=False) if machine.cards else None
+    # torch warns of the same things in its own words, and the user should get one message.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if torch.cuda.is_available():
+            try:
+                torch.cuda.init()
+            except Exception as error:
+                return _failed_start(error, find_machine())
+            return _missing_kernels(_used_here() if indices is None else indices)
+        if (machine := find_machine()).cards:
+            try:
+                torch.cuda.init()
+            except Exception as error:
+                return _failed_start(error, machine)
+    return None
+
+
+def _used_here() -> Sequence[int]:
+    """An old card that only drives the screen must not stop a run on the others."""
+    import torch
+
+    placement = placement_in_environment()
+    if placement.world_size == 1:
+        return [torch.cuda.current_device()]
+    return range(min(placement.local_size, torch.cuda.device_count()))
+
+
+def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
+    import torch
+
+    machine, said = whole_machine.visible(), _first_line(error)
+    if whole_machine.cards and not machine.cards:
+        setting = f"CUDA_VISIBLE_DEVICES={environ['CUDA_VISIBLE_DEVICES']}"
+        finding = f"{setting} names none of this machine's GPUs: {whole_machine}."
+        return Obstacle(finding, "Unset it, or count the GPUs from 0.", False, is_fatal=False)
+    cuda = str(torch.version.cuda)
+    lowest = LOWEST_DRIVER.get(int(cuda.split(".")[0]))
+    found = re.search(r"too old \(found version (\d+)\)", said)
+    if found or (lowest and machine.driver and int(machine.driver.split(".")[0]) < lowest):
+        has = f"is {machine.driver}"
+        if found and not machine.driver:
+            major, minor = divmod(int(found[1]), 1000)
+            has = f"goes up to CUDA {major}.{minor // 10}"
+            machine = replace(machine, driver=str(LOWEST_DRIVER.get(major, 0)))
+        needs = f"NVIDIA driver {lowest} or newer" if lowest else "a newer NVIDIA driver"
+        finding = (
+            f"torch {torch.__version__} cannot use the GPUs: it is built for CUDA {cuda}, which "
+            f"needs {needs}, and this machine's driver {has}."
+        )
+        return Obstacle(finding, _install(machine), True)
+    finding = f"This machine has {str(machine) or 'a GPU'}, but CUDA does not start: {said}."
+    if machine.trouble:
+        finding += f" The driver fails too: {machine.trouble}."
+    fix = "Check that `nvidia-smi` works. After a driver update, reboot. Then: robusttrain doctor"
+    return Obstacle(finding, fix, False)
+
+
+def _missing_kernels(indices: Sequence[int]) -> Obstacle | None:
+    import torch
+
+    if torch.version.hip:
+        return None
+    built_for = torch.cuda.get_arch_list()
+    cards = {
+        index: Card(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+        for index in indices
+    }
+    for index, card in cards.items():
+        if card.capability and not has_kernels(card.capability, built_for):
+            finding = (
+                f"torch {torch.__version__} cannot use GPU {index}, {card}: it has kernels only "
+                f"for {', '.join(built_for)}."
+            )
+            machine = Machine(tuple(cards.values()), find_machine().driver)
+            return Obstacle(finding, _install(machine), True)
+    return None
+
+
+def _install(machine: Machine) -> str:
+    try:
+        return f"Install the build that fits:\n  {choose_build(machine).command}"
+    except NoBuildFits as error:
+        return str(error)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
 
 
 def kernel_problem(index: int) -> str | None:
@@ -11,50 +150,20 @@ def kernel_problem(index: int) -> str | None:
     import torch
 
     label = f"GPU {index}"
-    mismatch = None
     try:
         label += f" ({torch.cuda.get_device_name(index)})"
-        if not torch.version.hip:
-            capability = torch.cuda.get_device_capability(index)
-            mismatch = missing_kernels(capability, torch.cuda.get_arch_list())
-        # The list only explains a failure: a kernel that runs and is right outranks it.
+        if obstacle := _missing_kernels([index]):
+            return f"{obstacle.finding}\n{obstacle.fix}"
         failure = wrong_result(f"cuda:{index}")
     except Exception as error:
-        failure = f"failed to run a kernel: {(str(error).strip() or repr(error)).splitlines()[0]}."
+        failure = f"failed to run a kernel: {_first_line(error)}."
     if failure is None:
         return None
-    if mismatch:
-        return f"{label} {mismatch}"
     if "out of memory" in failure or "busy or unavailable" in failure:
         return f"{label} {failure} Another program holds it: see nvidia-smi, or pick another GPU."
     return (
         f"{label} {failure} Look for Xid errors in dmesg, and for another CUDA or cuDNN on "
         "LD_LIBRARY_PATH. CUDA_VISIBLE_DEVICES leaves a GPU out."
-    )
-
-
-def missing_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
-    """Why none of the targets, such as sm_86 or compute_90, runs on this compute capability.
-
-    A binary (sm) runs on later minor versions of its major one, and PTX (compute) on anything
-    later. The suffix f keeps PTX to its major version, and a keeps either to its exact one.
-    """
-    targets = []
-    for name in built_for:
-        if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
-            kind, major, minor, suffix = match.groups()
-            target = int(major), int(minor)
-            portable = kind == "compute" and not suffix
-            later = capability > target and (portable or capability[0] == target[0])
-            if capability == target or (later and suffix != "a"):
-                return None
-            targets.append(target)
-    if not targets:
-        return None
-    build = "an older" if capability < min(targets) else "a newer"
-    return (
-        f"has compute capability {capability[0]}.{capability[1]}, but this torch has kernels only "
-        f"for {', '.join(built_for)}. Install a torch built for {build} CUDA: {_INSTALL}"
     )
 
 

@@ -1,10 +1,14 @@
 """The checks that take milliseconds and no torch: `fit` runs them before every start."""
 
+import contextlib
 import os
+import re
 import shutil
 import sys
+from importlib import metadata
 from pathlib import Path
 
+from robusttrain.launch.doctor.cards import gpus_are_hidden
 from robusttrain.launch.doctor.result import Result
 from robusttrain.watch.resources import gigabytes, memory_state
 
@@ -15,12 +19,31 @@ _DISK = 2**30
 _INODES = 1000
 _FILES, _FILES_PER_RANK = 128, 48
 _ADDRESS_SPACE = 16 * 2**30
+_NEWEST_TESTED = {"Python": (3, 11), "torch": (2, 14)}
 
 
 def host_findings(run_dir: Path, ranks: int) -> list[str]:
     """What is wrong with this host for a run of `ranks` local ranks, each with its fix."""
     results = host_results(run_dir, ranks, uses_nccl=ranks > 1 and has_nvidia_driver())
     return [f"{r.finding} {r.fix}" for r in results if r.level in ("warning", "problem")]
+
+
+def version_notice() -> str | None:
+    """A notice if Python or torch is newer than any that was tested. Never a reason to refuse."""
+    versions = {"Python": sys.version.split()[0]}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["torch"] = metadata.version("torch")
+    newer = [
+        f"{name} {version} (tested up to {'.'.join(map(str, _NEWEST_TESTED[name]))})"
+        for name, version in versions.items()
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) > _NEWEST_TESTED[name]
+    ]
+    if not newer:
+        return None
+    return (
+        f"Newer than robusttrain was tested with: {', '.join(newer)}. It should work. If it does "
+        "not, try the tested version, and report it."
+    )
 
 
 def host_results(run_dir: Path, ranks: int, uses_nccl: bool) -> list[Result]:
@@ -33,8 +56,7 @@ def host_results(run_dir: Path, ranks: int, uses_nccl: bool) -> list[Result]:
 
 
 def has_nvidia_driver() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+    return not gpus_are_hidden() and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
 def check_memory(ranks: int) -> Result:
