@@ -19,7 +19,7 @@ class Scene:
 
     def picture(self):
         """Each box is filled with its class's colour, on a green that differs by image."""
-        seed = int.from_bytes(self.name.encode()) % 2**32
+        seed = int.from_bytes(self.name.encode(), "big") % 2**32
         pixels = np.zeros((self.size[1], self.size[0], 3), np.uint8)
         pixels[..., 1] = np.random.default_rng(seed).integers(0, 120, pixels.shape[:2])
         for label, *corners in self.boxes:

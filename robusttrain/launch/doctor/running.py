@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _GRACE_AFTER_FAILURE = 0.5
@@ -72,23 +72,24 @@ class Probe:
         environment.pop("NCCL_COMM_ID", None)
         if sys.platform != "win32":
             environment.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-        # -P: a torch.py or a checkout in the working directory must not stand in for the real one.
-        command = [sys.executable, "-P", "-m", "robusttrain.launch.doctor.probe"]
+        command = [sys.executable, "-m", "robusttrain.launch.doctor.probe"]
+        paths = environment.get("PYTHONPATH", "").split(os.pathsep)
         package_parent = Path(__file__).parents[3]
         if package_parent.name not in ("site-packages", "dist-packages"):
-            paths = filter(None, [environment.get("PYTHONPATH"), str(package_parent)])
-            environment["PYTHONPATH"] = os.pathsep.join(paths)
+            paths.append(str(package_parent))
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, paths)))
         with (self._folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 [*command, str(self._folder), str(seconds), name, str(ranks)],
                 env=environment,
+                cwd=self._folder,  # a torch.py in the user's folder must not stand in for torch
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Probe":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -86,7 +86,7 @@ def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
         pixels = _stored_pixels(image, facts.orientation, path, data)
     digest = hashlib.sha256(repr((pixels.size, pixels.mode)).encode())
     digest.update(pixels.tobytes())
-    return replace(facts, digest=int.from_bytes(digest.digest()[:8]) >> 1)
+    return replace(facts, digest=int.from_bytes(digest.digest()[:8], "big") >> 1)
 
 
 def decode(path: Path | str, data: bytes | None = None) -> tuple[Image.Image, int]:
