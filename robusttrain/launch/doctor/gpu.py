@@ -9,6 +9,7 @@ from os import environ
 from robusttrain.errors import TrainingFailed
 from robusttrain.launch.doctor.builds import (
     LOWEST_DRIVER,
+    Build,
     NoBuildFits,
     choose_build,
     has_kernels,
@@ -25,8 +26,8 @@ class Obstacle:
 
     finding: str
     fix: str
-    is_the_build: bool
-    """Whether another build of torch is the cure."""
+    build: Build | None = None
+    """The build of torch that is the cure, if one is."""
     is_fatal: bool = True
     """False where CUDA was never going to start, so that the work can go on on the CPU."""
 
@@ -55,7 +56,7 @@ def find_obstacle(indices: Sequence[int] | None = None) -> Obstacle | None:
     if torch.version.cuda is None:
         machine = find_machine().visible()
         finding = f"torch {torch.__version__} is built without CUDA, so it cannot use {machine}."
-        return Obstacle(finding, _install(machine), True, is_fatal=False) if machine.cards else None
+        return replace(_wrong_build(finding, machine), is_fatal=False) if machine.cards else None
     # torch warns of the same things in its own words, and the user should get one message.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -90,27 +91,30 @@ def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
     if whole_machine.cards and not machine.cards:
         setting = f"CUDA_VISIBLE_DEVICES={environ['CUDA_VISIBLE_DEVICES']}"
         finding = f"{setting} names none of this machine's GPUs: {whole_machine}."
-        return Obstacle(finding, "Unset it, or count the GPUs from 0.", False, is_fatal=False)
+        return Obstacle(finding, "Unset it, or count the GPUs from 0.", is_fatal=False)
     cuda = str(torch.version.cuda)
     lowest = LOWEST_DRIVER.get(int(cuda.split(".")[0]))
     found = re.search(r"too old \(found version (\d+)\)", said)
-    if found or (lowest and machine.driver and int(machine.driver.split(".")[0]) < lowest):
+    is_old = bool(lowest and machine.driver and int(machine.driver.split(".")[0]) < lowest)
+    if found or is_old:
         has = f"is {machine.driver}"
-        if found and not machine.driver:
+        if found and not is_old:  # the version is unknown, or a container has an older library
             major, minor = divmod(int(found[1]), 1000)
             has = f"goes up to CUDA {major}.{minor // 10}"
-            machine = replace(machine, driver=str(LOWEST_DRIVER.get(major, 0)))
+            oldest = min(LOWEST_DRIVER.values()) - 1
+            driver = LOWEST_DRIVER.get(min(major, max(LOWEST_DRIVER)), oldest)
+            machine = replace(machine, driver=str(driver))
         needs = f"NVIDIA driver {lowest} or newer" if lowest else "a newer NVIDIA driver"
         finding = (
             f"torch {torch.__version__} cannot use the GPUs: it is built for CUDA {cuda}, which "
             f"needs {needs}, and this machine's driver {has}."
         )
-        return Obstacle(finding, _install(machine), True)
+        return _wrong_build(finding, machine)
     finding = f"This machine has {str(machine) or 'a GPU'}, but CUDA does not start: {said}."
     if machine.trouble:
         finding += f" The driver fails too: {machine.trouble}."
     fix = "Check that `nvidia-smi` works. After a driver update, reboot. Then: robusttrain doctor"
-    return Obstacle(finding, fix, False)
+    return Obstacle(finding, fix)
 
 
 def _missing_kernels(indices: Sequence[int]) -> Obstacle | None:
@@ -130,15 +134,16 @@ def _missing_kernels(indices: Sequence[int]) -> Obstacle | None:
                 f"for {', '.join(built_for)}."
             )
             machine = Machine(tuple(cards.values()), find_machine().driver)
-            return Obstacle(finding, _install(machine), True)
+            return _wrong_build(finding, machine)
     return None
 
 
-def _install(machine: Machine) -> str:
+def _wrong_build(finding: str, machine: Machine) -> Obstacle:
     try:
-        return f"Install the build that fits:\n  {choose_build(machine).command}"
+        build = choose_build(machine)
     except NoBuildFits as error:
-        return str(error)
+        return Obstacle(finding, str(error))
+    return Obstacle(finding, f"Install the build that fits:\n  {build.command}", build)
 
 
 def _first_line(error: Exception) -> str:
