@@ -95,13 +95,20 @@ class DetectionModel(nn.Module):
         return np.array(self.spec.class_outputs)[batch.labels]
 
     def to_device(self, values: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(values)
-        dtype = self.pixel_mean.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self.pixel_mean.device, dtype, non_blocking=True)
+        dtype = self.pixel_mean.dtype if values.dtype.kind == "f" else None
+        return upload(values, self.pixel_mean.device, dtype)
 
     def per_image(self, values: np.ndarray, batch: BoxBatch) -> Sequence[torch.Tensor]:
         """One value per box, copied to the device in one piece and then split by image."""
         return self.to_device(values).split(batch.box_counts.tolist())
+
+
+def upload(
+    values: np.ndarray, device: torch.device, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A copy that the host does not wait for. From pageable memory, CUDA may make it wait."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def widened(value: Any) -> Any:

@@ -19,6 +19,7 @@ from robusttrain.vision.detection.models.base import (
     Size,
     widen_output,
 )
+from robusttrain.vision.detection.models.detr_losses import LOSSES
 
 # These see a stretched square, and return their loss terms already weighted.
 REAL_TIME_TYPES = ("rt_detr", "rt_detr_v2", "d_fine", "deimv2")
@@ -35,6 +36,8 @@ class DetrDetector(DetectionModel):
         super().__init__()
         self.network = network
         self.model_type: str = network.config.model_type
+        if self.model_type in LOSSES:
+            network.loss_function = LOSSES[self.model_type]
         if self.model_type in REAL_TIME_TYPES:
             # The anchors, and so all boxes, take their dtype from these layers.
             for projection in getattr(network.model, "decoder_input_proj", ()):
@@ -53,7 +56,7 @@ class DetrDetector(DetectionModel):
         return counts
 
     def forward(self, batch: BoxBatch) -> dict[str, Summed | Logged]:
-        """transformers divides by this batch's counts. That is undone, for the global ones."""
+        """The loss is divided by this batch's counts. That is undone, for the global ones."""
         sides = np.repeat(self._frames(batch), batch.box_counts, axis=0)[:, ::-1]
         corners = batch.boxes / np.tile(sides, 2)
         centers = np.hstack(
