@@ -1,4 +1,4 @@
-"""Start contenders, and let them take turns on the machine."""
+"""Start, follow and end one training job."""
 
 import contextlib
 import os
@@ -6,32 +6,39 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from robusttrain.watch.resources import usable_cores
-from scripts.benchmark.stamps import FILE_VARIABLE, STRIDE_VARIABLE, Stamp, read_stamps
+from scripts.benchmark.stamps import FOLDER_VARIABLE, Stamp, Turn, read_stamps
 
 ROOT = Path(__file__).resolve().parents[2]
 OURS = "robusttrain"
 _PATIENCE = 600
 
 
-class Contender:
-    """One training job, until it is closed. `arguments` are a config and its overrides."""
+class Entry(NamedTuple):
+    framework: str
+    ranks: int
+    arguments: list[str]  # a config and its overrides
 
-    def __init__(self, framework: str, ranks: int, arguments: list[str], stride: int = 1) -> None:
+
+class Contender:
+    """One training job, until it is closed."""
+
+    def __init__(self, entry: Entry, takes_turns: bool = False) -> None:
+        self.entry = entry
+        framework, ranks, arguments = entry
         self.scratch = tempfile.TemporaryDirectory(prefix="benchmark-")
-        folder = Path(self.scratch.name)
-        self.run_dir, self.file, self.log = folder / "run", folder / "stamps", folder / "log"
-        self.file.touch()
+        self.folder = folder = Path(self.scratch.name)
+        self.run_dir, self.log = folder / "run", folder / "log"
+        self.turn = Turn.create(folder) if takes_turns else None
         environment = {
             **os.environ,
-            FILE_VARIABLE: str(self.file),
-            STRIDE_VARIABLE: str(stride),
+            FOLDER_VARIABLE: str(folder),
             "TMPDIR": str(folder),
             "GLOO_SOCKET_IFNAME": "lo",
         }
@@ -43,6 +50,7 @@ class Contender:
         threads = max(usable_cores() // ranks, 1)
         environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # they meet in a file
+        environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         environment.setdefault("OMP_NUM_THREADS", str(threads))
         self.roots = [
             self._start(
@@ -53,7 +61,10 @@ class Contender:
         ]
 
     def stamps(self, after: float = 0.0) -> list[Stamp]:
-        return [stamp for stamp in read_stamps(self.file) if stamp.time > after]
+        return [one for one in self.stamps_of_all_ranks() if one.rank == 0 and one.time > after]
+
+    def stamps_of_all_ranks(self) -> list[Stamp]:
+        return read_stamps(self.folder)
 
     def wait_for_stamps(self, count: int, after: float = 0.0) -> list[Stamp]:
         self.wait_for(lambda: len(self.stamps(after)) >= count)
@@ -66,8 +77,10 @@ class Contender:
             if condition():
                 return
             if has_ended or time.monotonic() > deadline:
-                raise RuntimeError(f"A contender failed:\n{self.log.read_text()[-3000:]}")
-            time.sleep(0.1)
+                fate = "ended early" if has_ended else f"made no progress in {_PATIENCE} s"
+                said = self.log.read_text(errors="replace")[-3000:]
+                raise RuntimeError(f"The contender {self.entry.framework} {fate}:\n{said}")
+            time.sleep(0.01)
 
     def processes(self) -> list[psutil.Process]:
         found = []
@@ -98,35 +111,3 @@ class Contender:
                 stdout=log,
                 stderr=log,
             )
-
-
-@contextlib.contextmanager
-def warmed_up(
-    starts: Mapping[str, Callable[[], Contender]], stamps: int = 2
-) -> Iterator[dict[str, Contender]]:
-    """All contenders, each suspended once it has made its first steps."""
-    with contextlib.ExitStack() as stack:
-        ready = {}
-        for name, start in starts.items():
-            ready[name] = contender = stack.enter_context(contextlib.closing(start()))
-            contender.wait_for_stamps(stamps)
-            contender.tell_all("suspend")
-        yield ready
-
-
-def take_turns(
-    contenders: Mapping[str, Contender], rounds: int, seconds: float
-) -> dict[str, list[float]]:
-    """Each one's mean step time in each round. Short turns spread the machine's drift evenly, and
-    while one runs, every process of the others is suspended, a watcher included."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    names = list(contenders)
-    for number in range(rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            contender, resumed = contenders[name], time.monotonic()
-            contender.tell_all("resume")
-            time.sleep(seconds)
-            first, *_, last = contender.wait_for_stamps(3, resumed)
-            contender.tell_all("suspend")
-            times[name].append((last.time - first.time) / (last.step - first.step))
-    return times

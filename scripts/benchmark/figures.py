@@ -18,20 +18,26 @@ class Figure:
         return statistics.median(self.samples)
 
     @property
-    def verdict(self) -> str:
-        if self.at_most is not None:
-            return f"at most {self.at_most:.3g}: {_met(self.median <= self.at_most)}"
-        if self.at_least is not None:
-            return f"at least {self.at_least:.3g}: {_met(self.median >= self.at_least)}"
-        return ""
+    def is_missed(self) -> bool:
+        too_high = self.at_most is not None and not self.median <= self.at_most
+        return too_high or (self.at_least is not None and not self.median >= self.at_least)
 
-    def __str__(self) -> str:
+    @property
+    def target(self) -> str:
+        if self.at_most is not None:
+            return f"at most {self.at_most:.3g}"
+        return "" if self.at_least is None else f"at least {self.at_least:.3g}"
+
+    def line(self, is_judged: bool) -> str:
+        """The targets are for full sizes on real hardware. Other figures are not judged."""
         spread = ""
         if len(self.samples) > 1:
             low, _, high = statistics.quantiles(self.samples, method="inclusive")
             spread = f"{low:.4g} to {high:.4g}"
+        outcome = "not judged" if not is_judged else "MISSED" if self.is_missed else "met"
+        verdict = self.target and f"{self.target}: {outcome}"
         value = f"{self.median:.4g} {self.unit}"
-        return f"  {self.name:<58}{value:<13}{spread:<20}{self.verdict}".rstrip()
+        return f"  {self.name:<48} {value:<12} {spread:<19} {verdict}".rstrip()
 
 
 def ratios(above: Iterable[float], below: Iterable[float]) -> list[float]:
@@ -41,7 +47,3 @@ def ratios(above: Iterable[float], below: Iterable[float]) -> list[float]:
 
 def milliseconds(seconds: Iterable[float]) -> list[float]:
     return [1000 * each for each in seconds]
-
-
-def _met(holds: bool) -> str:
-    return "met" if holds else "MISSED"

@@ -8,77 +8,44 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import psutil
 
 from robusttrain.rundir.files import read_json
-from scripts.benchmark.contender import OURS, ROOT, Contender, take_turns, warmed_up
+from scripts.benchmark.contender import OURS, ROOT, Contender, Entry
 from scripts.benchmark.figures import Figure, milliseconds, ratios
+from scripts.benchmark.setting import BATCH, Setting
 from scripts.benchmark.stamps import Stamp
-
-_PEERS = ("bare", "accelerate", "lightning")
-_BATCH = 8
-
-
-@dataclass(frozen=True)
-class Setting:
-    gpus: int
-    has_bf16: bool
-    rounds: int
-
-    @property
-    def world_sizes(self) -> list[int]:
-        return [1] if self.gpus == 1 else [1, 2]
-
-    @property
-    def side(self) -> int:
-        return 512 if self.gpus else 128
-
-    @property
-    def stride(self) -> int:
-        """A stamp makes a GPU wait, so there it comes only now and then."""
-        return 10 if self.gpus else 1
-
-    @property
-    def repeats(self) -> int:
-        """For what costs a start or a restart each time."""
-        return max(self.rounds // 4, 1)
-
-    def workload(self, name: str, *overrides: str) -> list[str]:
-        size = [f"options.side={self.side}"] * (name in ("Segmenter", "Saving"))
-        trainer = f"trainer=scripts.benchmark.workloads:{name}"
-        return ["scripts/benchmark/workload.yaml", trainer, *size, *overrides]
+from scripts.benchmark.turns import take_turns, warmed_up
 
 
 def step(setting: Setting) -> Iterator[Figure]:
-    """Step time of DeepLabV3+ on ResNet-18, batch 8, from memory"""
-    arguments, stride = setting.workload("Segmenter"), setting.stride
+    """Step time of DeepLabV3+ on ResNet-18, from memory; batch 8, or 8 for each GPU"""
     for ranks in setting.world_sizes:
-        starts = {n: partial(Contender, n, ranks, arguments, stride) for n in (*_PEERS, OURS)}
+        arguments = setting.segmenter(ranks)
+        entries = {name: Entry(name, ranks, arguments) for name in ("bare", *setting.peers, OURS)}
         if ranks > 1:
-            starts["SyncBN"] = partial(Contender, OURS, ranks, [*arguments, "train.sync_bn=true"])
-        with warmed_up(starts) as contenders:
-            times = take_turns(contenders, setting.rounds, 1.0)
+            entries["SyncBN"] = Entry(OURS, ranks, [*arguments, "train.sync_bn=true"])
+        with warmed_up(entries, setting.warm_up_steps) as players:
+            times = take_turns(players, setting.rounds, 0.6 if setting.gpus else 1.0)
         yield Figure(f"{ranks} rank(s): bare loop", milliseconds(times["bare"]), "ms")
-        for name in list(starts)[1:]:
+        for name in list(entries)[1:]:
             label = f"{OURS} with SyncBN" if name == "SyncBN" else name
             shares, limit = ratios(times[name], times["bare"]), 1.02 if name == OURS else None
             yield Figure(f"{ranks} rank(s): {label} / bare", shares, at_most=limit)
         if ranks > 1:
             shares, limit = ratios(times["SyncBN"], times[OURS]), None if setting.gpus else 1.25
-            yield Figure("SyncBN / local BatchNorm", shares, at_most=limit)
+            yield Figure(f"{ranks} rank(s): SyncBN / local BatchNorm", shares, at_most=limit)
 
 
 def overhead(setting: Setting) -> Iterator[Figure]:
     """Time added to each step of a tiny model"""
-    arguments = setting.workload("Tiny", "train.precision=fp32")
     for ranks in setting.world_sizes:
-        starts = {n: partial(Contender, n, ranks, arguments, 10) for n in (*_PEERS, OURS)}
-        with warmed_up(starts, stamps=10) as contenders:
-            times = take_turns(contenders, setting.rounds, 0.4)
+        arguments = setting.workload("Tiny", "train.precision=fp32")
+        entries = {name: Entry(name, ranks, arguments) for name in ("bare", *setting.peers, OURS)}
+        with warmed_up(entries, steps=100) as players:
+            times = take_turns(players, setting.rounds, 0.4)
         bare = milliseconds(times.pop("bare"))
         added = {
             name: [own - base for own, base in zip(milliseconds(each), bare, strict=True)]
@@ -86,7 +53,8 @@ def overhead(setting: Setting) -> Iterator[Figure]:
         }
         yield Figure(f"{ranks} rank(s): bare loop", bare, "ms")
         for name, each in added.items():
-            limit = statistics.median(added["accelerate"]) if name == OURS else None
+            has_target = name == OURS and "accelerate" in added
+            limit = statistics.median(added["accelerate"]) if has_target else None
             yield Figure(f"{ranks} rank(s): {name} adds", each, "ms", at_most=limit)
 
 
@@ -96,47 +64,33 @@ def files(setting: Setting) -> Iterator[Figure]:
 
     target = 1.3 if setting.gpus else 1.5 if setting.has_bf16 else None
     with tempfile.TemporaryDirectory() as root:
-        write_files(Path(root), 512 if setting.gpus else 128, setting.side)
+        write_files(Path(root), setting.file_count, setting.side)
         for recipe, data in (("DeepLab", "masks"), ("Detector", "boxes")):
             arguments = [f"configs/{recipe.lower()}.yaml", f"options.data={root}/{data}"]
             arguments += [f"trainer=scripts.benchmark.from_files:Stamped{recipe}"]
             arguments += ["options.pretrained=false", "options.val_fraction=0", "train.steps=99999"]
-            starts = {
-                n: partial(Contender, n, 1, arguments, setting.stride) for n in ("plain", OURS)
-            }
-            with warmed_up(starts) as contenders:
-                times = take_turns(contenders, setting.rounds, 1.0)
-                waiting = _waiting_share(contenders[OURS])
+            entries = {name: Entry(name, 1, arguments) for name in ("plain", OURS)}
+            with warmed_up(entries, setting.warm_up_steps) as players:
+                ours = players[OURS]
+                before = ours.seconds_fetching()
+                times = take_turns(players, setting.rounds, 1.0)
+                waiting = (ours.seconds_fetching() - before) / ours.seconds_played
             for name, each in times.items():
-                yield Figure(f"{recipe}: {name}", [_BATCH / one for one in each], "/s")
+                yield Figure(f"{recipe}: {name}", [BATCH / one for one in each], "/s")
             shares = ratios(times["plain"], times[OURS])
             yield Figure(f"{recipe}: {OURS} / plain", shares, at_least=target)
             limit = 5 if setting.gpus else None
             yield Figure(f"{recipe}: time spent fetching", [100 * waiting], "%", at_most=limit)
 
 
-def _waiting_share(contender: Contender) -> float:
-    """From the run's own account, over a stretch with no suspension in it."""
-
-    def spent() -> dict[str, float]:
-        return read_json(contender.run_dir / "status.json")["seconds"]
-
-    contender.tell_all("resume")
-    contender.wait_for_stamps(2, time.monotonic() + 1.5)
-    before = spent()
-    contender.wait_for_stamps(2, time.monotonic() + 3)
-    lately = {phase: seconds - before.get(phase, 0) for phase, seconds in spent().items()}
-    return lately["fetching"] / sum(lately.values())
-
-
 def checkpoint(setting: Setting) -> Iterator[Figure]:
     """Training paused by a checkpoint"""
-    every = 100 if setting.gpus else 5  # long enough for the last one to be on disk
+    every = setting.steps_between_checkpoints
     steps = every * (setting.repeats + 2) + 1
-    arguments = setting.workload(
-        "Saving", f"checkpoint.every_steps={every}", f"train.steps={steps}"
+    arguments = setting.segmenter(
+        1, f"checkpoint.every_steps={every}", f"train.steps={steps}", name="Saving"
     )
-    with contextlib.closing(Contender(OURS, 1, arguments)) as contender:
+    with contextlib.closing(Contender(Entry(OURS, 1, arguments))) as contender:
         contender.wait_for(lambda: read_json(contender.run_dir / "times.json"))
         times = read_json(contender.run_dir / "times.json")
     first, *pauses = (gap - statistics.median(times["other"]) for gap in times["saving"])
@@ -149,8 +103,8 @@ def checkpoint(setting: Setting) -> Iterator[Figure]:
 def recovery(setting: Setting) -> Iterator[Figure]:
     """From a rank's death to the next step: DeepLabV3+ on two ranks, with SyncBN"""
     gaps, losses = [], []
-    arguments = setting.workload("Segmenter", "train.sync_bn=true", "run.max_restarts=99")
-    with contextlib.closing(Contender(OURS, 2, arguments)) as contender:
+    arguments = setting.segmenter(2, "train.sync_bn=true", "run.max_restarts=99")
+    with contextlib.closing(Contender(Entry(OURS, 2, arguments))) as contender:
         stamps = contender.wait_for_stamps(8)
         cold, pace = stamps[0].time - contender.started, _pace(stamps[3:])
         for _ in range(setting.repeats):
@@ -175,15 +129,16 @@ def _pace(stamps: list[Stamp]) -> float:
 
 def launch(setting: Setting) -> Iterator[Figure]:
     """From launch to the end of the first step of DeepLabV3+"""
+    rival, limit = ("lightning", 1) if "lightning" in setting.peers else ("bare", None)
     for ranks in setting.world_sizes:
-        times: dict[str, list[float]] = {"lightning": [], OURS: []}
+        times: dict[str, list[float]] = {rival: [], OURS: []}
         for name in list(times) * setting.repeats:
-            with contextlib.closing(Contender(name, ranks, setting.workload("Segmenter"))) as job:
+            with contextlib.closing(Contender(Entry(name, ranks, setting.segmenter(ranks)))) as job:
                 times[name].append(job.wait_for_stamps(1)[0].time - job.started)
         for name, each in times.items():
             yield Figure(f"{ranks} rank(s): {name}", each, "s")
-        shares = ratios(times[OURS], times["lightning"])
-        yield Figure(f"{ranks} rank(s): {OURS} / lightning", shares, at_most=1)
+        shares = ratios(times[OURS], times[rival])
+        yield Figure(f"{ranks} rank(s): {OURS} / {rival}", shares, at_most=limit)
     started = time.monotonic()
     subprocess.run(
         [sys.executable, "-m", OURS, "--help"], cwd=ROOT, capture_output=True, check=True
@@ -194,7 +149,8 @@ def launch(setting: Setting) -> Iterator[Figure]:
 def scaling(setting: Setting) -> Iterator[Figure]:
     """Work per rank for the agreement and the watcher, on a tiny model"""
     for ranks in (2, 4, 8):
-        with contextlib.closing(Contender(OURS, ranks, setting.workload("Agreeing"))) as contender:
+        entry = Entry(OURS, ranks, setting.workload("Agreeing"))
+        with contextlib.closing(Contender(entry)) as contender:
             contender.wait_for_stamps(2)
             watcher, started = contender.roots[0], time.monotonic()
             used = sum(watcher.cpu_times()[:2])

@@ -1,27 +1,45 @@
 """One rank of a peer: `python -m scripts.benchmark.peers NAME CONFIG [key=value ...]`.
 
-`bare`, `lightning` and `accelerate` take the precision, memory format, allocator and fused
-optimizer that robusttrain would. `plain` takes none of them, but for mixed precision on a GPU.
+`bare`, `lightning` and `accelerate` take the precision, memory format, allocator, cuDNN tuning and
+fused optimizer that robusttrain would. `plain` keeps torch's defaults, but for mixed precision on a
+GPU. All have as many loader workers as robusttrain, and pinned batches.
 """
 
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from robusttrain import Summed, load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.data.loader import fitting_workers
 from robusttrain.engine.precision import Precision, resolve_precision
 from robusttrain.launch.allocator import keep_freed_memory
-from scripts.benchmark.stamps import FILE_VARIABLE, Stamper
+from scripts.benchmark.stamps import FOLDER_VARIABLE
+
+_SAMPLES_IN_A_PASS = 10_000_000
+
+
+@dataclass
+class Pinnable:
+    """A DataLoader pins no tensor inside a dataclass, unless the batch has this method."""
+
+    batch: Any
+
+    @classmethod
+    def collated(cls, collate: Callable[[Any], Any], samples: Any) -> "Pinnable":
+        return cls(collate(samples))
+
+    def pin_memory(self) -> "Pinnable":
+        return Pinnable(apply_to_collection(self.batch, torch.Tensor, torch.Tensor.pin_memory))
 
 
 class Parts:
@@ -35,10 +53,11 @@ class Parts:
         self.device = torch.device("cuda", self.rank) if self.on_gpu else torch.device("cpu")
         if self.on_gpu:
             torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = is_tuned
         elif is_tuned:
             keep_freed_memory()
         if self.ranks > 1:
-            meeting = f"file://{os.environ[FILE_VARIABLE]}.store"
+            meeting = f"file://{os.environ[FOLDER_VARIABLE]}/store"
             backend = "nccl" if self.on_gpu else "gloo"
             dist.init_process_group(backend, meeting, rank=self.rank, world_size=self.ranks)
         torch.manual_seed(0)
@@ -54,21 +73,28 @@ class Parts:
             else torch.optim.AdamW(self.model.parameters(), config.optim.lr)
         )
         self.scheduler = workload.build_scheduler(self.optimizer, config.train.steps)
-        self.stamp = Stamper(self.rank)
+        self.stamp = workload.stamp  # type: ignore[attr-defined]
 
-    def loader(self, is_sharded: bool) -> DataLoader[Any]:
+    def loader(self, is_bare: bool) -> DataLoader[Any]:
+        """The frameworks shard a loader themselves."""
         config = self.workload.config
         workers = config.data.workers
         workers = fitting_workers(self.ranks, self.on_gpu, False) if workers == "auto" else workers
-        shard = is_sharded and self.ranks > 1
+        collate: Any = partial(self.workload.collate, split="train")
+        sampler: Any = None
+        if is_bare and self.ranks > 1:
+            sampler = DistributedSampler(self.dataset)
+        elif is_bare:
+            # A DataLoader runs dry after each epoch, which a small set would count against it.
+            sampler = RandomSampler(self.dataset, num_samples=_SAMPLES_IN_A_PASS)
         return DataLoader(
             self.dataset,
             config.train.batch_size // self.ranks,
-            shuffle=not shard,
-            sampler=DistributedSampler(self.dataset) if shard else None,
+            shuffle=not is_bare,
+            sampler=sampler,
             num_workers=workers,
             persistent_workers=workers > 0,
-            collate_fn=partial(self.workload.collate, split="train"),
+            collate_fn=partial(Pinnable.collated, collate) if is_bare else collate,
             pin_memory=self.on_gpu,
             drop_last=True,
         )
@@ -90,13 +116,15 @@ def endless(loader: Any) -> Iterator[tuple[int, Any]]:
 
 def bare(parts: Parts, is_plain: bool = False) -> None:
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(parts.device, non_blocking=True).contiguous()
+        moved = tensor.to(parts.device, non_blocking=True)
+        return moved.contiguous() if is_plain else moved  # our collate may be channels-last
 
     model = parts.model
     if parts.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     scaler = parts.precision.new_scaler()
-    for step, batch in endless(parts.loader(is_sharded=True)):
+    for step, loaded in endless(parts.loader(is_bare=True)):
+        batch = loaded.batch
         counts = parts.workload.count_items(batch)
         if parts.on_gpu or is_plain:
             batch = apply_to_collection(batch, torch.Tensor, move)
@@ -121,7 +149,7 @@ def with_accelerate(parts: Parts) -> None:
     accelerator = Accelerator(cpu=not parts.on_gpu, mixed_precision=mixed)
     assert accelerator.num_processes == parts.ranks
     model, optimizer, loader, scheduler = accelerator.prepare(
-        parts.model, parts.optimizer, parts.loader(is_sharded=False), parts.scheduler
+        parts.model, parts.optimizer, parts.loader(is_bare=False), parts.scheduler
     )
     for step, batch in endless(loader):
         optimizer.zero_grad()
@@ -160,7 +188,7 @@ def with_lightning(parts: Parts) -> None:
         max_epochs=-1,
         default_root_dir=parts.workload.run_dir,
         enable_checkpointing=False,
-    ).fit(Module(), parts.loader(is_sharded=False))
+    ).fit(Module(), parts.loader(is_bare=False))
 
 
 if __name__ == "__main__":

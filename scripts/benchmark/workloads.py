@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from robusttrain import Trainer
 from robusttrain.distributed.team import Team
-from scripts.benchmark.stamps import Stamper
+from scripts.benchmark.stamps import Stamper, time_after_device
 
 _CLASSES = 3
 
@@ -34,6 +34,10 @@ class Stamped(Trainer):
     @cached_property
     def stamp(self) -> Stamper:
         return Stamper(self.rank)
+
+    def build_scheduler(self, optimizer: Any, total_steps: int | None) -> Any:
+        self.stamp(0)  # the last thing that any contender builds
+        return super().build_scheduler(optimizer, total_steps)
 
     def on_step_end(self) -> None:
         self.stamp(self.step)
@@ -79,19 +83,19 @@ class Saving(Segmenter):
     def count_items(self, batch: Any) -> dict[str, float]:
         if self.step:
             saved = self.step % (self.config.checkpoint.every_steps or 1) == 0
-            self.times["saving" if saved else "other"].append(time.perf_counter() - self.ended)
+            self.times["saving" if saved else "other"].append(time_after_device() - self.ended)
         return {}
 
     def on_step_end(self) -> None:
         if (self.step + 1) % (self.config.checkpoint.every_steps or 1) == 0:
             state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-            file, started = self.run_dir / "plain.pt", time.perf_counter()
+            file, started = self.run_dir / "plain.pt", time_after_device()
             torch.save(state, file)
-            self.times["blocking"].append(time.perf_counter() - started)
+            self.times["blocking"].append(time_after_device() - started)
             file.unlink()
         if self.step == self.total_steps:
             (self.run_dir / "times.json").write_text(json.dumps(self.times))
-        self.ended = time.perf_counter()
+        self.ended = time_after_device()
 
 
 class Agreeing(Tiny):

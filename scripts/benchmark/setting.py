@@ -1,0 +1,55 @@
+"""What is compared, and at which sizes."""
+
+from dataclasses import dataclass
+
+BATCH = 8
+
+
+@dataclass(frozen=True)
+class Setting:
+    gpus: int
+    has_bf16: bool
+    rounds: int
+    world_sizes: list[int]
+    peers: list[str]  # the frameworks that take part, beside the bare loop
+    is_quick: bool
+
+    @property
+    def side(self) -> int:
+        return 64 if self.is_quick else 512 if self.gpus else 128
+
+    @property
+    def file_count(self) -> int:
+        """Enough that an epoch lasts several seconds."""
+        return 2048 if self._is_fast else 128
+
+    @property
+    def warm_up_steps(self) -> int:
+        """On a GPU, enough to tune cuDNN for every image size, and to drain the loader's queue."""
+        return 60 if self._is_fast else 2
+
+    @property
+    def repeats(self) -> int:
+        """For what costs a start or a restart each time."""
+        return max(self.rounds // 4, 1)
+
+    @property
+    def steps_between_checkpoints(self) -> int:
+        """Long enough for the last one to be on disk."""
+        return 100 if self._is_fast else 5
+
+    @property
+    def _is_fast(self) -> bool:
+        return bool(self.gpus) and not self.is_quick
+
+    def workload(self, name: str, *overrides: str) -> list[str]:
+        trainer = f"trainer=scripts.benchmark.workloads:{name}"
+        return ["scripts/benchmark/workload.yaml", trainer, *overrides]
+
+    def segmenter(self, ranks: int, *overrides: str, name: str = "Segmenter") -> list[str]:
+        """CPU ranks share the cores, and so the batch. Each GPU gets a whole batch, from workers
+        as it does by default."""
+        sizes = [f"options.side={self.side}"]
+        if self.gpus:
+            sizes += [f"train.batch_size={BATCH * ranks}", "data.workers=auto"]
+        return self.workload(name, *sizes, *overrides)
