@@ -40,7 +40,6 @@ class Buffers:
         self._layout: list[tuple[torch.Size, torch.dtype]] = []
         self._message = torch.empty(0)
         self._parts: list[Tensor] = []  # views of the message, one for each shared buffer
-        self._broadcast: Any = None
 
     @torch.no_grad()
     def remember(self) -> None:
@@ -81,12 +80,12 @@ class Buffers:
             self._parts = [part.view(dtype).view(shape) for part, (shape, dtype) in parts]
         if self.team.rank == 0:
             _copy(self._parts, live)
-        self._broadcast = dist.broadcast(self._message, 0, self.team.gradients, async_op=True)
+        work = dist.broadcast(self._message, 0, self.team.gradients, async_op=True)
+        self.team.send(work, "the broadcast of rank 0's buffers")
 
     def finish_sharing(self) -> None:
-        if self._broadcast:
-            work, self._broadcast = self._broadcast, None
-            self.team.wait(work, "the broadcast of rank 0's buffers", on_device=True)
+        if self.shared:
+            self.team.finish_sends()
             _copy(_tensors(self.shared), self._parts)
 
 

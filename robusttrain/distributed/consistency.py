@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from robusttrain.distributed.team import Team
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.watch import heartbeat
 
 _PROBE_SIZE = 2**18
 _SHOWN_DIFFERENCES = 5
@@ -22,15 +23,20 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def probe_links(team: Team) -> None:
-    """One all-reduce with a known answer on each group, before anything depends on them."""
+    """Each group's own collective, with a known answer, before anything depends on them."""
     groups = {"control": team.control, "gradient": team.gradients, "SyncBN": team.sync_bn}
     for name, group in groups.items() if team.size > 1 else ():
         on_device = group is not team.control
         ramp = torch.arange(_PROBE_SIZE, device=team.device if on_device else "cpu") % 251 + 1
         values = (ramp * (team.rank + 1)).float()
-        what = f"the first all-reduce ({name} group, {team.backend if on_device else 'gloo'})"
-        team.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
-        wrong = int((values != ramp * (team.size * (team.size + 1) // 2)).sum())
+        kind = "all-gather" if group is team.sync_bn else "all-reduce"
+        what = f"the first {kind} ({name} group, {team.backend if on_device else 'gloo'})"
+        heartbeat.current().wait_in(what)  # NCCL connects inside the call, and may hang there
+        if group is team.sync_bn:
+            values = team.gather(values, group, what).sum(0)
+        else:
+            team.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
+        wrong = team.read((values != ramp * (team.size * (team.size + 1) // 2)).sum(), what)
         if wrong:
             raise PeerLost(
                 f"On rank {team.rank}, {what} returned wrong values ({wrong} of {_PROBE_SIZE}). "

@@ -1,10 +1,9 @@
 """Add up the ranks' gradients with DDP, and carry each rank's verdict along with them."""
 
-import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from robusttrain.distributed.backward_plan import plan_backward
+from robusttrain.distributed.sync_bn_calls import CallLog
 from robusttrain.distributed.team import Team
+from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 
-_NAME = "the gradient reduction"
+REDUCTION = "the gradient reduction"
 
 # A forward pass: returns the loss, and a number that is finite unless something went wrong.
 Pass = Callable[[], tuple[Tensor, Tensor]]
@@ -34,9 +36,11 @@ class _Objective(nn.Module):
         self.ballot = nn.Parameter(like.real.new_zeros(1))
 
     def forward(self, run_pass: Pass) -> Tensor:
+        # Made first, so that its gradient comes last: the last bucket ends the backward pass.
+        ballot = self.ballot.view(())
         loss, health = run_pass()
         # 0 where healthy, else NaN. Only its gradient is used.
-        return loss + (self.ballot * (health * 0).to(self.ballot.dtype)).sum()
+        return loss + ballot * (health * 0).to(ballot.dtype)
 
 
 class _Parallel(DistributedDataParallel):
@@ -44,34 +48,17 @@ class _Parallel(DistributedDataParallel):
         """torch's refuses `nn.SyncBatchNorm` on the CPU, where our SyncBN runs it."""
 
 
-class _Shortcut(dist.ProcessGroup):
-    """Takes DDP's own all-reduce, of which parameters were used, the way that the gradients go."""
-
-    def __init__(self, reducer: "GradientReducer") -> None:
-        super().__init__(reducer.team.rank, reducer.team.size)  # type: ignore[call-arg, arg-type]
-        self.reducer = reducer
-
-    def getBackendName(self) -> str:
-        return "robusttrain"
-
-    def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:  # type: ignore[override]
-        with self.reducer.inside_ddp():
-            self.reducer.start_sum(tensors[0])()
-        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        done.set_result(tensors)
-        return torch._C._distributed_c10d._create_work_from_future(done)
-
-
 def _in_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
-    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+    known = inspect.signature(DistributedDataParallel).parameters
+    buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    # The replicas have been compared. torch 2.6 has no init_sync, and broadcasts them anyway.
+    off: dict[str, Any] = {name: False for name in (buffers, "init_sync") if name in known}
     return _Parallel(
         module,
         process_group=group,
-        init_sync=False,  # the replicas have been compared
         find_unused_parameters=True,
         gradient_as_bucket_view=True,
-        **no_buffers,
+        **off,
     )
 
 
@@ -87,19 +74,18 @@ class _SpendWarning(torch.autograd.Function):
 
 
 class GradientReducer:
-    def __init__(self, model: nn.Module, team: Team, hold: bool) -> None:
-        """With `hold`, nothing is sent until the backward pass has ended. SyncBN needs that, since
-        unused parameters change when buckets are ready, and NCCL needs one order on all ranks."""
+    """Buckets are sent during the backward pass: as they fill, or with SyncBN, by its plan."""
+
+    def __init__(self, model: nn.Module, team: Team, sync_bn_calls: CallLog | None) -> None:
         self.model = model
         self.team = team
-        self.hold = hold
+        self.sync_bn_calls = sync_bn_calls
         self.parameters = list(model.parameters())
         self.trainable: list[bool] = []
-        self.group = _Shortcut(self) if team.shared_sum else team.gradients
         self.ddp: Any = None
-        self.buckets: list[Tensor] = []
-        self.sums: list[Callable[[], None]] = []
-        self.own_squares: list[Tensor] = []
+        self.layout: list[list[Tensor]] = []  # each bucket's parameters, known after one step
+        self.ready: list[Tensor] = []
+        self.own_squares: list[Tensor] = []  # one for each bucket that was sent
         self.failure: BaseException | None = None
 
     def freezing_has_changed(self) -> bool:
@@ -111,9 +97,11 @@ class GradientReducer:
             self.trainable = [parameter.requires_grad for parameter in self.parameters]
             self._wrap()
         self.ddp.module.ballot.grad = None
-        self.buckets, self.sums, self.own_squares = [], [], []
+        self.ready, self.own_squares = [], []
 
     def backward(self, run_pass: Pass, is_last: bool) -> None:
+        if self.sync_bn_calls:
+            run_pass = functools.partial(self._planned, run_pass, self.sync_bn_calls, is_last)
         if not is_last:
             with self.ddp.no_sync():
                 self.ddp(run_pass).backward()
@@ -126,15 +114,6 @@ class GradientReducer:
             raise
         finally:
             heartbeat.current().stop_waiting()
-
-    @contextlib.contextmanager
-    def inside_ddp(self) -> Iterator[None]:
-        """Keep our exception, which DDP would report as a RuntimeError of its own."""
-        try:
-            yield
-        except BaseException as error:
-            self.failure = error
-            raise
 
     def everyones_health(self) -> Tensor:
         return self.ddp.module.ballot.grad[0]
@@ -151,44 +130,54 @@ class GradientReducer:
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.group)
-        self.ddp = _in_ddp(objective, self.group)
+                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.team.gradients)
+        self.ddp, self.layout = _in_ddp(objective, self.team.gradients), []
         self.ddp.register_comm_hook(self, _reduce_bucket)
 
-    def take(self, bucket: Tensor, is_last: bool) -> None:
-        self.buckets.append(bucket)
-        if is_last or not self.hold:
+    def _planned(self, run_pass: Pass, calls: CallLog, is_last: bool) -> tuple[Tensor, Tensor]:
+        with calls.recording():
+            loss, health = run_pass()
+            loss, releases = plan_backward(loss, calls, self.layout[:-1] if is_last else [])
+        for node, count in releases.items():
+            node.register_hook(functools.partial(self._send, count))
+        return loss, health
+
+    def take(self, bucket: dist.GradBucket) -> None:
+        if bucket.index() == len(self.layout):
+            self.layout.append(bucket.parameters())
+        self.ready.append(bucket.buffer())
+        if bucket.is_last() or not self.sync_bn_calls:
+            self._send(len(self.ready))
+        if bucket.is_last():
+            self.team.finish_sends()
+            heartbeat.current().wait_in(REDUCTION)  # DDP now exchanges which parameters were used
+
+    def _send(self, count: int, *_: object) -> None:
+        """Start adding up those of the first `count` buckets that have not been sent."""
+        if count > len(self.ready):
+            raise TrainingFailed(
+                f"On rank {self.team.rank}, the backward pass did not follow its graph, so the "
+                "ranks' collectives would not match. Give activation checkpointing "
+                "use_reentrant=False, and call no .backward() inside another."
+            )
+        for bucket in self.ready[len(self.own_squares) : count]:
+            own = bucket.coalesce().values().flatten() if bucket.is_sparse else bucket
+            self.own_squares.append(torch.vdot(own, own))
             # A sum, not a mean: each loss term is already divided by its global count.
-            self.sums += map(self.start_sum, self.buckets[len(self.sums) :])
-        if is_last:
-            for finish in self.sums:
-                finish()
-            heartbeat.current().wait_in(_NAME)  # DDP now exchanges which parameters were used
-
-    def start_sum(self, bucket: Tensor) -> Callable[[], None]:
-        """Add up the ranks' buckets in place. Returns the function that finishes it."""
-        team = self.team
-        if team.shared_sum and not bucket.is_sparse:
-            return functools.partial(team.shared_sum.add_up, bucket, self._meet)
-        self._note_own(bucket.coalesce().values().flatten() if bucket.is_sparse else bucket)
-        work = dist.all_reduce(bucket, group=team.gradients, async_op=True)
-        return functools.partial(team.wait, work, _NAME, on_device=True)
-
-    def _meet(self, own: Tensor) -> None:
-        self._note_own(own)
-        self.team.through_pipes(b"\0", self.team.gradients, _NAME)
-
-    def _note_own(self, share: Tensor) -> None:
-        self.own_squares.append(torch.vdot(share, share))
+            work = dist.all_reduce(bucket, group=self.team.gradients, async_op=True)
+            self.team.send(work, REDUCTION)
 
 
 def _reduce_bucket(
     reducer: GradientReducer, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     """DDP reads the results only after the last bucket's hook, which waits for them all."""
+    try:
+        reducer.take(bucket)
+    except BaseException as error:
+        reducer.failure = error  # DDP would report it as a RuntimeError of its own
+        raise
     buffer = bucket.buffer()
-    with reducer.inside_ddp():
-        reducer.take(buffer, bucket.is_last())
     result: torch.futures.Future[Tensor] = torch.futures.Future(
         devices=[buffer.device] if buffer.is_cuda else None
     )

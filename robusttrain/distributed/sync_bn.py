@@ -6,26 +6,24 @@ During a training step each BatchNorm layer runs its own `forward`, and only its
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from robusttrain.distributed.batch_norm_kernels import kernels_for
+from robusttrain.distributed.sync_bn_calls import CallLog
 from robusttrain.distributed.team import Team
-from robusttrain.errors import TrainingFailed
-from robusttrain.watch import heartbeat, stacks
+from robusttrain.watch import heartbeat
 from robusttrain.watch.verdict import SYNC_BN
-from robusttrain.watch.wording import SYNC_BN_FIX
 
-_HEADER = 2  # which layer and direction, and how many values per channel
-# One collective, under its new name and its old one.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+# The count of a rank with no input. CUDA's merge divides by zero if the first count is 0, and
+# dropping such rows, as torch does, costs a host sync. This is too small to change any bit.
+_NOTHING = 1e-30
 
 
 def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> dict[str, Any]:
@@ -45,18 +43,13 @@ def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> di
 class SyncBN:
     def __init__(self, layers: dict[str, Any], team: Team, entry_place: str) -> None:
         self.layers = layers
-        self.names = list(layers)
         self.team = team
-        self.entry_place = entry_place
-        # Every message has one size, since gloo aborts the process when sizes differ.
+        self.calls = CallLog(list(layers), team, entry_place)
         self.channels = max(layer.num_features for layer in layers.values())
-        self.disagreement: Tensor | None = None
-        self.ties: list[Tensor] = []
         self.forwards = [self._redirected(i, layer) for i, layer in enumerate(layers.values())]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        self.disagreement, self.ties = None, []
         own = [vars(layer).get("forward") for layer in self.layers.values()]
         for layer, forward in zip(self.layers.values(), self.forwards, strict=True):
             if layer.training or layer.running_mean is None:
@@ -69,34 +62,15 @@ class SyncBN:
                 if before:
                     vars(layer)["forward"] = before
 
-    def tie(self, loss: Tensor) -> Tensor:
-        """`loss`, made to reach every layer of this pass. A rank may have no term on some branch,
-        yet its samples shaped the statistics that the other ranks' terms used."""
-        ties, self.ties = self.ties, []
-        return loss + torch.stack(ties).sum() if ties else loss
-
-    def exchange(self, call: int, count: int, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
-        """All ranks' counts and two vectors, a row each. `call` is 2 * layer + is_backward."""
-        channels = len(first)
-        own = first.new_zeros(_HEADER + 2 * self.channels, dtype=torch.float64)
-        own[0].fill_(call)
-        own[1].fill_(count)
-        own[_HEADER : _HEADER + channels] = first
-        own[_HEADER + channels : _HEADER + 2 * channels] = second
+    def exchange(self, index: int, first: Tensor, second: Tensor, count: float) -> Tensor:
+        """A row for each rank: its two vectors, then its count."""
+        # Every message has one size. Ranks that reach different layers then only mix their numbers,
+        # and find that out before the backward pass; unequal sizes would abort the process.
+        length = 2 * max(self.channels - len(first), 0) + 1
+        own = torch.cat([first, second, _filled(length, count, first.dtype, first.device)])
         heartbeat.current().count_collective()
-        if self.team.backend == "nccl":
-            rows = own.new_empty(self.team.size, len(own))
-            _all_gather(rows, own, group=self.team.sync_bn)
-            # Reading the header now would stall the GPU at every layer; the verdict reads it.
-            differs = (rows[:, 0] != call).any()
-            earlier = self.disagreement
-            self.disagreement = differs if earlier is None else earlier | differs
-        else:
-            name = f"{SYNC_BN} layer {self.names[call // 2][-60:]}"
-            rows = self.team.gather(own, self.team.sync_bn, name)
-            if any(other != call for other in rows[:, 0].tolist()):
-                self._report_mismatch(call)
-        return rows[:, 1 : _HEADER + 2 * channels].split([1, channels, channels], dim=1)
+        name = f"{SYNC_BN} layer {self.calls.names[index][-60:]}"
+        return self.team.gather(own, self.team.sync_bn, name)
 
     def _redirected(self, index: int, layer: Any) -> Callable[..., Any]:
         is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
@@ -109,16 +83,6 @@ class SyncBN:
                 return original(*arguments, **keywords)
 
         return forward
-
-    def _report_mismatch(self, call: int) -> None:
-        place = stacks.place(stacks.from_summary(traceback.extract_stack())) or self.entry_place
-        layer = self.names[call // 2]
-        doing = f"waits in {SYNC_BN} layer {layer}, {place}"
-        if call % 2:
-            doing = f"never came: it went on to the backward pass of {layer}, {place}"
-        everyone = self.team.share(doing, "the report of a SyncBN mismatch")
-        rows = "".join(f"\n  rank {rank}  {text}" for rank, text in enumerate(everyone))
-        raise TrainingFailed(f"The ranks reached different BatchNorm layers.{rows}\n{SYNC_BN_FIX}")
 
 
 class _Redirect(TorchFunctionMode):
@@ -143,91 +107,97 @@ class _Redirect(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not training:
-            statistics = running_mean, running_var
-            return functional.batch_norm(input, *statistics, weight, bias, False, momentum, eps)
-        with torch.no_grad():
-            mean, variance, count = self.global_statistics(input)
-            if running_mean is not None and running_var is not None:
-                unbiased = variance * (count / (count - 1).clamp(min=1))
-                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-        output, tie = _Normalize.apply(input, weight, bias, mean, variance, count, eps, self)
-        if input.requires_grad and tie.requires_grad:
-            self.sync.ties.append(tie)
+        running = running_mean, running_var
+        if not training or self.sync.team.size == 1:
+            return functional.batch_norm(input, *running, weight, bias, training, momentum, eps)
+        call = self.sync.calls.note(self.index, torch.is_grad_enabled() and input.requires_grad)
+        output, call.handle = _Normalize.apply(input, weight, bias, running, momentum, eps, self)
         return output
-
-    def global_statistics(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = torch.promote_types(input.dtype, torch.float32)
-        count = input.numel() // input.shape[1]
-        mean, variance = input.new_zeros(2, input.shape[1], dtype=dtype)
-        if count:
-            # The running arguments only tell the kernel to answer in `dtype`.
-            mean, variance = torch.batch_norm_update_stats(input, mean, variance, 0.0)
-        counts, means, variances = self.sync.exchange(2 * self.index, count, mean, variance)
-        total = counts.sum()
-        shares = counts / total.clamp(min=1)
-        mean = (shares * means).sum(0)
-        variance = (shares * (variances + (means - mean).square())).sum(0)
-        return mean.to(dtype), variance.to(dtype), total.to(dtype)
 
 
 class _Normalize(torch.autograd.Function):
+    """Returns the output, and an empty tensor through which a loss can be made to reach it."""
+
     @staticmethod
     def forward(
         context: Any,
         input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        mean: Tensor,
-        variance: Tensor,
-        count: Tensor,
+        running: tuple[Any, Any],
+        momentum: float,
         eps: float,
         layer: _Redirect,
     ) -> tuple[Tensor, Tensor]:
+        input, kernels, channels = _dense(input), kernels_for(input), input.shape[1]
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        weight, bias = (v if v is None else v.to(dtype).contiguous() for v in (weight, bias))
+        count = input.numel() // channels
+        if count:
+            mean, inverse_std = kernels.batch_norm_stats(input, eps)
+        else:
+            mean, inverse_std = (_filled(channels, v, dtype, input.device) for v in (0.0, 1.0))
+        rows = layer.sync.exchange(layer.index, mean, inverse_std, count or _NOTHING)
+        parts = rows[:, :channels], rows[:, channels : 2 * channels]
+        counts = rows[:, 2 * channels]
+        with _updating(running, mean, None if count else counts) as targets:
+            mean, inverse_std = kernels.batch_norm_gather_stats_with_counts(
+                input, *parts, *targets, momentum, eps, counts
+            )
         context.set_materialize_grads(False)
-        scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
-        shift = torch.zeros_like(mean) if bias is None else bias.to(mean.dtype)
-        context.save_for_backward(input, scale, mean, variance, count)
-        context.eps, context.layer = eps, layer
-        output = torch.batch_norm(input, scale, shift, mean, variance, False, 0.0, eps, True)
-        return output, mean.new_zeros(())
+        context.save_for_backward(input, weight, mean, inverse_std, counts)
+        context.layer = layer
+        if not count:
+            return torch.empty_like(input), mean.new_empty(0)
+        output = kernels.batch_norm_elemt(input, weight, bias, mean, inverse_std, eps)
+        return output, mean.new_empty(0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor | None, _tie: Any) -> tuple[Tensor | None, ...]:
-        input, scale, mean, variance, count = context.saved_tensors
-        inverse_std = (variance + context.eps).rsqrt()
-        is_used = gradient is not None
-        if is_used and input.numel():
-            _, of_scale, of_shift = torch.ops.aten.native_batch_norm_backward(
-                gradient, input, scale, None, None, mean, inverse_std, True, context.eps, _SUMS_ONLY
-            )
+    def backward(context: Any, gradient: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+        input, weight, mean, inverse_std, counts = context.saved_tensors
+        needed = context.needs_input_grad[:3]
+        kernels, layer, channels = kernels_for(input), context.layer, len(mean)
+        # None, if only other ranks have a loss on this branch.
+        gradient = torch.zeros_like(input) if gradient is None else _dense(gradient)
+        saved = gradient, input, mean, inverse_std, weight
+        if input.numel():
+            plain, centred, *of_affine = kernels.batch_norm_backward_reduce(*saved, *needed)
         else:
-            of_scale, of_shift = torch.zeros_like(mean), torch.zeros_like(mean)
-        of_input = None
-        if context.needs_input_grad[0]:
-            layer = context.layer
-            call = 2 * layer.index + 1
-            users, scales, shifts = layer.sync.exchange(call, is_used, of_scale, of_shift)
-            if not is_used and not users.any():
-                return (None,) * 8  # no gradient is not a zero gradient, to an optimizer
-            gain = scale * inverse_std
-            factor = -gain / count.clamp(min=1)
-            slope, offset = (factor * sums.sum(0).to(mean.dtype) for sums in (scales, shifts))
-            # gain * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
-            of_input = torch.batch_norm(
-                input, slope, offset, mean, variance, False, 0.0, context.eps, True
-            )
-            if gradient is not None and gradient.is_cpu and gradient.dtype != gain.dtype:
-                # The same product as below, which with two dtypes is several times slower.
-                neutral = torch.zeros_like(gain), torch.ones_like(gain)
-                of_input += torch.batch_norm(gradient, gain, None, *neutral, False, 0.0, 0.0, False)
-            elif gradient is not None:
-                of_input.addcmul_(gradient, gain.view(-1, *[1] * (input.dim() - 2)))
-        _, needs_scale, needs_shift = context.needs_input_grad[:3]
-        own = of_scale if needs_scale else None, of_shift if needs_shift else None
-        return of_input, *own, None, None, None, None, None
+            plain, centred, *of_affine = (torch.zeros_like(mean) for _ in range(4))
+        of_input = gradient
+        if needed[0]:
+            rows = layer.sync.exchange(layer.index, plain, centred, 0.0)
+            sums = rows[:, : 2 * channels].sum(0).split(channels)
+            if input.numel():
+                of_input = kernels.batch_norm_backward_elemt(*saved, *sums, counts.int())
+        found = zip((of_input, *of_affine), needed, strict=True)
+        return *(value if is_needed else None for value, is_needed in found), *[None] * 4
 
 
-_SUMS_ONLY = [False, True, True]
+@contextlib.contextmanager
+def _updating(running: tuple[Any, Any], like: Tensor, counts: Tensor | None) -> Iterator[Any]:
+    """The running statistics for the kernel to update, in `like`'s dtype: it reads the counts in
+    theirs, which 16 bits cannot hold. With `counts`, they stay as they are if no rank had input."""
+    if running[0] is None:
+        yield like.new_empty(2, len(like)).unbind()
+    elif running[0].dtype == like.dtype and counts is None:
+        yield running
+    else:
+        copies = [buffer.to(like.dtype, copy=True) for buffer in running]
+        yield copies
+        for buffer, copy in zip(running, copies, strict=True):
+            buffer.copy_(copy if counts is None else copy.where(counts.sum() >= 1, buffer))
+
+
+@functools.lru_cache(maxsize=256)
+def _filled(length: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((length,), value, dtype=dtype, device=device)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """In one of the layouts that the kernels read."""
+    layouts = torch.channels_last, torch.channels_last_3d
+    is_channels_last = any(tensor.is_contiguous(memory_format=layout) for layout in layouts)
+    return tensor if is_channels_last else tensor.contiguous()

@@ -1,6 +1,5 @@
 """The trainer's own process groups, and the one way in which it waits for a collective."""
 
-import contextlib
 import ctypes
 import os
 import pickle
@@ -9,14 +8,16 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from robusttrain.distributed.pipes import Pipes
-from robusttrain.distributed.shared_sum import SharedSum
-from robusttrain.errors import PeerLost
+from robusttrain.distributed import nccl
+from robusttrain.distributed.monitor import Monitor
+from robusttrain.distributed.stopwatch import Stopwatch
+from robusttrain.errors import PeerLost, TrainingFailed
 from robusttrain.launch.placement import Placement
 from robusttrain.watch import heartbeat
 from robusttrain.watch.board import Board, Order
@@ -25,13 +26,15 @@ from robusttrain.watch.verdict import Policy
 
 Value = TypeVar("Value")
 
-# The backends' clocks run on through a suspension or a debugging session, and an NCCL timeout ends
-# the process. So theirs is only the last resort, behind the watcher's limit and ours.
+# The backends' clocks run on through a suspension or a debugging session. So theirs is only the
+# last resort, behind the watcher's limit and ours.
 _BACKEND_TIMEOUT = timedelta(hours=24)
 _SLICE = timedelta(seconds=0.1)
 _SPIN_SECONDS = 1.0
+_STRAY_SECONDS = 1.0
 _SMALL_MESSAGE = 1024
-_PIPES = "the opening of the pipes"
+# One collective, under its new name and its old one.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _LINK_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL|connectFullMesh")
 
 
@@ -51,7 +54,11 @@ def choose_device(placement: Placement) -> tuple[torch.device, bool]:
 
 class Team:
     """Gradients, SyncBN and control each have a group. The default group is left to the user, so
-    a stray collective can only stall, and never pairs with one of ours."""
+    a stray collective can only stall, and never pairs with one of ours.
+
+    Control is on the host, over gloo. The other two are on the device, and never both at work:
+    NCCL can deadlock when two communicators run at once.
+    """
 
     def __init__(self, placement: Placement, board: Board, policy: Policy) -> None:
         self.placement = placement
@@ -60,20 +67,25 @@ class Team:
         self.policy = policy
         self.device = torch.device("cpu")
         self.backend = "gloo"
+        self.store: Any = None
         self.control: Any = None
         self.gradients: Any = None
         self.sync_bn: Any = None
-        self.shared_sum: SharedSum | None = None
-        self._pipes: dict[Any, Pipes] = {}  # by the group that they stand in for
+        self.monitor = Monitor(self.device, uses_nccl=False)
+        self.stopwatch = Stopwatch(self.device)
+        self._in_flight: list[tuple[Any, str]] = []
+        self._latest: tuple[Any, str] | None = None  # the last collective that a stream waits for
         self._owns_default_group = False
 
     def connect(self, store: dist.Store) -> None:
+        self.store = store
         self.device, has_own_gpu = choose_device(self.placement)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         store.set(f"gpu/{self.rank}", str(int(has_own_gpu and dist.is_nccl_available())))
         if all(store.get(f"gpu/{rank}") == b"1" for rank in range(self.size)):
             self.backend = "nccl"
+            nccl.take_over_error_handling()
         if self.placement.local_size == self.size:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if os.name == "posix" else ():
@@ -89,42 +101,22 @@ class Team:
             )
             sys.excepthook = hook  # torch's own would put the rank before every line
             self._owns_default_group = True
-        if self.size > 1:
-            self.control, self.gradients, self.sync_bn = (
-                dist.new_group(backend=backend, timeout=_BACKEND_TIMEOUT)
-                for backend in ("gloo", self.backend, self.backend)
-            )
-
-    def open_pipes(self) -> None:
-        """On one Linux machine. If any rank cannot, all raise `OSError` and stay on gloo."""
-        is_local = self.placement.local_size == self.size and sys.platform == "linux"
-        if self.size == 1 or not all(self.share(is_local, _PIPES)):
+        if self.size == 1:
             return
-        problem, opened, shelves = "", {}, self.board.path / "gradients.sum"
-        on_cpu = self.device.type == "cpu"
-        try:
-            for name in ("control", "sync_bn", "gradients"):
-                opened[getattr(self, name)] = Pipes(self.board.path, name, self.rank, self.size)
-            if on_cpu and self.rank == 0:
-                SharedSum(shelves, self.rank, self.size)
-        except OSError as error:
-            problem = str(error)
-        problem, self._pipes = max(self.share(problem, _PIPES)), opened
-        if problem:
-            self._close_pipes()
-            shelves.unlink(missing_ok=True)
-            raise OSError(problem)
-        try:
-            for pipes in self._pipes.values():
-                pipes.connect()
-            self.shared_sum = SharedSum(shelves, self.rank, self.size) if on_cpu else None
-        except OSError as error:
-            raise PeerLost(f"Rank {self.rank} lost contact with the others in {_PIPES}.") from error
+        self.control, self.gradients, self.sync_bn = (
+            dist.new_group(backend=backend, timeout=_BACKEND_TIMEOUT)
+            for backend in ("gloo", self.backend, self.backend)
+        )
+        self.stopwatch = Stopwatch(self.device)
+        self.monitor = Monitor(self.device, uses_nccl=self.backend == "nccl")
+        if self.backend == "nccl":
+            self.monitor.repeat(partial(self._check_peers, _Patience()), _SLICE.total_seconds())
+            self.monitor.repeat(partial(self._post_stray, _Patience()), _STRAY_SECONDS)
 
     def disconnect(self, in_order: bool) -> None:
-        self._close_pipes()
+        self.monitor.close()
         groups = [group for group in (self.control, self.gradients, self.sync_bn) if group]
-        if not in_order and groups:
+        if groups and (not in_order or self.monitor.has_aborted):
             # A group's destructor waits for its pending work, which may never end: leak them.
             for group in (*groups, dist.group.WORLD):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
@@ -136,65 +128,59 @@ class Team:
 
     def free_device(self) -> None:
         """Cancel NCCL kernels that wait for a lost rank, so that the weights can be read."""
-        if self.backend == "nccl" and self.size > 1:
-            with contextlib.suppress(RuntimeError, AttributeError):
-                dist.distributed_c10d._abort_process_group()
+        self.monitor.abort()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def raise_if_aborted(self) -> None:
+        """After an abort, collectives leave garbage: nothing that was computed since counts."""
+        if self.monitor.failure:
+            raise self.monitor.failure
+
     def wait(self, work: Any, name: str, on_device: bool = False) -> None:
+        """Make what follows wait for `work`. On NCCL the stream waits, and the host goes on."""
         if on_device and self.backend == "nccl":
-            self._wait(lambda waited: _poll(work, waited), name)
+            self.raise_if_aborted()
+            self._latest = work, name
+            work.wait()
         else:
             self._wait(lambda _: _wait_a_slice(work), name)
 
+    def read(self, values: torch.Tensor, name: str) -> Any:
+        """`values.tolist()`, once every collective before it is known to have succeeded."""
+        if self.monitor.uses_nccl:
+            done = torch.cuda.Event()
+            done.record()
+            self._wait(partial(_poll, done), name)
+        numbers = values.tolist()
+        self.raise_if_aborted()
+        self.stopwatch.publish()
+        return numbers
+
+    def send(self, work: Any, name: str) -> None:
+        """Let a collective of the gradients' group run beside the computation."""
+        self._in_flight.append((work, name))
+
+    def finish_sends(self) -> None:
+        if self._in_flight:
+            with self.stopwatch:
+                while self._in_flight:
+                    self.wait(*self._in_flight.pop(0), on_device=True)
+
     def gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
-        """Every rank's vector, a row each, over a gloo group or the pipes that stand in for it."""
-        if self.size == 1:
-            return own[None]
-        if own.is_cpu and group in self._pipes:
-            received = self.through_pipes(own.numpy().data, group, name)
-            return torch.frombuffer(received, dtype=own.dtype).view(self.size, -1)
-        rows = own.new_empty(self.size, len(own))
-        self.wait(dist.all_gather(list(rows), own, group=group, async_op=True), name)
-        return rows
-
-    def through_pipes(self, own: bytes | memoryview, group: Any, name: str) -> bytearray:
-        received = bytearray(own)
-        slices = self._pipes[group].gather(received)
-        self._wait(lambda _: next(slices, True), name)
-        return received
-
-    def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
-        """Wait in slices, so that signals are handled and a lost rank ends the wait."""
-        beat, orders = heartbeat.current(), self.board.orders
-        waited, hold = 0.0, orders[Order.HOLD]
-        beat.wait_in(name)
-        try:
-            while not is_done(waited):
-                if orders[Order.ABORT]:
-                    raise PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
-                waited = waited + _SLICE.total_seconds() if hold == orders[Order.HOLD] else 0.0
-                hold = orders[Order.HOLD]
-                key, limit = self._limit(beat.phase)
-                if waited > limit:
-                    raise PeerLost(
-                        f"On rank {self.rank}, {name} timed out after {limit:.0f} s ({key}): "
-                        "another rank never reached it."
-                    )
-        except (PeerLost, torch.AcceleratorError):  # a kernel's own fault is not the link's
-            raise
-        except (RuntimeError, BrokenPipeError) as error:
-            message = f"Rank {self.rank} lost contact with the others in {name}."
-            raise PeerLost(message) from error
-        finally:
-            beat.stop_waiting()
+        """Every rank's vector, a row each."""
+        on_device = group is not self.control
+        if on_device:
+            self.finish_sends()
+        rows = own.new_empty(self.size * len(own))
+        with self.stopwatch:
+            self.wait(_all_gather(rows, own, group=group, async_op=True), name, on_device)
+        return rows.view(self.size, -1)
 
     def add_up(self, tensor: torch.Tensor, name: str) -> None:
-        if self._pipes:
-            torch.sum(self.gather(tensor, self.control, name), dim=0, out=tensor)
-        elif self.size > 1:
-            self.wait(dist.all_reduce(tensor, group=self.control, async_op=True), name)
+        if self.size > 1:
+            with self.stopwatch:
+                self.wait(dist.all_reduce(tensor, group=self.control, async_op=True), name)
 
     def share(self, value: Value, name: str) -> list[Value]:
         """Every rank's `value`, on every rank. A small one takes a single collective."""
@@ -221,9 +207,53 @@ class Team:
         rows = self.gather(_padded(data, width), self.control, name)
         return [row.tobytes() for row in rows.numpy()]
 
-    def _close_pipes(self) -> None:
-        while self._pipes:
-            self._pipes.popitem()[1].close()
+    def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
+        """Wait in slices, so that signals are handled and a lost rank ends the wait."""
+        beat, patience = heartbeat.current(), _Patience()
+        beat.wait_in(name)
+        try:
+            while not is_done(patience.waited):
+                self.raise_if_aborted()
+                if self.board.orders[Order.ABORT]:
+                    raise self._lost(name)
+                if failure := self._timeout(patience, name):
+                    raise failure
+        except TrainingFailed:
+            raise
+        except RuntimeError as error:
+            raise self._lost(name) from error
+        finally:
+            beat.stop_waiting()
+
+    def _check_peers(self, patience: "_Patience") -> PeerLost | None:
+        """The checks of `_wait`, for a main thread that is blocked behind an NCCL kernel."""
+        work, name = self._latest or (None, "a collective")
+        if self.board.orders[Order.ABORT] or nccl.has_failed():
+            return self._lost(name)
+        failure = self._timeout(patience, name)
+        return failure if failure and work and not work.is_completed() else None
+
+    def _post_stray(self, patience: "_Patience") -> None:
+        """Tell the watcher if this rank's GPU is held up by a collective of the user's own."""
+        ticks = heartbeat.current().ticks
+        if patience.count(ticks, _STRAY_SECONDS):
+            stray = nccl.blocking_stray_collective([self.gradients, self.sync_bn])
+            self.board.post(f"stray-{self.rank}", {**stray, "tick": ticks})
+
+    def _lost(self, name: str) -> PeerLost:
+        return PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
+
+    def _timeout(self, patience: "_Patience", name: str) -> PeerLost | None:
+        """Count one more slice. The clock stands while the watcher sees that all is well."""
+        beat = heartbeat.current()
+        key, limit = self._limit(beat.phase)
+        progress = beat.ticks, self.board.orders[Order.HOLD]
+        if patience.count(progress, _SLICE.total_seconds()) <= limit:
+            return None
+        return PeerLost(
+            f"On rank {self.rank}, {name} timed out after {limit:.0f} s ({key}): "
+            "another rank never reached it."
+        )
 
     def _limit(self, phase: Phase) -> tuple[str, float]:
         if phase == Phase.COMPUTING:
@@ -231,6 +261,20 @@ class Team:
         key = "eval_timeout" if phase in (Phase.EVALUATING, Phase.SCORING) else "save_timeout"
         key = "startup_timeout" if phase <= Phase.RESTORING else key
         return f"guards.{key}", self.policy.long_limit(key)
+
+
+class _Patience:
+    """Counts slices of time, not the clock, so that a suspension is not held against anyone."""
+
+    def __init__(self) -> None:
+        self.waited = 0.0
+        self._progress: object = None
+
+    def count(self, progress: object, seconds: float) -> float:
+        """The time for which `progress` has stayed the same."""
+        self.waited = self.waited + seconds if progress == self._progress else 0.0
+        self._progress = progress
+        return self.waited
 
 
 def _padded(data: bytes, width: int) -> torch.Tensor:
@@ -247,12 +291,10 @@ def _wait_a_slice(work: Any) -> bool:
     return True
 
 
-def _poll(work: Any, waited: float) -> bool:
-    """NCCL's `wait` only orders streams. The host has to ask whether the work is done."""
+def _poll(event: torch.cuda.Event, waited: float) -> bool:
     deadline = time.perf_counter() + _SLICE.total_seconds()
-    while not work.is_completed():
+    while not event.query():
         if time.perf_counter() > deadline:
             return False
         time.sleep(0 if waited < _SPIN_SECONDS else 0.001)
-    work.wait()
     return True

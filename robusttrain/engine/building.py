@@ -15,7 +15,7 @@ from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.consistency import differences, weight_differences
 from robusttrain.distributed.team import Team
-from robusttrain.engine.precision import BY_SAFETY, Precision, resolve_precision
+from robusttrain.engine.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.watch import heartbeat
 
@@ -109,6 +109,11 @@ def load_weights(trainer: "Trainer", model: nn.Module, weights: Weights, whole: 
 
 def agree_on_precision(trainer: "Trainer", team: Team, model: nn.Module) -> Precision:
     own = resolve_precision(trainer.config.train.precision, team.device, model)
+    if own == "bf16" and only_emulates_bf16(team.device):
+        problem = "train.precision is bf16, which this GPU lacks"
+        if not trainer._runtime.resuming:
+            raise ConfigError(f"{problem}. Set it to auto or fp16.")
+        trainer.notify(f"{problem}. The run goes on with it emulated, slowly.", "fallback")
     return Precision(
         min(team.share(own, "the choice of precision"), key=BY_SAFETY.index), team.device
     )

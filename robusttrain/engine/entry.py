@@ -35,6 +35,7 @@ from robusttrain.watch import heartbeat
 from robusttrain.watch.board import Board, Ending, Outcome
 from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.verdict import Policy
+from robusttrain.watch.wording import PEER_TO_PEER_FIX
 
 if TYPE_CHECKING:
     from robusttrain.engine.trainer import Trainer
@@ -48,10 +49,7 @@ def supervised_rank(channel: Connection) -> NoReturn:
     os.environ.update(assignment.environment, **placement.as_environment())
     rank = Rank(job.command, placement, board, RunFolder(run_dir_of(job.config)), job.config.guards)
     rank.is_restart = assignment.is_restart
-    # A file, so that nothing has to listen for the other ranks.
-    store = dist.FileStore(str(board.path / "store"), -1)
-    store.set_timeout(timedelta(days=1))  # the watcher has the real limit
-    outcome = rank.run(store, lambda: _rebuild(job))
+    outcome = rank.run(_file_store(board), lambda: _rebuild(job))
     leave(outcome.exit_status, outcome.is_fault)
 
 
@@ -68,16 +66,16 @@ def run_here(
 ) -> tuple[Outcome, BaseException | None]:
     """Be one rank, with a watcher beside it. Returns the outcome and this rank's own exception."""
     placement, folder = outside_placement() or Placement(), RunFolder(run_dir_of(config))
-    store: dist.Store = dist.HashStore()
-    attempt = secrets.token_hex(8)
+    store, attempt = None, secrets.token_hex(8)
     if placement.world_size > 1:
         limit = Policy(config.guards).long_limit("startup_timeout")
         store, attempt = rendezvous.join(placement, limit)
-    _claim_together(folder, store, placement)
+        _claim_together(folder, store, placement)
+    else:
+        folder.claim(patience=1)
     ranks = placement.local_ranks
-    if placement.local_rank == 0:
-        store.set(f"board/{ranks[0]}", str(Board.create().path))
-    board = Board(Path(store.get(f"board/{ranks[0]}").decode()))
+    board = _shared_board(store, placement) if store else Board.create()
+    store = store or _file_store(board)
     rank = Rank(command, placement, board, folder, config.guards)
     rank.owns_process = owns_process
     sidecar = None
@@ -107,15 +105,28 @@ def run_here(
     return outcome, rank.error
 
 
+def _file_store(board: Board) -> dist.Store:
+    """A file, so that nothing has to listen for the other ranks. Windows has no HashStore."""
+    store = dist.FileStore(str(board.path / "store"), -1)
+    store.set_timeout(timedelta(days=1))  # the watcher has the real limit
+    return store
+
+
+def _shared_board(store: dist.Store, placement: Placement) -> Board:
+    key = f"board/{placement.local_ranks[0]}"
+    if placement.local_rank == 0:
+        store.set(key, str(Board.create().path))
+    return Board(Path(store.get(key).decode()))
+
+
 def _claim_together(folder: RunFolder, store: dist.Store, placement: Placement) -> None:
     if placement.rank == 0:
         try:
-            folder.claim(patience=10 if placement.world_size > 1 else 1)
+            folder.claim(patience=10)
             store.set("refusal", "-")
         except ConfigError as error:
             store.set("refusal", str(error))
-            if placement.world_size > 1:
-                _part_together(store, placement)
+            _part_together(store, placement)
             raise
     elif (refusal := store.get("refusal").decode()) != "-":
         _part_together(store, placement)
@@ -137,10 +148,8 @@ def _explained(outcome: Outcome, board: Board, folder: RunFolder, placement: Pla
         outcome.message = verdict.message
         if verdict.ending is Ending.REFUSED:
             outcome.ending, outcome.exit_status = verdict.ending, verdict.exit_status
-    if outcome.ending is Ending.PROBE:
-        outcome.message += (
-            " On GPUs, try NCCL_P2P_DISABLE=1; `robusttrain doctor` finds the setting."
-        )
+    if outcome.ending is Ending.PROBE and PEER_TO_PEER_FIX not in outcome.message:
+        outcome.message += f" {PEER_TO_PEER_FIX}"
     if outcome.ending is not Ending.REFUSED:
         again = (
             "with --max-restarts, torchrun resumes it"

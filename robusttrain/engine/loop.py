@@ -59,8 +59,7 @@ class Loop:
         self.has_counts = self.trainer._overrides("count_items")
         self.durations: deque[float] = deque(maxlen=9)
         self.saved_at = time.monotonic()
-        if self.team.device.type == "cuda":
-            stepper.look_ahead = self._copy_next_batch
+        stepper.look_ahead = self._copy_next_batch
 
     @property
     def progress(self) -> Progress:
@@ -183,6 +182,7 @@ class Loop:
             with self.recovery.tracing():
                 return self.stepper.compute(delivery, agreement.counts)
         except Exception as error:
+            self.team.raise_if_aborted()  # garbage may have caused it, and needs no remedy
             if not self.recovery.after_exception(error, delivery):
                 raise
         return None

@@ -56,7 +56,7 @@ def own_finding(stepper: Stepper, reader: Reader, delivery: Delivery) -> tuple[b
     """Whether this rank's own input is at fault, and what went bad here, if anything did."""
     everything = [index for indices in delivery.indices for index in indices]
     bad_input = any(not _is_finite(batch) for batch in delivery.batches)
-    for (term, number), value in zip(stepper.terms, stepper.term_values(), strict=True):
+    for (term, number), value in zip(stepper.terms, stepper.term_values, strict=True):
         if term.is_trained and not math.isfinite(value):
             what, indices = f"the loss '{term.name}' is {value}", delivery.indices[number]
             break

@@ -36,6 +36,7 @@ def training(stepper: Stepper, feed: Feed, val: Loader | None, scaling: str) -> 
         "optimizer": _optimizer(stepper, scaling),
         "precision": stepper.precision.name + (", with a loss scaler" * bool(stepper.state.scaler)),
         "SyncBN": _sync_bn(stepper, feed),
+        **({"kernels": _kernels(stepper)} if stepper.team.device.type == "cuda" else {}),
     }
 
 
@@ -95,10 +96,17 @@ def _sync_bn(stepper: Stepper, feed: Feed) -> str:
         return "not needed: the model has no BatchNorm"
     per_pass = "; statistics are per pass, not per batch" if feed.plan.passes > 1 else ""
     if stepper.sync_bn:
-        return f"on, for {_count(len(stepper.sync_bn.layers), 'layer')}{per_pass}"
+        compiled = "; each one breaks the compiled graph" * stepper.trainer.config.train.compile
+        return f"on, for {_count(len(stepper.sync_bn.layers), 'layer')}{per_pass}{compiled}"
     if stepper.team.size == 1:
         return f"not needed on one rank{per_pass}"
     return f"off: each rank normalises its own samples, and rank 0's statistics are kept{per_pass}"
+
+
+def _kernels(stepper: Stepper) -> str:
+    if stepper.trainer.config.train.deterministic:
+        return "deterministic; any that is not will be named"
+    return "the quickest; for a resume that is exact to the last bit, set train.deterministic=true"
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from robusttrain.errors import ConfigError
-
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BY_SAFETY = ("fp32", "fp16", "bf16")  # ranks with unlike hardware take the earliest
 
@@ -29,8 +27,6 @@ class Precision:
 
 def resolve_precision(wanted: str, device: torch.device, model: nn.Module) -> str:
     capability = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    if wanted == "bf16" and 0 < capability < 8 and not torch.cuda.is_bf16_supported():
-        raise ConfigError("train.precision is bf16, which this GPU lacks. Set it to auto or fp16.")
     if wanted != "auto":
         return wanted
     if any(p.is_floating_point() and p.dtype != torch.float32 for p in model.parameters()):
@@ -38,6 +34,11 @@ def resolve_precision(wanted: str, device: torch.device, model: nn.Module) -> st
     if device.type == "cuda":
         return "bf16" if capability >= 8 else "fp16" if capability == 7 else "fp32"
     return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def only_emulates_bf16(device: torch.device) -> bool:
+    """As on a T4 or a V100, where it is slower than fp32."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
 
 
 def cpu_has_bf16() -> bool:

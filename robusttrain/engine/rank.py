@@ -1,5 +1,7 @@
 """The life of one rank: join, work, and whatever happens, leave an outcome and a checkpoint."""
 
+import contextlib
+import functools
 import os
 import sys
 import threading
@@ -15,8 +17,8 @@ from robusttrain import __version__
 from robusttrain.config.schema import GuardsConfig
 from robusttrain.data.worker import WorkerError
 from robusttrain.distributed import consistency
-from robusttrain.distributed.team import Team, is_link_error
-from robusttrain.engine import overview
+from robusttrain.distributed.team import Team, choose_device, is_link_error
+from robusttrain.engine import kernels, overview
 from robusttrain.engine.evaluation import StopRequested
 from robusttrain.engine.recovery import RestartNeeded
 from robusttrain.engine.runtime import Runtime
@@ -32,8 +34,8 @@ from robusttrain.errors import (
 )
 from robusttrain.launch import signals
 from robusttrain.launch.allocator import keep_freed_memory
-from robusttrain.launch.doctor.gpu import kernel_problem
-from robusttrain.launch.doctor.quick import host_findings
+from robusttrain.launch.doctor.gpu import kernel_problem, require_usable_gpus
+from robusttrain.launch.doctor.quick import host_findings, version_notice
 from robusttrain.launch.nursery import CAN_FORK, Nursery
 from robusttrain.launch.placement import Placement
 from robusttrain.launch.recovery import stopped_outcome
@@ -75,6 +77,7 @@ class Rank:
         self.session: Session | None = None
         self.error: BaseException | None = None
         self._first_stop_at = 0.0
+        self._settings = contextlib.ExitStack()  # of torch, for as long as the run lasts
 
     def run(self, store: dist.Store, make_trainer: "Callable[[], Trainer]") -> Outcome:
         rank = self.team.rank
@@ -82,16 +85,19 @@ class Rank:
         if self.owns_process:
             self.board.record_crashes()
         console.copy_to(self.folder.logs / "console.log")
-        with signals.on_stop_signals(self._request_stop), signals.interruptible():
+        with signals.on_stop_signals(self._request_stop), signals.interruptible(), self._settings:
             try:
                 metrics = self._work(store, make_trainer)
                 outcome = Outcome(Ending.FINISHED, metrics=metrics, exit_status=EXIT_FINISHED)
             except BaseException as error:
-                self.error, outcome = error, self._classify(error)
+                # What goes wrong after an abort is only its effect.
+                cause = self.team.monitor.failure if isinstance(error, Exception) else None
+                self.error = cause or error
+                outcome = self._classify(self.error)
             outcome.step, outcome.rank = self._step, rank
             if outcome.is_fault:
                 self.board.post_outcome(rank, outcome)
-            if self.error and not isinstance(self.error, StopRequested):
+            if self.error and not isinstance(self.error, StopRequested) and not outcome.on_device:
                 self._rescue()
             if outcome.ending is Ending.STOPPED:
                 outcome = stopped_outcome(self.folder, self._stop_reason(), self._step)
@@ -118,17 +124,15 @@ class Rank:
         if self.owns_process and config.data.workers != 0:
             self.nursery.fork_now()
         beat.enter(Phase.JOINING)
+        require_usable_gpus(lambda text: trainer.notify(text, "warning"))
+        self._choose_kernels(trainer)
         team.connect(store)
         trainer._runtime.device = team.device
-        self._tune(config.train.deterministic)
+        self._tune()
         beat.enter(Phase.PROBING)
         if team.device.type == "cuda" and (problem := kernel_problem(team.device.index)):
             raise TrainingFailed(f"Rank {team.rank} cannot use its GPU. {problem}")
         consistency.probe_links(team)
-        try:
-            team.open_pipes()
-        except OSError as error:
-            trainer.notify(f"No pipes between the ranks ({error}): gloo is slower.", "fallback")
         beat.enter(Phase.BUILDING)
         consistency.require_shared_folder(team, self.folder)
         self._require_one_config(trainer)
@@ -137,7 +141,15 @@ class Rank:
         self.session.on_ready = self._on_ready
         return self.session.fit() if self.command == "fit" else self.session.evaluate()
 
-    def _tune(self, deterministic: bool) -> None:
+    def _choose_kernels(self, trainer: "Trainer") -> None:
+        device, _ = choose_device(self.team.placement)
+        if trainer.config.train.deterministic:
+            announce = functools.partial(trainer.notify, kind="warning")
+            self._settings.enter_context(kernels.deterministic(device, announce))
+        elif device.type == "cuda":
+            self._settings.enter_context(kernels.autotuning(True))
+
+    def _tune(self) -> None:
         team = self.team
         if "OMP_NUM_THREADS" not in os.environ and (self.owns_process or team.size > 1):
             cores = max(
@@ -147,10 +159,6 @@ class Rank:
             torch.set_num_threads(min(cores, _MOST_THREADS_BESIDE_A_GPU) if on_gpu else cores)
         if self.owns_process and team.device.type == "cpu":
             keep_freed_memory()
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True, warn_only=True)
 
     def _require_one_config(self, trainer: "Trainer") -> None:
         facts = {
@@ -192,6 +200,8 @@ class Rank:
             notices.append("This is not the main thread, so a signal cannot trigger a checkpoint.")
         for notice in notices:
             trainer.notify(notice, "fallback")
+        if newer := version_notice():
+            trainer.notify(newer)
         if team.placement.local_rank == 0:
             for finding in host_findings(self.folder.path, team.placement.local_size):
                 trainer.notify(finding, "warning", every_rank=True)
@@ -232,6 +242,10 @@ class Rank:
             return Outcome(Ending.REMEDIED, str(error))
         if isinstance(error, Stalled):
             return Outcome(Ending.STALL, f"Rank {rank} was stuck {stacks.place_of_error(error)}.")
+        if not self.team.monitor.failure and (
+            cuda := kernels.device_error(error, self.team.device)
+        ):
+            return self._device_fault(error, cuda)
         if isinstance(error, PeerLost) or is_link_error(error):
             known = str(error) if isinstance(error, PeerLost) else ""
             return Outcome(
@@ -255,6 +269,18 @@ class Rank:
             message += " With train.channels_last, use .reshape in place of .view."
         starting = phase <= Phase.RESTORING and not self.is_restart
         return Outcome(Ending.ERROR, message, place=place, traceback=trace, while_starting=starting)
+
+    def _device_fault(self, error: BaseException, cuda: str) -> Outcome:
+        message = f"At step {self._step}, a kernel failed on rank {self.team.rank}'s GPU ({cuda})"
+        place = trace = ""
+        if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            place, trace = stacks.place_of_error(error), "".join(traceback.format_exception(error))
+            message = f"{message} {place}".rstrip() + "."
+        else:
+            message += ". CUDA says so late; with CUDA_LAUNCH_BLOCKING=1 it names the line."
+        if "assert" in cuda:
+            message += " The usual cause is a label or an index that is out of range."
+        return Outcome(Ending.ERROR, message, place=place, traceback=trace, on_device=True)
 
     def _rescue(self) -> None:
         if self.session and self.session.state:

@@ -79,9 +79,13 @@ class Recovery:
             event = self.planned_skips[step]
             self.last_cause, self.trace.finding = event["cause"], event["layer"]
         elif scaler and verdict.forward_is_finite and scaler.get_scale() > _SMALLEST_LOSS_SCALE:
+            cause = f"fp16 gradients overflowed at loss scale {scaler.get_scale():g}"
+            self.last_cause = (
+                f"{cause}, and the scaler had not yet found one that fits. Train for more steps, "
+                "or set train.precision to bf16 or fp32"
+            )
             if self.team.rank == 0:
-                message = f"fp16 gradients overflowed at loss scale {scaler.get_scale():g}."
-                self.events.record("overflow", step, message)
+                self.events.record("overflow", step, f"{cause}.")
             return
         else:
             own = non_finite.own_finding(self.stepper, self.feed.reader, delivery)

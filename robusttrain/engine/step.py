@@ -13,18 +13,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robusttrain.data.reading import Delivery
 from robusttrain.data.seeding import Purpose, mix, seed_generators
-from robusttrain.distributed.consistency import in_memory_order
-from robusttrain.distributed.gradients import GradientReducer
+from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
+from robusttrain.engine.gradient_norm import gradient_norm
 from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
 from robusttrain.engine.precision import Precision
 from robusttrain.engine.state import TrainingState
 from robusttrain.engine.transfer import Transfer
-from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
-from robusttrain.watch.wording import SYNC_BN_FIX
-
-_LARGE, _ROW = 2**16, 2**12
 
 
 @dataclass(slots=True)
@@ -55,21 +51,26 @@ class Stepper:
         self.parameters = list(state.model.parameters())
         self.reducer = None
         if self.team.size > 1:
-            self.reducer = GradientReducer(state.model, self.team, hold=sync_bn is not None)
+            calls = sync_bn.calls if sync_bn else None
+            self.reducer = GradientReducer(state.model, self.team, calls)
         self.look_ahead: Callable[[], None] = lambda: None
         self.terms: list[tuple[Term, int]] = []  # with the number of their pass
-        self._values: list[float] | None = None
+        self.term_values: list[float] = []
         self._counts: Mapping[str, float] = {}
         self._has_gradients = False
         self._health = self._norm = torch.zeros(())
 
     def compute(self, delivery: Delivery, counts: Mapping[str, float]) -> Verdict:
-        self.terms, self._values, self._counts = [], None, counts
+        self.terms, self._counts = [], counts
         self.clear_gradients()
         if self.reducer:
             self.reducer.start_step()
         last = len(delivery.batches) - 1
-        with self.sync_bn.active() if self.sync_bn else contextlib.nullcontext():
+        with (
+            self.sync_bn.active() if self.sync_bn else contextlib.nullcontext(),
+            # On this thread, the backward pass has one order, and a stall in it can be interrupted.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             for number, batch in enumerate(delivery.batches):
                 samples = len(delivery.indices[number])
                 run_pass = functools.partial(self._forward, batch, samples, number, number == last)
@@ -108,16 +109,11 @@ class Stepper:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def term_values(self) -> list[float]:
-        if self._values is None:
-            self._values = [term.value.item() for term, _ in self.terms]
-        return self._values
-
     def logged_values(self) -> dict[str, float]:
         """The step's losses over all ranks, merged by name."""
         own = [
             (term.name, value * term.factor, term.per and denominator(term, self._counts), term[2:])
-            for (term, _), value in zip(self.terms, self.term_values(), strict=True)
+            for (term, _), value in zip(self.terms, self.term_values, strict=True)
         ]
         values: dict[str, float] = {}
         reporters: dict[str, int] = {}
@@ -158,8 +154,6 @@ class Stepper:
                 self._health = self._health + buffers
             state.buffers.start_sharing()
             self.look_ahead()
-        if self.sync_bn:
-            loss = self.sync_bn.tie(loss)
         return state.scaler.scale(loss) if state.scaler else loss, self._health
 
     def _optimized(self) -> list[Tensor]:
@@ -172,40 +166,21 @@ class Stepper:
         if self.state.scaler and gradients:
             self.state.scaler.unscale_(self.state.optimizer)
         health = self.reducer.everyones_health() if self.reducer else self._health
-        self._norm = _norm(gradients) if gradients else torch.zeros_like(health)
-        if self.team.device.type == "cpu":
-            return Verdict(math.isfinite(health.item()), self._norm.item())
-        # Everything that the host needs of this step, in its one synchronisation.
-        disagreement = self.sync_bn.disagreement if self.sync_bn else None
-        flags = [
-            health,
-            self._norm,
-            torch.zeros_like(health) if disagreement is None else disagreement,
-        ]
-        wanted = [*flags, *(term.value for term, _ in self.terms if term.value.is_cuda)]
-        read = iter(torch.stack([value.float() for value in wanted]).tolist())
-        verdict = Verdict(math.isfinite(next(read)), next(read))
-        if next(read):
-            raise TrainingFailed(f"The ranks reached different BatchNorm layers. {SYNC_BN_FIX}")
-        self._values = [next(read) if t.value.is_cuda else t.value.item() for t, _ in self.terms]
-        return verdict
+        self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
+        numbers = self._read([health, self._norm, *(term.value for term, _ in self.terms)])
+        everyones, norm, *self.term_values = numbers
+        return Verdict(math.isfinite(everyones), norm)
+
+    def _read(self, scalars: list[Tensor]) -> list[float]:
+        """Everything that the host needs of this step, in its one synchronisation."""
+        device = self.team.device
+        wanted = [value for value in scalars if value.device == device]
+        # A count may need more digits than float32 has.
+        widened = [value if value.is_floating_point() else value.double() for value in wanted]
+        read = iter(self.team.read(torch.stack(widened), REDUCTION))
+        return [next(read) if value.device == device else value.item() for value in scalars]
 
     def _step_scheduler(self) -> None:
         scheduler = self.state.scheduler
         if scheduler and not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
-
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    parts = [_by_rows(g) if g.is_cpu and g.numel() >= _LARGE else g for g in dense]
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts)))
-
-
-def _by_rows(gradient: Tensor) -> Tensor:
-    """A short vector of the same norm. Taken whole, a CPU tensor gets one core, and its norm reads
-    low. A row is one thread's work, so the bits do not depend on the number of threads."""
-    flat = in_memory_order(gradient)
-    whole = len(flat) - len(flat) % _ROW
-    norms = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)
-    return norms if whole == len(flat) else torch.cat([norms, flat[whole:].abs()])

@@ -7,6 +7,8 @@ from robusttrain.launch.signals import stop_status, stop_words
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.board import Ending, Outcome
 
+# Slow, but a kernel that fails then raises at its own line.
+BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}
 _MAX_REMEDIES_AT_ONE_STEP = 16
 
 
@@ -22,6 +24,7 @@ class RestartPolicy:
     max_restarts: int
     fallbacks: list[dict[str, str]]  # settings to try, in order, when the first collective fails
     spent: int = 0
+    traced_step: int | None = None  # the step that is being repeated with blocking launches
     seen: list[tuple[object, ...]] = field(default_factory=list)
 
     def decide(self, fault: Outcome) -> Decision:
@@ -39,12 +42,18 @@ class RestartPolicy:
                 return Decision(False, "No fallback setting is left to try")
             settings = self.fallbacks.pop(0)
             return Decision(True, f"trying again with {as_shell(settings)}", settings)
+        if fault.on_device and self.traced_step is not None:
+            return Decision(False, "It happened again, so the run ends")
         if repeats and fault.ending is not Ending.KILLED:
             return Decision(False, f"It happened twice at step {fault.step}, so the run ends")
         if self.spent >= self.max_restarts:
             return Decision(False, f"run.max_restarts ({self.max_restarts}) is spent")
         self.spent += 1
-        return Decision(True, f"restarting ({self.spent} of {self.max_restarts})")
+        reason = f"restarting ({self.spent} of {self.max_restarts})"
+        if fault.on_device and not fault.traceback:
+            self.traced_step = fault.step
+            reason += f" with {as_shell(BLOCKING_LAUNCHES)} until that step is passed"
+        return Decision(True, reason)
 
 
 def saved_words(folder: RunFolder) -> str:

@@ -12,6 +12,7 @@ from robusttrain.launch.nursery import STOP_SIGNALS
 from robusttrain.watch.board import INTERRUPT_SIGNAL, StopReason
 
 _STOP_WORDS = {
+    StopReason.RELAUNCH: "to start again with other settings",
     StopReason.SIGNAL: "on a signal",
     StopReason.CONSOLE_CLOSED: "because the terminal or pipe was closed",
     StopReason.MEMORY: "because host memory ran low",

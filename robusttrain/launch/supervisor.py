@@ -14,7 +14,13 @@ from robusttrain.launch import signals
 from robusttrain.launch.doctor.nccl import FALLBACKS, as_shell, likely_cause
 from robusttrain.launch.nursery import Child, Nursery
 from robusttrain.launch.placement import Placement
-from robusttrain.launch.recovery import Decision, RestartPolicy, saved_words, stopped_outcome
+from robusttrain.launch.recovery import (
+    BLOCKING_LAUNCHES,
+    Decision,
+    RestartPolicy,
+    saved_words,
+    stopped_outcome,
+)
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.board import Board, Ending, Order, Outcome, StopReason
@@ -107,9 +113,12 @@ class Supervisor:
         over_nccl = 1 < world_size <= gpus
         restarts = RestartPolicy(self.config.run.max_restarts, list(FALLBACKS) * over_nccl)
         while True:
-            watcher = self._attempt(world_size, len(restarts.seen))
+            watcher = self._attempt(world_size, len(restarts.seen), restarts.traced_step)
             with contextlib.closing(watcher):
                 first, fault = watcher.outcomes.get(0), watcher.fault
+                if first and first.ending is Ending.STOPPED and self._is_relaunch(watcher):
+                    self._end_tracing(restarts, first.step)
+                    continue
                 if first and not first.is_fault:
                     return first
                 if fault is None:
@@ -128,8 +137,20 @@ class Supervisor:
             if decision.environment:
                 self.environment, self.unproven_fallback = decision.environment, True
 
-    def _attempt(self, world_size: int, number: int) -> Watcher:
+    def _is_relaunch(self, watcher: Watcher) -> bool:
+        return not self.stop and watcher.board.orders[Order.STOP] == StopReason.RELAUNCH
+
+    def _end_tracing(self, restarts: RestartPolicy, step: int) -> None:
+        message = (
+            f"The kernel did not fail again at step {restarts.traced_step}. Going on without "
+            f"{as_shell(BLOCKING_LAUNCHES)}. If it comes back, look for Xid errors in dmesg."
+        )
+        self.folder.events().announce("warning", step, message)
+        restarts.traced_step = None
+
+    def _attempt(self, world_size: int, number: int, traced_step: int | None) -> Watcher:
         board = Board.create()
+        environment = self.environment | ({} if traced_step is None else BLOCKING_LAUNCHES)
         self.nursery.remove_if_orphaned(board.path)
         ranks = list(range(world_size))
         watcher = Watcher(board, self.folder, board.path.as_posix(), ranks, self.policy)
@@ -139,16 +160,16 @@ class Supervisor:
                 placement = Placement(rank, world_size, rank, world_size)
                 with contextlib.suppress(OSError):  # already dead, which the watcher will say
                     child.channel.send(
-                        Assignment(self.job, placement, board, self.environment, number > 0)
+                        Assignment(self.job, placement, board, environment, number > 0)
                     )
-            self._watch(watcher, children)
+            self._watch(watcher, children, traced_step)
         finally:
             for child in children.values():
                 child.close()
             board.remove()
         return watcher
 
-    def _watch(self, watcher: Watcher, children: dict[int, Child]) -> None:
+    def _watch(self, watcher: Watcher, children: dict[int, Child], traced_step: int | None) -> None:
         orders, preloaded = watcher.board.orders, False
         while True:
             statuses = {rank: child.poll() for rank, child in children.items()}
@@ -160,7 +181,10 @@ class Supervisor:
                 return
             if console.is_closed() and not signals.outlives_the_terminal():
                 self.stop = self.stop or StopReason.CONSOLE_CLOSED
-            self.stop = StopReason(max(self.stop, orders[Order.STOP]))
+            if orders[Order.STOP] > StopReason.RELAUNCH:
+                self.stop = StopReason(max(self.stop, orders[Order.STOP]))
+            elif traced_step is not None and watcher.views[0].step > traced_step:
+                orders[Order.STOP] = StopReason.RELAUNCH
             if self.stop:
                 orders[Order.STOP] = self.stop
                 if self.impatient or all(view.phase < Phase.RESTORING for view in watcher.views):

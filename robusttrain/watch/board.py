@@ -27,10 +27,11 @@ _SPARE_BYTES = 2**17
 
 class StopReason(enum.IntEnum):
     NONE = 0
-    SIGNAL = 1
-    CONSOLE_CLOSED = 2
-    MEMORY = 3
-    CTRL_C = 4
+    RELAUNCH = 1  # the supervisor starts the ranks again, with other settings
+    SIGNAL = 2
+    CONSOLE_CLOSED = 3
+    MEMORY = 4
+    CTRL_C = 5
 
 
 class Order(enum.IntEnum):
@@ -40,7 +41,7 @@ class Order(enum.IntEnum):
     SHED = 3  # counts up each time that loader workers should give back memory
 
 
-class Ending(enum.StrEnum):
+class Ending(str, enum.Enum):
     FINISHED = "finished"
     STOPPED = "stopped"
     REFUSED = "refused"  # bad input
@@ -52,6 +53,9 @@ class Ending(enum.StrEnum):
     CRASH = "crash"
     KILLED = "killed"
     LINK = "link"  # a collective failed, and no rank owns the fault
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass
@@ -68,6 +72,7 @@ class Outcome:
     exit_status: int = EXIT_FAILED
     metrics: dict[str, float] = field(default_factory=dict)
     while_starting: bool = False
+    on_device: bool = False  # a kernel failed; `place` is known only if launches were blocking
     at: float = field(default_factory=time.time)
 
     @property

@@ -99,7 +99,7 @@ class Heartbeat:
     def __init__(self, path: Path | None = None) -> None:
         self._memory = map_file(path, _SIZE)
         self._slots = memoryview(self._memory)[: _NUMBERS.size].cast("d")
-        self._since = self._waiting_since = time.perf_counter()
+        self._since = time.perf_counter()
         self.phase = Phase.STARTING
         self._slots[_SAMPLE] = NO_SAMPLE
         self._slots[_PID] = os.getpid()
@@ -110,6 +110,10 @@ class Heartbeat:
         self._since, self.phase = now, phase
         slots[_PHASE] = phase
         slots[_TICK] += 1
+
+    @property
+    def ticks(self) -> int:
+        return int(self._slots[_TICK])
 
     def tick(self) -> None:
         self._slots[_TICK] += 1
@@ -138,12 +142,12 @@ class Heartbeat:
 
     def wait_in(self, collective: str) -> None:
         self._write(_COLLECTIVE, collective)
-        self._waiting_since = time.perf_counter()
 
     def stop_waiting(self) -> None:
         self._memory[_COLLECTIVE.start] = 0
-        if self.phase in (Phase.FETCHING, Phase.COMPUTING):
-            self._slots[_WAITED] += time.perf_counter() - self._waiting_since
+
+    def add_waiting_time(self, seconds: float) -> None:
+        self._slots[_WAITED] += seconds
 
     def _write(self, field: slice, text: str) -> None:
         width = field.stop - field.start

@@ -93,6 +93,9 @@ class RankObserver:
             stack = stacks.working_stack(dump)
         view.place = stacks.place(stack)
         view.stray = stacks.stray_collective(stack)
+        on_gpu = self.board.fetch(f"stray-{view.rank}")  # a call that has already returned
+        if self.pulse and on_gpu.get("name") and on_gpu["tick"] == self.pulse.tick:
+            view.stray, view.place = on_gpu["name"], on_gpu["place"]
         view.compiling = stacks.in_compiler(stack)
         traced = bool(view.pid) and process_state(view.pid) == psutil.STATUS_TRACING_STOP
         view.debugged = traced or stacks.in_debugger(stack)

@@ -1,4 +1,4 @@
-"""Notice time lost to a slow rank or to slow data. It is reported, and never acted on."""
+"""Notice time lost to slow data, a slow rank or collectives. It is reported, never acted on."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ _TRAINING = (Phase.FETCHING, Phase.COMPUTING, Phase.COMMITTING, Phase.REPORTING)
 _WINDOW_SECONDS = 20.0
 _WINDOW_STEPS = 5
 _WORTH_A_NOTICE = 0.25
+_MOST = 0.5
 _LEAST_SECONDS_PER_STEP = 0.01
 
 
@@ -40,6 +41,7 @@ class PaceGuard:
             return []
         waited = {rank: pulse.waited - self.start[rank].waited for rank, pulse in pulses.items()}
         fetching = {rank: self._spent(rank, pulses[rank], Phase.FETCHING) for rank in pulses}
+        exchanges = min(p.collectives - self.start[r].collectives for r, p in pulses.items())
         self.start = pulses
         slowest = min(waited, key=lambda rank: waited[rank])
         hungriest = max(fetching, key=lambda rank: fetching[rank])
@@ -48,6 +50,7 @@ class PaceGuard:
                 "slow_data",
                 hungriest,
                 fetching[hungriest],
+                _WORTH_A_NOTICE,
                 "Training waits for data: rank {rank} spends {share:.0%} of its time fetching. "
                 "Raise data.workers, or make samples cheaper to read.",
             ),
@@ -55,13 +58,24 @@ class PaceGuard:
                 "slow_rank",
                 slowest,
                 max(waited.values()) - waited[slowest],
+                _WORTH_A_NOTICE,
                 "The other ranks lose {share:.0%} of their time waiting for rank {rank}, which is "
                 "slow. Look for another job on its device, throttling, or heavier samples.",
             ),
+            (
+                "slow_collectives",
+                slowest,
+                # Even the rank that the others wait for loses this much.
+                waited[slowest] - fetching[hungriest],
+                _MOST,
+                "The ranks spend {share:.0%} of each step in collectives, so fewer devices may be "
+                "quicker. Raise train.batch_size, so that each has more to compute, or lower "
+                "run.devices." + _sync_bn_advice(round(exchanges / steps)),
+            ),
         ]
         found = []
-        for kind, rank, lost, text in losses:
-            matters = lost > max(_WORTH_A_NOTICE * seconds, _LEAST_SECONDS_PER_STEP * steps)
+        for kind, rank, lost, share, text in losses:
+            matters = lost > max(share * seconds, _LEAST_SECONDS_PER_STEP * steps)
             if matters and kind not in self.told:
                 self.told.add(kind)
                 message = text.format(rank=rank, share=min(lost / seconds, 1))
@@ -70,3 +84,11 @@ class PaceGuard:
 
     def _spent(self, rank: int, now: Pulse, *phases: Phase) -> float:
         return sum(now.seconds[phase] - self.start[rank].seconds[phase] for phase in phases)
+
+
+def _sync_bn_advice(exchanges: int) -> str:
+    text = (
+        f" SyncBN makes about {exchanges} exchanges a step. train.sync_bn=false saves them, but "
+        "then the result depends on the number of devices."
+    )
+    return text if exchanges else ""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MOST_PLACES = 5
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _DEBUGGER = re.compile(r"/(bdb|pdb|pydevd\w*)\.py$|/(debugpy|_pydevd_bundle|ipdb|pudb)/")
@@ -58,17 +59,22 @@ def from_summary(frames: Iterable[traceback.FrameSummary]) -> Stack:
     return [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in frames][::-1]
 
 
-def user_frame(stack: Stack) -> Frame | None:
-    """The innermost frame of the user's code that the trainer called, else of a library's."""
+def user_frames(stack: Stack) -> Stack:
+    """The frames of the user's code that the trainer called, else those of a library's."""
     ours = [depth for depth, frame in enumerate(stack) if _is_framework(frame.file)]
     called = stack[: ours[-1]] if ours else stack
     outside = [f for f in called if not _is_framework(f.file) and not _is_plumbing(f.file)]
     own = [f for f in outside if "-packages/" not in f.file and not f.file.startswith(_PACKAGE)]
-    return next(iter(own or outside), None)
+    return own or outside
 
 
 def place(stack: Stack) -> str:
-    return str(user_frame(stack) or "")
+    return str(next(iter(user_frames(stack)), ""))
+
+
+def places(stack: Stack) -> str:
+    """Like `place`, with the lines that led there."""
+    return ", called ".join(map(str, user_frames(stack)[:_MOST_PLACES]))
 
 
 def place_of_error(error: BaseException) -> str:

@@ -1,12 +1,13 @@
 """From what each rank is doing, to who is at fault and when to act. No side effects."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from robusttrain.config.schema import GuardsConfig
 from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
 
 EXPLAIN_SECONDS = 30.0
+PROBE_SECONDS = 60.0
 STOP_SECONDS = 20.0
 BUSY_FACTOR = 4
 SYNC_BN = "SyncBN"
@@ -24,7 +25,7 @@ class RankView:
     warm: bool = False
     usual_step_seconds: float = 0.0
     collective: str = ""
-    collectives: int = 0
+    collectives: int = 0  # of SyncBN, started so far
     sample: int = NO_SAMPLE
     epoch: int = 0
     file: str = ""
@@ -94,6 +95,9 @@ class Policy:
 
     def _usual_limit(self, view: RankView) -> Limit:
         hang = max(self.guards.hang_timeout, 5 * view.usual_step_seconds)
+        if view.waiting and view.phase == Phase.PROBING:  # a fallback is worth trying soon
+            seconds = self.guards.startup_timeout or min(hang, PROBE_SECONDS)
+            return Limit("guards.startup_timeout", seconds, seconds)
         if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
             return Limit("guards.hang_timeout", hang, hang)
         if view.phase <= Phase.RESTORING or view.compiling or view.worker_starting:
@@ -121,6 +125,15 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
     live = [view for view in views if not view.ending]
     if not live:
         return None
+    # A GPU's host runs on past a collective, and waits for it in whatever line it gets to. So a
+    # rank that has started one which another has not is waiting, wherever its stack is.
+    fewest = min(view.collectives for view in live)
+    live = [
+        replace(view, collective=f"{SYNC_BN}, on its GPU")
+        if view.collectives > fewest and not view.collective
+        else view
+        for view in live
+    ]
 
     def stall(kind: Kind, culprits: list[RankView]) -> Stall:
         others = [view for view in live if view not in culprits]
@@ -142,15 +155,11 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
             return stall(Kind.LINK, lost + reachable)
     if working := [view for view in live if not view.waiting and not view.unreachable]:
         stuck = [view for view in working if policy.is_worth_explaining(view)]
-        if not stuck:
-            return None
-        # On a GPU a rank can wait for a peer inside any line that reads a tensor. The rank at
-        # fault is then the one that has started the fewest collectives.
-        fewest = min(view.collectives for view in stuck)
-        return stall(Kind.STUCK, [view for view in stuck if view.collectives == fewest])
+        return stall(Kind.STUCK, stuck) if stuck else None
     if not all(policy.is_worth_explaining(view) for view in live):
         return None
     strays = {view.place if view.stray else "" for view in live}
-    in_sync_bn = {view.collective.startswith(SYNC_BN) for view in live}
-    mismatched = len(strays) > 1 or (len(in_sync_bn) > 1 and len({v.host for v in live}) == 1)
+    most = max(view.collectives for view in live)
+    skipped = any(v.collectives < most and not v.collective.startswith(SYNC_BN) for v in live)
+    mismatched = len(strays) > 1 or (skipped and len({view.host for view in live}) == 1)
     return stall(Kind.MISMATCH if mismatched else Kind.LINK, live)

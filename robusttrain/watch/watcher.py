@@ -62,7 +62,7 @@ class Watcher:
         elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
         self._clock += elapsed
         self._observe(gone, elapsed)
-        self.policy.stopping = bool(self.board.orders[Order.STOP])
+        self.policy.stopping = self.board.orders[Order.STOP] > StopReason.RELAUNCH
         present = [view for view in self.views if view.rank not in gone]
         self._follow_up_interrupts()
         if self.fault or any(

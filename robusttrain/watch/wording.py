@@ -10,6 +10,10 @@ SYNC_BN_FIX = (
     "Every rank must pass through the same BatchNorm layers in the same order. Run that branch on "
     "every rank, name its layers in train.sync_bn_exclude, or set train.sync_bn=false."
 )
+PEER_TO_PEER_FIX = (
+    "On GPUs, the usual cause is broken peer-to-peer transfer, which NCCL_P2P_DISABLE=1 avoids; "
+    "`robusttrain doctor` finds the setting."
+)
 _STRAY_FIX = (
     "Every rank must make the same torch.distributed calls in the same order. Move the call out "
     "of the branch. For a loss's denominator, use count_items and Summed, which need no call."
@@ -79,6 +83,8 @@ def advice(stall: Stall) -> str:
     view = stall.culprits[0]
     if stall.kind is Kind.MISMATCH:
         return _STRAY_FIX if any(view.stray for view in stall.culprits) else SYNC_BN_FIX
+    if stall.kind is Kind.LINK and view.phase == Phase.PROBING:
+        return f"{PEER_TO_PEER_FIX} If connecting is only slow, set {stall.key}."
     if stall.kind is Kind.LINK:
         return "Check the machines and the network between them, and run `robusttrain doctor`."
     if view.stopped or view.worker_stopped:

@@ -26,12 +26,6 @@ class Mine(Toy):
 if __name__ == "__main__":
     print("returned", json.dumps(Mine(load_config("config.yaml", sys.argv[1:])).fit()))
 """
-WITHOUT_PIPES = """
-import os
-from subjects import Toy as Mine
-
-os.mkfifo = lambda *_: os.mkdir(".")
-"""
 WIDE_AND_COMPLEX = """
 import torch
 from subjects import Toy
@@ -110,15 +104,6 @@ def test_ranks_and_workers_change_nothing(space, batches, ranks, workers):
     output = space.fit(*SETTINGS, f"run.devices={ranks}", f"data.workers={workers}")
     assert_equals_plain_loop(space, batches)
     assert "Warning" not in output
-
-
-@pytest.mark.parametrize("norm", [True, False], ids=["with SyncBN", "with accumulation"])
-def test_through_the_backend_alone_as_between_machines(space, batches, norm):
-    space.write("mine.py", WITHOUT_PIPES)
-    settings = [] if norm else ["options.norm=false", "train.micro_batch_size=1"]
-    output = space.fit(*SETTINGS, "trainer=mine:Mine", "run.devices=3", *settings)
-    assert "No pipes between the ranks" in output
-    assert_equals_plain_loop(space, batches, norm=norm)
 
 
 def test_a_large_float32_gradient_is_clipped_alike_on_any_number_of_ranks(space):

@@ -1,0 +1,129 @@
+"""Subjects for the GPU path: one deep enough to fill a launch queue, and one with odd layers."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from subjects import Faulty, Net, is_rare
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from robusttrain import Summed
+
+DEPTH = 10
+
+
+class Block(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.conv = nn.Conv2d(6, 6, 1, bias=False)
+        self.norm = nn.BatchNorm2d(6, **options)
+
+    def forward(self, features):
+        return features + self.norm(self.conv(features)).tanh() / 4
+
+
+class Heavy(nn.Module):
+    """Over the 1 MiB of DDP's first bucket, so that what follows it is in another."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(6, 1, 1, 22_000))
+
+    def forward(self, features):
+        return features + self.weight.mean(-1)
+
+
+class DeepNet(Net):
+    def __init__(self):
+        super().__init__()
+        self.backbone.extend([*(Block() for _ in range(DEPTH // 2)), Heavy()])
+        self.backbone.extend(Block() for _ in range(DEPTH // 2))
+
+
+class Deep(Faulty):
+    """Faults can also strike before the forward pass and in the middle of the backward pass."""
+
+    def build_model(self):
+        torch.manual_seed(5)
+        return DeepNet().double()
+
+    def compute_losses(self, model, batch):
+        for action in self.due("forward"):
+            if action == "extra_norm":
+                model.backbone(batch[0])  # the early pass of one rank
+            elif action == "own_sum":
+                dist.all_reduce(torch.ones(1, device=self.device))  # the stray on the GPU
+            elif action == "bad_label":
+                nn.functional.cross_entropy(batch[0], batch[1] * 0 + 9)  # the bad label
+            elif action == "huge" and len(batch[0]) > 2:
+                torch.empty(2**50, dtype=torch.uint8, device=self.device)
+        hook = model.backbone[-1].register_forward_hook(self.watch_backward)
+        losses = super().compute_losses(model, batch)
+        hook.remove()
+        return losses
+
+    def watch_backward(self, module, inputs, output):
+        output.register_hook(lambda gradient: self.due("backward") or None)
+
+
+class OddNet(Net):
+    def __init__(self):
+        super().__init__()
+        options = {"affine": False}, {"track_running_stats": False}, {"momentum": None}
+        self.early = nn.BatchNorm2d(3)
+        self.heavy = Heavy()
+        self.rare_gain = nn.Parameter(torch.ones(()))
+        self.blocks = nn.Sequential(*(Block(**option) for option in options))
+        self.repeated = Block()
+        self.of_some = nn.BatchNorm1d(6)
+        self.for_some = Block()
+        self.for_none = Block()
+
+
+class Odd(Faulty):
+    """Every rank passes through the same layers, with another graph behind its loss."""
+
+    def build_model(self):
+        torch.manual_seed(5)
+        return OddNet().double()
+
+    def compute_losses(self, model, batch):
+        images, _, indices = batch
+        rare = is_rare(indices)
+        gain = model.rare_gain * 1 if rare.any() else None  # holds up its bucket, on this rank
+        features = model.blocks(model.heavy(model.backbone(model.early(images))))
+        features = checkpoint(model.repeated, features, use_reentrant=False)
+        features[:, :2].mul_(2)  # in place on a view, which makes nodes out of order
+        pixels = model.of_some(features[rare].movedim(1, -1).flatten(0, 2))  # often empty
+        branch = model.for_some(features)
+        model.for_none(features)
+        losses = {"size": (model.head(features) - images).square().mean()}
+        if rare.any():
+            total = (pixels.sin().sum() + branch[rare].square().sum()) * gain / 200
+            losses["rare"] = Summed(total, per="rare")
+        return losses
+
+
+class Counted(Faulty):
+    """Writes what step 5 cost a simulated GPU. `options.size` BatchNorm layers, and no branch."""
+
+    def build_model(self):
+        layers = (nn.BatchNorm2d(3) for _ in range(self.options.val_size))
+        return nn.Sequential(nn.Conv2d(3, 3, 1), *layers).double()
+
+    def build_dataset(self, split):
+        return super().build_dataset(split) if split == "train" else None
+
+    def compute_losses(self, model, batch):
+        return model(batch[0]).square().mean()
+
+    def on_step_end(self):
+        from simulator import device
+
+        if self.step == 5:
+            counts = {"launches": device.launches.total(), "syncs": dict(device.syncs)}
+            Path(f"counts-{self.rank}.json").write_text(json.dumps(counts))
+        device.launches.clear()
+        device.syncs.clear()
