@@ -14,6 +14,8 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
+    # Above this one nothing is killed, but the kernel slows the job down until it looks hung.
+    ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
@@ -49,8 +51,9 @@ def memory_state(limits: list[MemoryLimit] | None = None) -> MemoryState:
     for limit_file, usage_file, prefix in memory_limits() if limits is None else limits:
         with contextlib.suppress(OSError, ValueError):
             limit = int(limit_file.read_text())
-            used = int(usage_file.read_text()) - _page_cache(usage_file.parent, prefix)
-            states.append(MemoryState(max(limit - used, 0), limit, "the cgroup limit"))
+            used = int(usage_file.read_text()) - _reclaimable(usage_file.parent, prefix)
+            source = "the cgroup limit" + " memory.high" * (limit_file.name == "memory.high")
+            states.append(MemoryState(max(limit - used, 0), limit, source))
     return min(states, key=lambda state: state.available)
 
 
@@ -70,10 +73,15 @@ def gigabytes(size: float) -> str:
     return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"
 
 
-def _page_cache(folder: Path, prefix: str) -> int:
-    """Cached files count as usage, but the kernel drops them before it kills anything."""
+def _reclaimable(folder: Path, prefix: str) -> int:
+    """Caches count as usage, but the kernel drops them before it kills anything.
+
+    The slab holds the names and inodes of files, about 1 GB for a million images. Only cgroup v2
+    says how much of it can be dropped.
+    """
     stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    return sum(int(stats.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+    names = "inactive_file", "active_file", "slab_reclaimable"
+    return sum(int(stats.get(prefix + name, 0)) for name in names)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -42,6 +42,18 @@ def test_a_parents_memory_limit_warns_and_then_stops_and_cached_files_are_free(c
     assert (warning.stop, alarm(cached=0).stop) == (False, True)
 
 
+def test_the_throttling_limit_counts_and_only_reclaimable_slab_is_free(cgroups):
+    (cgroups / "own").write_text("0::/")
+    (cgroups / "memory.max").write_text(str(900 * MIB))
+    (cgroups / "memory.current").write_text(str(495 * MIB))
+    stats = f"slab {300 * MIB}\nslab_reclaimable {200 * MIB}\nslab_unreclaimable {100 * MIB}\n"
+    (cgroups / "memory.stat").write_text(stats)
+    for high, free, source in (("max", 605, "limit"), (500 * MIB, 205, "memory.high")):
+        (cgroups / "memory.high").write_text(str(high))
+        state = resources.memory_state()
+        assert (state.available, state.source.split()[-1]) == (free * MIB, source)
+
+
 def test_a_limit_that_is_set_during_the_run_is_noticed(cgroups):
     (cgroups / "own").write_text("0::/")
     guard = MemoryGuard(None)
