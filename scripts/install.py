@@ -20,12 +20,11 @@ sys.path.insert(0, str(ROOT))  # nothing is installed yet
 from robusttrain.launch.doctor import builds  # noqa: E402
 from robusttrain.launch.doctor.cards import Machine, find_machine, gpus_are_hidden  # noqa: E402
 
-_OLDEST_TORCH = (2, 6)
 _PROBE_SECONDS = 300
 _PROBE = """
 import json, torch, torchvision
 from robusttrain.launch.doctor.gpu import find_obstacle
-found = find_obstacle(range(torch.cuda.device_count()))
+found = find_obstacle(every_gpu=True)
 facts = found and [found.finding, found.fix, found.build and found.build.name]
 print("\\n" + json.dumps(facts))
 """
@@ -76,7 +75,7 @@ def _can_lend_torch(settings: Settings) -> bool:
     version = _version("torch")
     if version is None or (settings.pins_torch and not settings.wheels):
         return False
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < builds.OLDEST_TORCH:
         reason = "It is older than 2.6."
     else:
         trial = _try_torch()

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from robusttrain.errors import EXIT_FAILED, EXIT_FINISHED, ConfigError
-from robusttrain.launch.doctor.examine import examine
+from robusttrain.launch.doctor.examine import DEFAULT_GPU_SECONDS, DEFAULT_SECONDS, examine
 from robusttrain.launch.doctor.result import Result
 
 _FORMAT_VERSION = 1
@@ -22,15 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=float,
-        default=27,
         metavar="SECONDS",
-        help="time for all the probes together (default: %(default)s)",
+        help=f"time for all the probes together (default: {DEFAULT_SECONDS}, and up to "
+        f"{DEFAULT_GPU_SECONDS} more for GPUs)",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not 1 <= arguments.timeout <= 3600:
+    if arguments.timeout is not None and not 1 <= arguments.timeout <= 3600:
         raise ConfigError(f"--timeout is {arguments.timeout:g}, but must be 1 to 3600 seconds.")
     results = []
     for found in examine(arguments.folder, arguments.timeout):
@@ -58,14 +58,14 @@ def _no_home(text: str) -> str:
     return re.sub(rf"(?<![\w/]){re.escape(str(home))}(?![\w-])", "~", text)
 
 
+def _wrap(text: str) -> list[str]:
+    if text.startswith(" "):  # a command, which must stay on one line to be pasted
+        return [text]
+    return textwrap.wrap(text, 100 - _INDENT, break_long_words=False, break_on_hyphens=False)
+
+
 def _lines(result: Result) -> str:
     paragraphs = [result.finding, *(f"Fix: {result.fix}".splitlines() if result.fix else [])]
-    lines = [
-        line
-        for paragraph in paragraphs
-        for line in textwrap.wrap(
-            paragraph, 100 - _INDENT, break_long_words=False, break_on_hyphens=False
-        )
-    ]
+    lines = [line for text in paragraphs for part in text.splitlines() for line in _wrap(part)]
     level = result.level.upper() if result.level in ("problem", "warning") else result.level
     return f"{level:<9}{result.topic:<{_INDENT - 9}}" + ("\n" + " " * _INDENT).join(lines)

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from robusttrain.launch.doctor import nccl, quick
-from robusttrain.launch.doctor.examine import all_reduce_result, examine, why_no_gpu
-from robusttrain.launch.doctor.gpu import kernel_problem, missing_kernels, wrong_result
+from robusttrain.launch.doctor.examine import all_reduce_result, examine
+from robusttrain.launch.doctor.gpu import kernel_problem, wrong_result
 from robusttrain.launch.doctor.running import Probe
 from robusttrain.watch.resources import MemoryState
 
@@ -122,26 +122,6 @@ def test_a_torch_that_cannot_be_imported_is_a_finding(inject, tmp_path, source, 
     assert probes_alive(str(tmp_path)) == []
 
 
-@pytest.mark.parametrize(
-    ("capability", "built_for", "advice"),
-    [
-        ((8, 9), ["sm_80", "sm_86"], None),
-        ((12, 1), ["sm_90", "sm_120"], None),
-        ((12, 0), ["sm_90", "compute_90"], None),
-        ((9, 0), ["sm_90a"], None),
-        ((10, 3), ["sm_100f"], None),
-        ((8, 0), ["sm_75", "sm_86"], "a newer CUDA"),
-        ((12, 0), ["sm_50", "sm_86", "sm_90"], "a newer CUDA"),
-        ((10, 3), ["sm_100a"], "a newer CUDA"),
-        ((12, 0), ["compute_100f"], "a newer CUDA"),
-        ((6, 1), ["sm_75", "compute_120"], "an older CUDA"),
-    ],
-)
-def test_which_builds_have_kernels_for_which_gpus(capability, built_for, advice):
-    problem = missing_kernels(capability, built_for)
-    assert advice in problem if advice else problem is None
-
-
 def test_the_kernel_check_notices_a_wrong_convolution(monkeypatch):
     assert wrong_result("cpu") is None
     working = torch.nn.functional.conv2d
@@ -150,23 +130,17 @@ def test_the_kernel_check_notices_a_wrong_convolution(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU that cannot run")
-def test_a_kernel_that_fails_is_explained_by_the_missing_architecture(monkeypatch):
+def test_a_card_without_kernels_gets_the_command(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "GTX 1080")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (6, 1))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75"])
-    assert kernel_problem(0).startswith("GPU 0 (GTX 1080) has compute capability 6.1")
+    assert "cannot use GPU 0, GTX 1080 (compute capability 6.1)" in kernel_problem(0)
+    assert kernel_problem(0).endswith("/cu126")
 
 
 @pytest.mark.gpu
 def test_a_working_gpu_has_no_problem():
     assert kernel_problem(0) is None
-
-
-def test_an_unusable_gpu_is_told_from_an_absent_one():
-    assert why_no_gpu("13.0", None, False, "").level == "note"
-    assert "without CUDA" in why_no_gpu(None, "580.1", True, "").finding
-    assert "needs driver 580" in why_no_gpu("13.0", "550.54", True, "").finding
-    assert "error 803" in why_no_gpu("12.8", "550.54", True, "error 803").finding
 
 
 def test_every_fallback_has_a_cause_of_its_own():

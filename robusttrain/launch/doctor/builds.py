@@ -15,6 +15,7 @@ from robusttrain.launch.doctor.cards import Machine
 
 # By CUDA's major version, from NVIDIA's "CUDA Compatibility" guide.
 LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
+OLDEST_TORCH = (2, 6)
 _INDEX = "https://download.pytorch.org/whl/"
 # These chips do not run the kernels of the cards with the same major version.
 _JETSON = {(5, 3), (6, 2), (7, 2), (8, 7)}

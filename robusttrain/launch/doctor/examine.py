@@ -1,5 +1,6 @@
 """Everything that `robusttrain doctor` checks, in the order that it prints."""
 
+import math
 import os
 import platform
 import re
@@ -12,7 +13,9 @@ from typing import Any
 
 import robusttrain
 from robusttrain.launch.doctor import nccl
-from robusttrain.launch.doctor.quick import has_nvidia_driver, host_results
+from robusttrain.launch.doctor.builds import OLDEST_TORCH
+from robusttrain.launch.doctor.gpu import ON_PURPOSE
+from robusttrain.launch.doctor.quick import host_results, version_notice
 from robusttrain.launch.doctor.result import Result
 from robusttrain.launch.doctor.running import Outcome, Probe
 from robusttrain.watch.resources import gigabytes, usable_cores
@@ -20,15 +23,18 @@ from robusttrain.watch.resources import gigabytes, usable_cores
 _PACKAGES = ("torchvision", "timm", "transformers", "numpy", "pillow", "onnxruntime")
 _SETTINGS = re.compile(r"(NCCL|GLOO|TORCH_NCCL|PYTORCH)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS")
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
-_TESTED_TORCH = (2, 11), (2, 14)
-_LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
+DEFAULT_SECONDS = 27
+# Healthy GPUs use little of it. It covers a hang, and then a try of every NCCL setting.
+DEFAULT_GPU_SECONDS = 150
+_DEFAULT_FIRST_TRY = 30.0
 _SHORTEST_TRY = 4.0
 _INSTALL = "https://pytorch.org/get-started/locally/"
 _IF_ONLY_SLOW = "If this machine or its disk is only slow, run again with --timeout 120."
 
 
-def examine(run_dir: Path, seconds: float) -> Iterator[Result]:
-    """Results as they become known. All probes together get `seconds`."""
+def examine(run_dir: Path, timeout: float | None) -> Iterator[Result]:
+    """Results as they become known. All probes together get `timeout`, if one is given."""
+    seconds = timeout or DEFAULT_SECONDS
     deadline = time.monotonic() + seconds
     yield from _software()
     with (
@@ -46,7 +52,7 @@ def examine(run_dir: Path, seconds: float) -> Iterator[Result]:
             yield _failed("torch", f"torch {inventory.failure}", fix, inventory)
             return
         yield _torch(facts)
-        yield from _gpus(facts, deadline)
+        yield from _gpus(facts, deadline if timeout else None)
         yield _vision(vision_probe.outcome())
         yield _gloo(gloo_probe.outcome())
 
@@ -72,6 +78,8 @@ def _software() -> Iterator[Result]:
         except metadata.PackageNotFoundError:
             versions.append(f"no {name}")
     yield Result("packages", "ok", ", ".join(versions))
+    if notice := version_notice():
+        yield Result("versions", "note", notice)
     settings = {
         name: "(hidden)" if _SECRET.search(name) else value
         for name, value in sorted(os.environ.items())
@@ -97,11 +105,10 @@ def _interfaces() -> Iterator[Result]:
 def _torch(facts: dict[str, Any]) -> Result:
     build = f"CUDA {facts['cuda'] or 'none'}, NCCL {facts['nccl'] or 'none'}"
     finding = f"{facts['torch']} ({build}). A kernel on the CPU ({facts['cpu']}) is right."
-    version = tuple(int(part) for part in re.findall(r"\d+", facts["torch"])[:2])
-    if _TESTED_TORCH[0] <= version <= _TESTED_TORCH[1]:
+    if tuple(map(int, re.findall(r"\d+", facts["torch"])[:2])) >= OLDEST_TORCH:
         return Result("torch", "ok", finding)
-    low, high = (".".join(map(str, end)) for end in _TESTED_TORCH)
-    return Result("torch", "warning", finding, f"Install a supported torch, {low} to {high}.")
+    oldest = ".".join(map(str, OLDEST_TORCH))
+    return Result("torch", "warning", finding, f"Install torch {oldest} or newer: {_INSTALL}")
 
 
 def _vision(outcome: Outcome) -> Result:
@@ -124,16 +131,27 @@ def _all_reduce_text(outcome: Outcome) -> str:
     return f"An all-reduce over {len(outcome.ranks)} ranks gave the right values ({timing})."
 
 
-def _gpus(facts: dict[str, Any], deadline: float) -> Iterator[Result]:
+def _gpus(facts: dict[str, Any], deadline: float | None) -> Iterator[Result]:
     gpus, driver = facts["gpus"], _driver_version()
-    if not gpus:
-        yield why_no_gpu(facts["cuda"], driver, has_nvidia_driver(), facts["cuda_warning"])
+    if facts["obstacle"]:
+        finding, fix = facts["obstacle"]
+        yield Result("GPU", "problem", finding, f"{fix}\n{ON_PURPOSE}")
         return
+    if not gpus:
+        yield Result(
+            "GPU",
+            "note",
+            "None is visible, so training runs on the CPU. No GPU or NCCL check was made.",
+            "If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES; Docker needs --gpus all.",
+        )
+        return
+    first_try = None if deadline else _DEFAULT_FIRST_TRY
+    deadline = deadline or time.monotonic() + DEFAULT_GPU_SECONDS
     yield Result(
         "driver",
         "note",
-        f"{driver or 'Unknown version'}. The GPU checks follow NVIDIA's manuals, and have not "
-        "themselves been tested on real GPUs.",
+        f"{driver or 'Unknown version'}. The GPU checks have themselves been tested on "
+        "simulated GPUs only.",
     )
     with Probe("kernels", len(gpus), deadline - time.monotonic()) as probe:
         outcome = probe.outcome()
@@ -149,28 +167,7 @@ def _gpus(facts: dict[str, Any], deadline: float) -> Iterator[Result]:
     elif not facts["nccl"]:
         yield Result("nccl", "warning", "This torch has no NCCL.", "Use a CUDA build on Linux.")
     else:
-        yield all_reduce_result("nccl", len(gpus), nccl.FALLBACKS, deadline)
-
-
-def why_no_gpu(cuda: str | None, driver: str | None, has_device: bool, warning: str) -> Result:
-    if not has_device:
-        return Result(
-            "GPU",
-            "note",
-            "None is visible, so training runs on the CPU. No GPU or NCCL check was made.",
-            "If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES; Docker needs --gpus all.",
-        )
-    if cuda is None:
-        finding = "There is an NVIDIA driver, but this torch was built without CUDA."
-        return Result("GPU", "problem", finding, f"Install a CUDA build: {_INSTALL}")
-    lowest = _LOWEST_DRIVER.get(int(cuda.split(".")[0]), 0)
-    if driver and int(driver.split(".")[0]) < lowest:
-        finding = f"This torch is for CUDA {cuda}, which needs driver {lowest}; this is {driver}."
-        fix = f"Update the driver, or install a torch built for an older CUDA: {_INSTALL}"
-        return Result("GPU", "problem", finding, fix)
-    finding = f"There is an NVIDIA driver, but torch finds no GPU. {warning}".strip()
-    fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES. After a driver update, reboot."
-    return Result("GPU", "problem", finding, fix)
+        yield all_reduce_result("nccl", len(gpus), nccl.FALLBACKS, deadline, first_try)
 
 
 def _driver_version() -> str | None:
@@ -183,11 +180,15 @@ def _driver_version() -> str | None:
 
 
 def all_reduce_result(
-    backend: str, ranks: int, fallbacks: Sequence[dict[str, str]], deadline: float
+    backend: str,
+    ranks: int,
+    fallbacks: Sequence[dict[str, str]],
+    deadline: float,
+    first_try: float | None = None,
 ) -> Result:
     """Try an all-reduce and, if it fails, each fallback in turn for as long as time lasts."""
     # Half is kept back, so that after a hang there is time to try the likeliest cure.
-    allowed = (deadline - time.monotonic()) / 2
+    allowed = min((deadline - time.monotonic()) / 2, first_try or math.inf)
     with Probe(backend, ranks, allowed) as probe:
         first = probe.outcome()
     if first.failure is None:

@@ -47,7 +47,7 @@ def require_usable_gpus(warn: Callable[[str], None]) -> None:
         warn(str(obstacle))
 
 
-def find_obstacle(indices: Sequence[int] | None = None) -> Obstacle | None:
+def find_obstacle(index: int | None = None, every_gpu: bool = False) -> Obstacle | None:
     """None if the GPUs work, or there are none. By default, checks those that this job uses."""
     import torch
 
@@ -65,7 +65,7 @@ def find_obstacle(indices: Sequence[int] | None = None) -> Obstacle | None:
                 torch.cuda.init()
             except Exception as error:
                 return _failed_start(error, find_machine())
-            return _missing_kernels(_used_here() if indices is None else indices)
+            return _missing_kernels(_gpus_to_check(index, every_gpu))
         if (machine := find_machine()).cards:
             try:
                 torch.cuda.init()
@@ -74,14 +74,18 @@ def find_obstacle(indices: Sequence[int] | None = None) -> Obstacle | None:
     return None
 
 
-def _used_here() -> Sequence[int]:
+def _gpus_to_check(index: int | None, every_gpu: bool) -> Sequence[int]:
     """An old card that only drives the screen must not stop a run on the others."""
     import torch
 
-    placement = placement_in_environment()
+    present, placement = range(torch.cuda.device_count()), placement_in_environment()
+    if every_gpu:
+        return present
+    if index is not None:
+        return present[index : index + 1]
     if placement.world_size == 1:
         return [torch.cuda.current_device()]
-    return range(min(placement.local_size, torch.cuda.device_count()))
+    return present[: placement.local_size]
 
 
 def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
@@ -133,8 +137,11 @@ def _missing_kernels(indices: Sequence[int]) -> Obstacle | None:
                 f"torch {torch.__version__} cannot use GPU {index}, {card}: it has kernels only "
                 f"for {', '.join(built_for)}."
             )
-            machine = Machine(tuple(cards.values()), find_machine().driver)
-            return _wrong_build(finding, machine)
+            obstacle = _wrong_build(finding, Machine(tuple(cards.values()), find_machine().driver))
+            if len({each.capability for each in cards.values()}) > 1 and obstacle.build:
+                fix = f"{obstacle.fix}\nOr leave this GPU out with CUDA_VISIBLE_DEVICES."
+                return replace(obstacle, fix=fix)
+            return obstacle
     return None
 
 

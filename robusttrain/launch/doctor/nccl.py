@@ -1,4 +1,4 @@
-"""Settings that route NCCL around a broken transport. From NCCL's manual; not yet run on GPUs."""
+"""Settings that route NCCL around a broken transport. They come from NCCL's manual."""
 
 # Each entry is the whole set to apply, and gives up more speed than the one before it.
 FALLBACKS: list[dict[str, str]] = [

@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -18,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from robusttrain.launch.doctor.gpu import kernel_problem, wrong_result
+from robusttrain.launch.doctor.gpu import find_obstacle, kernel_problem, wrong_result
 
 Note = Callable[..., None]
 
@@ -30,9 +29,8 @@ def inventory(note: Note) -> None:
     import torch
 
     note(stage="starting CUDA")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    obstacle = find_obstacle(every_gpu=True)
+    count = torch.cuda.device_count() if not obstacle and torch.cuda.is_available() else 0
     gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     note(stage="running a kernel on the CPU")
@@ -42,7 +40,7 @@ def inventory(note: Note) -> None:
         nccl=".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
         cpu=torch.backends.cpu.get_cpu_capability(),
         gpus=[[gpu.name, gpu.total_memory, f"{gpu.major}.{gpu.minor}"] for gpu in gpus],
-        cuda_warning=" ".join(str(warning.message) for warning in caught),
+        obstacle=obstacle and [obstacle.finding, obstacle.fix],
         problem=wrong_result("cpu"),
     )
 

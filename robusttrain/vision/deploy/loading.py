@@ -13,6 +13,7 @@ from robusttrain.checkpoint.weights import Weights, find_weights, read_weights
 from robusttrain.config.loading import load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
+from robusttrain.launch.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.rundir.console import warn
 from robusttrain.vision.deploy.predictor import Predictor, class_path
 
@@ -153,9 +154,12 @@ def _import(name: str) -> type:
 
 def _device(name: str | torch.device) -> torch.device:
     if name == "auto":
+        require_usable_gpus(warn)
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
+        if device.type == "cuda" and (obstacle := find_obstacle(device.index)):
+            raise ConfigError(f"{obstacle.finding}\n{obstacle.fix}\nOr use the device 'cpu'.")
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).strip().splitlines()[0].split(". ")[0]
