@@ -63,7 +63,8 @@ def main() -> None:
     setting = choose_setting(arguments)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that contenders are closed
     results: dict[str, Any] = {"hardware": hardware(setting)}
-    print(f"{results['hardware']}; {setting.side} px. Medians, then the middle half of the rounds.")
+    sizes = f"{setting.side} px, batch {setting.batch}{' for each GPU' if setting.gpus else ''}"
+    print(f"{results['hardware']}; {sizes}. Medians, then the middle half of the rounds.")
     is_judged = not setting.is_quick and "SIM_LIBRARY" not in os.environ
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ROBUSTTRAIN_CACHE"] = cache

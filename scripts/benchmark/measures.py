@@ -15,13 +15,13 @@ import psutil
 from robusttrain.rundir.files import read_json
 from scripts.benchmark.contender import OURS, ROOT, Contender, Entry
 from scripts.benchmark.figures import Figure, milliseconds, ratios
-from scripts.benchmark.setting import BATCH, Setting
+from scripts.benchmark.setting import Setting
 from scripts.benchmark.stamps import Stamp
 from scripts.benchmark.turns import take_turns, warmed_up
 
 
 def step(setting: Setting) -> Iterator[Figure]:
-    """Step time of DeepLabV3+ on ResNet-18, from memory; batch 8, or 8 for each GPU"""
+    """Step time of DeepLabV3+ on ResNet-18, from memory"""
     for ranks in setting.world_sizes:
         arguments = setting.segmenter(ranks)
         entries = {name: Entry(name, ranks, arguments) for name in ("bare", *setting.peers, OURS)}
@@ -69,14 +69,16 @@ def files(setting: Setting) -> Iterator[Figure]:
             arguments = [f"configs/{recipe.lower()}.yaml", f"options.data={root}/{data}"]
             arguments += [f"trainer=scripts.benchmark.from_files:Stamped{recipe}"]
             arguments += ["options.pretrained=false", "options.val_fraction=0", "train.steps=99999"]
+            arguments += [f"train.batch_size={setting.batch}"]
             entries = {name: Entry(name, 1, arguments) for name in ("plain", OURS)}
             with warmed_up(entries, setting.warm_up_steps) as players:
                 ours = players[OURS]
                 before = ours.seconds_fetching()
-                times = take_turns(players, setting.rounds, 1.0)
+                # Workers deliver in bursts, of which a turn on a GPU must hold several.
+                times = take_turns(players, setting.rounds, 1.5 if setting.gpus else 1.0)
                 waiting = (ours.seconds_fetching() - before) / ours.seconds_played
             for name, each in times.items():
-                yield Figure(f"{recipe}: {name}", [BATCH / one for one in each], "/s")
+                yield Figure(f"{recipe}: {name}", [setting.batch / one for one in each], "/s")
             shares = ratios(times["plain"], times[OURS])
             yield Figure(f"{recipe}: {OURS} / plain", shares, at_least=target)
             limit = 5 if setting.gpus else None

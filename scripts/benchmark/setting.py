@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-BATCH = 8
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -17,6 +15,10 @@ class Setting:
     @property
     def side(self) -> int:
         return 64 if self.is_quick else 512 if self.gpus else 128
+
+    @property
+    def batch(self) -> int:
+        return 2 if self.is_quick else 8
 
     @property
     def file_count(self) -> int:
@@ -49,7 +51,8 @@ class Setting:
     def segmenter(self, ranks: int, *overrides: str, name: str = "Segmenter") -> list[str]:
         """CPU ranks share the cores, and so the batch. Each GPU gets a whole batch, from workers
         as it does by default."""
-        sizes = [f"options.side={self.side}"]
+        batch = self.batch * ranks if self.gpus else max(self.batch, ranks)
+        sizes = [f"options.side={self.side}", f"train.batch_size={batch}"]
         if self.gpus:
-            sizes += [f"train.batch_size={BATCH * ranks}", "data.workers=auto"]
+            sizes.append("data.workers=auto")
         return self.workload(name, *sizes, *overrides)

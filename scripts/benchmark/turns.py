@@ -43,9 +43,10 @@ class Player(Contender):
     def seconds_fetching(self) -> float:
         """So far, by robusttrain's own account, which its watcher publishes once a second."""
         status = self.run_dir / "status.json"
-        self.tell_all("resume")
+        watcher = self.roots[0]
+        watcher.resume()  # alone, or the workers would fill their queue outside a turn
         self.wait_for(lambda: read_json(status).get("step") == self.step)
-        self.tell_all("suspend")
+        watcher.suspend()
         return read_json(status)["seconds"].get("fetching", 0.0)
 
 

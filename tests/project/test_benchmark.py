@@ -7,10 +7,19 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
 def test_a_measure_gives_figures(tmp_path):
-    flags = ["--only", "checkpoint", "--rounds", "1", "--json", tmp_path / "figures.json"]
+    flags = ["--only", "checkpoint", "--quick", "--rounds=1", "--json", tmp_path / "figures.json"]
     command = [sys.executable, "-m", "scripts.benchmark", *flags]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     assert json.loads((tmp_path / "figures.json").read_text())["checkpoint"]["pause / torch.save"]
+
+
+def test_two_ranks_take_turns_on_simulated_gpus(gpus):
+    flags = ["--only", "overhead", "--ranks=2", "--peers", "--rounds=2", "--json=figures.json"]
+    gpus.launch([sys.executable, "-m", "scripts.benchmark", *flags]).finish()
+    figures = json.loads((gpus.folder / "figures.json").read_text())["overhead"]
+    assert list(figures) == ["2 rank(s): bare loop", "2 rank(s): robusttrain adds"]
+    assert [len(figure["samples"]) for figure in figures.values()] == [2, 2]
