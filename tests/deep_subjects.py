@@ -1,6 +1,7 @@
 """Subjects for the GPU path: one deep enough to fill a launch queue, and one with odd layers."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -107,14 +108,15 @@ class Odd(Faulty):
 
 
 class Counted(Faulty):
-    """Writes what step 5 cost a simulated GPU. `options.size` BatchNorm layers, and no branch."""
+    """Writes what step 5 cost a simulated GPU. The model is a chain of BatchNorm layers."""
+
+    @dataclass
+    class Options(Faulty.Options):
+        layers: int = 1
 
     def build_model(self):
-        layers = (nn.BatchNorm2d(3) for _ in range(self.options.val_size))
+        layers = (nn.BatchNorm2d(3) for _ in range(self.options.layers))
         return nn.Sequential(nn.Conv2d(3, 3, 1), *layers).double()
-
-    def build_dataset(self, split):
-        return super().build_dataset(split) if split == "train" else None
 
     def compute_losses(self, model, batch):
         return model(batch[0]).square().mean()

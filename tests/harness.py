@@ -165,8 +165,8 @@ def assert_close(actual, expected, tolerance):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
-def line_of(comment):
+def line_of(comment, file="subjects.py"):
     """`subjects.py:N`, for the line that ends with `comment`."""
-    lines = (Path(__file__).parent / "subjects.py").read_text().splitlines()
+    lines = (Path(__file__).parent / file).read_text().splitlines()
     (number,) = (number for number, line in enumerate(lines, 1) if line.endswith(comment))
-    return f"subjects.py:{number}"
+    return f"{file}:{number}"

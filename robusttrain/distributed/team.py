@@ -228,8 +228,10 @@ class Team:
     def _check_peers(self, patience: "_Patience") -> PeerLost | None:
         """The checks of `_wait`, for a main thread that is blocked behind an NCCL kernel."""
         work, name = self._latest or (None, "a collective")
-        if self.board.orders[Order.ABORT] or nccl.has_failed():
+        if self.board.orders[Order.ABORT]:
             return self._lost(name)
+        if nccl.has_failed():
+            return PeerLost(f"{self._lost(name)} NCCL met an error, which NCCL_DEBUG=WARN prints.")
         failure = self._timeout(patience, name)
         return failure if failure and work and not work.is_completed() else None
 

@@ -1,6 +1,7 @@
 """Start the ranks of one machine, watch them, and restart them after a fault. No torch."""
 
 import contextlib
+import os
 import pkgutil
 import time
 from collections.abc import Callable
@@ -29,8 +30,12 @@ from robusttrain.watch.verdict import EXPLAIN_SECONDS, Policy
 from robusttrain.watch.watcher import POLL_SECONDS, Watcher
 
 ORPHAN_SECONDS = 25.0
-# Asks the driver's management library, so that looking for GPUs does not spoil later forks.
-_NURSERY_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_NURSERY_ENVIRONMENT = {
+    # Asks the driver's management library, so that looking for GPUs does not spoil later forks.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # NCCL's watchdog would log pages of C++ frames for each fault that we go on to explain.
+    "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "FATAL"),
+}
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def from_summary(frames: Iterable[traceback.FrameSummary]) -> Stack:
 
 def user_frames(stack: Stack) -> Stack:
     """The frames of the user's code that the trainer called, else those of a library's."""
+    stack = _outside_operators(stack)
     ours = [depth for depth, frame in enumerate(stack) if _is_framework(frame.file)]
     called = stack[: ours[-1]] if ours else stack
     outside = [f for f in called if not _is_framework(f.file) and not _is_plumbing(f.file)]
@@ -84,7 +85,7 @@ def place_of_error(error: BaseException) -> str:
 def stray_collective(stack: Stack) -> str:
     """The torch.distributed call that the user's own code is blocked in, if any."""
     name = ""
-    for frame in stack:
+    for frame in _outside_operators(stack):
         if frame.file.endswith("distributed/distributed_c10d.py"):
             name = frame.function
         elif not _is_plumbing(frame.file):
@@ -98,6 +99,12 @@ def in_debugger(stack: Stack) -> bool:
 
 def in_compiler(stack: Stack) -> bool:
     return any(_COMPILER.search(frame.file) for frame in stack)
+
+
+def _outside_operators(stack: Stack) -> Stack:
+    """Without the inside of an operator that is written in Python, as under a dispatch mode."""
+    inside = [depth for depth, frame in enumerate(stack) if frame.function == "__torch_dispatch__"]
+    return stack[inside[-1] + 1 :] if inside else stack
 
 
 def _is_framework(file: str) -> bool:

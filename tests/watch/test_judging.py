@@ -1,12 +1,14 @@
 """From facts to verdicts: who is at fault, when to act, and whether to restart."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from robusttrain.launch.recovery import RestartPolicy
 from robusttrain.watch.board import Ending, Outcome
-from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.heartbeat import Heartbeat, Phase, read_pulse
+from robusttrain.watch.pace import PaceGuard
 from robusttrain.watch.verdict import Kind, Policy, RankView, judge
 
 
@@ -33,12 +35,28 @@ def test_on_a_gpu_the_rank_that_started_fewest_collectives_is_at_fault():
     assert [culprit.rank for culprit in judge(views, Policy()).culprits] == [1]
 
 
+def test_a_rank_that_is_blocked_on_its_gpu_is_not_blamed_for_a_slow_one():
+    assert judge([view(0, 900, collectives=8), view(1, 1, collectives=7)], Policy()) is None
+
+
+def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
+    def kind(*counts):
+        waiting = [
+            view(rank, 40, collectives=count, collective="the gradient reduction")
+            for rank, count in enumerate(counts)
+        ]
+        return judge(waiting, Policy()).kind
+
+    assert (kind(8, 6), kind(8, 8)) == (Kind.MISMATCH, Kind.LINK)
+
+
 @pytest.mark.parametrize(
     ("facts", "explained_at", "acted_on_at"),
     [
         ({}, 30, 300),
         ({"usual_step_seconds": 100}, 300, 500),
         ({"warm": False}, 30, 600),
+        ({"phase": Phase.PROBING, "collective": "the first all-reduce"}, 30, 60),
         ({"phase": Phase.BUILDING}, 30, 1800),
         ({"phase": Phase.SCORING, "idle": 0}, 30, 7200),
         ({"compiling": True, "idle": 0}, 30, 7200),
@@ -62,3 +80,26 @@ def test_the_same_fault_twice_at_one_step_ends_the_run(ending):
     policy = RestartPolicy(9, [])
     decisions = [policy.decide(Outcome(ending, step=step)).restart for step in (3, 4, 4)]
     assert decisions == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("waited", "fetching", "expected"),
+    [
+        ((4, 5), 1, []),
+        ((18, 19), 1, ["slow_collectives"]),
+        ((3, 25), 1, ["slow_rank"]),
+        ((17, 17), 12, ["slow_data"]),  # the ranks take turns to wait for each other's data
+    ],
+)
+def test_lost_time_is_put_down_to_its_cause(tmp_path, waited, fetching, expected):
+    Heartbeat(tmp_path / "beat").set_pace(0.3)
+    start, seconds = read_pulse(tmp_path / "beat"), [0.0] * len(Phase)
+    seconds[Phase.FETCHING], seconds[Phase.COMPUTING] = fetching, 30 - fetching
+    later = replace(start, step=100, collectives=5600, seconds=tuple(seconds))
+    guard = PaceGuard()
+    guard.check({0: start, 1: start})
+    found = guard.check({rank: replace(later, waited=own) for rank, own in enumerate(waited)})
+    assert [slowness.kind for slowness in found] == expected
+    if expected == ["slow_collectives"]:
+        assert "train.batch_size" in found[0].message
+        assert "about 56 exchanges a step. train.sync_bn=false" in found[0].message
