@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,6 @@ def environment():
     """The variables that put a process, and all its descendants, on simulated GPUs."""
     folder = build()
     return {
-        "SIM_DIR": str(folder),
         "SIM_LIBRARY": str(folder / LIBRARY),
         "LD_PRELOAD": _prepend(folder / LIBRARY, "LD_PRELOAD"),
         "LD_LIBRARY_PATH": _prepend(folder, "LD_LIBRARY_PATH"),
@@ -59,7 +59,8 @@ def _compile(sources, headers, folder):
         draft.mkdir()
         flags = ["-O2", "-Wall", "-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE"]
         flags += [f"-isystem{path}" for path in headers]
-        subprocess.run(["gcc", *flags, *sources, "-o", draft / LIBRARY], check=True)
+        flags += [f"-DRUNTIME_VERSION={_runtime_version(headers[0])}", "-o", draft / LIBRARY]
+        subprocess.run(["gcc", *flags, *sources, "-lm", "-ldl"], check=True)
         for name in DRIVER_LIBRARIES:
             (draft / name).symlink_to(LIBRARY)
         try:
@@ -80,6 +81,11 @@ def _cuda_headers():
         raise Unavailable("simulated GPUs need the CUDA headers that come with torch from pip")
     # The runtime's headers include the compiler's `crt` folder, and triton has a copy of it.
     return [runtime[0].parent, site / "triton/backends/nvidia/include"]
+
+
+def _runtime_version(headers):
+    text = (headers / "cuda_runtime_api.h").read_text(errors="replace")
+    return re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text)[1]
 
 
 def _prepend(path, variable):

@@ -1,182 +1,241 @@
-"""Runs every CUDA kernel on the CPU, over the same memory, and refuses mixed devices as CUDA does."""
+"""Catches every CUDA operation, counts it, checks it, and runs it on the CPU."""
 
-import ctypes
-import os
-import sys
+import functools
+import threading
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from .device import launches, syncs
-from .sync_bn import KERNELS
+from . import library, pinned, rules, waiting
+from .device import launches
+from .kernels import kernel_for
+from .library import READ, WRITE
+from .memory import CPU, HostCall, extent, on_host, on_host_with_storage
 
-lib = ctypes.CDLL(os.environ["SIM_LIBRARY"])
-CPU = torch.device("cpu")
-NATIVE = {
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "set_",
-    "resize_",
-    "record_stream",
-    "is_pinned",
-    "_pin_memory",
-    "_unsafe_view",
-    "is_same_size",
-    "_has_compatible_shallow_copy_type",
-    "squeeze_",
-    "unsqueeze_",
-    "as_strided_",
-    "t_",
-    "transpose_",
-    "detach_",
-    "unsafe_split",
-    "_reshape_alias",
+# These launch no kernel, so torch's own CUDA code can run them.
+_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_ONLY_METADATA = {
+    *("set_", "resize_", "record_stream", "is_pinned", "is_same_size", "detach_"),
+    *("_unsafe_view", "_reshape_alias", "unsafe_split", "_has_compatible_shallow_copy_type"),
+    *("squeeze_", "unsqueeze_", "as_strided_", "t_", "transpose_"),
 }
-INDEX = {
-    "index",
-    "index_put",
-    "index_put_",
-    "_index_put_impl_",
-    "_unsafe_index",
-    "_unsafe_index_put",
-}
-SYNC = {
-    "_local_scalar_dense",
-    "nonzero",
-    "bincount",
-    "_unique2",
-    "unique_dim",
-    "masked_select",
-    "equal",
-    "nms",
-}
-WIDEN = {"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"}
-HALF = (torch.float16, torch.bfloat16)
 
 
-def host(t):
-    s = t.untyped_storage()
-    if not s.nbytes():
-        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype)
-    s = torch._C._construct_storage_from_data_pointer(s.data_ptr(), CPU, s.nbytes())
-    return torch.empty(0, dtype=t.dtype).set_(s, t.storage_offset(), t.shape, t.stride())
+def current_stream(device):
+    index = torch._C._cuda_getDevice() if device.index is None else device.index
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
-def where():
-    f = sys._getframe(2)
-    while f and ("/torch/" in f.f_code.co_filename or f.f_code.co_filename == __file__):
-        f = f.f_back
-    return f"{'/'.join(f.f_code.co_filename.split('/')[-2:])}:{f.f_lineno}" if f else "autograd"
+def tensors_in(values):
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
+            found += tensors_in(value)
+    return found
 
 
-def sync(name):
-    syncs[f"{where()} {name}"] += 1
-    if lib.sim_sync():
-        torch.cuda.synchronize()  # raises the sticky error
+class Kernel:
+    """One operation that computes. What its schema tells is worked out once, for speed."""
 
+    def __init__(self, operation, name):
+        self.operation, self.name = operation, name
+        self.label = name.encode()  # the C library keeps its address
+        self.compute = kernel_for(name, operation)
+        arguments = operation._schema.arguments
+        self.written = [
+            (position, argument.name)
+            for position, argument in enumerate(arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.out_names = [argument.name for argument in arguments if argument.is_out]
+        self.reads_only_shapes = name.endswith("_like") or name.startswith("new_")
+        needs_storage = name.endswith("_scatter") or name.startswith("as_strided")
+        self.view_on_host = on_host_with_storage if needs_storage else on_host
 
-class OnTheCpu(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        name = func._schema.name.split("::")[1]
-        if func.is_view or name in NATIVE or func.namespace not in ("aten", "torchvision"):
-            return func(*args, **kwargs)
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-        gpu = next((t.device for t in tensors if t.is_cuda), None)
-        target = kwargs.get("device") or gpu
-        if gpu is None and (target is None or target.type != "cuda"):
-            return func(*args, **kwargs)
-        if name in ("copy_", "_to_copy"):
-            source = args[name == "copy_"]
-            to_gpu = args[0].is_cuda if name == "copy_" else target.type == "cuda"
-            lazy = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
-            if source.is_cuda != to_gpu and not lazy and source.numel():
-                sync("H2D" if to_gpu else "D2H")
-        elif name in INDEX:
-            if not args[0].is_cuda:
-                raise RuntimeError(
-                    "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
+    def __call__(self, *args, **kwargs):
+        tensors = tensors_in((*args, *kwargs.values()))
+        written = self.written and tensors_in(
+            args[position] if position < len(args) else kwargs.get(name)
+            for position, name in self.written
+        )
+        on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
+        target = kwargs.get("device") or (on_gpu[0].device if on_gpu else CPU)
+        if not on_gpu and target.type != "cuda":
+            return self.run_on_cpu(args, kwargs, tensors, written)
+        if target.type == "meta" or (self.reads_only_shapes and target.type == "cpu"):
+            return self.operation(*args, **kwargs)
+
+        stream = current_stream(on_gpu[0].device if on_gpu else target)
+        if self.name in rules.COPIES:
+            return self.copy(args, kwargs, stream, target)
+        self.check(args, tensors, on_gpu, written)
+        if self.syncs(args, kwargs):
+            waiting.wait_for(stream, self.name)
+        ranges = []
+        if not self.reads_only_shapes:
+            changed = set(map(id, written))
+            for tensor in on_gpu:
+                ranges += (
+                    tensor.data_ptr(),
+                    extent(tensor),
+                    WRITE if id(tensor) in changed else READ,
                 )
-            if any(i is not None and (i.dtype == torch.bool or i.is_cpu) for i in args[1]):
-                sync(name)
-        elif gpu is not None and not name.endswith("_like") and not name.startswith("new_"):
-            strict = name in ("cat", "stack") or name.startswith("_fused")
-            on_host = [
-                t
-                for t in tensors
-                if t.is_cpu and (t.dim() or strict or (func._schema.is_mutable and t is args[0]))
-            ]
-            if on_host and name != "_foreach_copy_":
-                raise RuntimeError(
-                    f"Expected all tensors to be on the same device, but found {gpu} and cpu! ({func})"
-                )
-            if name in SYNC:
-                sync(name)
-        if name.startswith("_fused_"):
-            for row in zip(*[a for a in args[:4] if isinstance(a, list) and a], strict=False):
-                if (
-                    len(
-                        {
-                            (
-                                t.dtype,
-                                tuple(
-                                    s for s, n in zip(t.stride(), t.shape, strict=False) if n != 1
-                                ),
-                            )
-                            for t in row
-                        }
-                    )
-                    > 1
-                ):
-                    raise RuntimeError(
-                        "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout"
-                    )
-        launches[name] += 1
-        lib.sim_launch()
-        back = {}
+        return self.launch(args, kwargs, stream, target, ranges)
 
-        def down(v):
-            if isinstance(v, torch.Tensor) and v.is_cuda:
-                h = host(v)
-                back[id(h)] = v, h
-                return h.float() if name in WIDEN and h.dtype in HALF else h
-            return CPU if isinstance(v, torch.device) else v
+    def run_on_cpu(self, args, kwargs, tensors, written):
+        if not self.reads_only_shapes:
+            for tensor in tensors:
+                pinned.check_host_use(tensor, self.label, any(tensor is one for one in written))
+        result = self.operation(*args, **kwargs)
+        if kwargs.get("pin_memory") or self.name == "_pin_memory":
+            pinned.forget_last_owner(result)
+        return result
 
-        a, k = tree_map(down, (args, kwargs))
-        if name in ("_softmax", "_log_softmax") and a[2]:
-            a = (a[0].float(), a[1], False)
-        if name.endswith("softmax_backward_data") and a[3] != a[0].dtype:
-            result = func(*a[:3], a[0].dtype).to(a[3])
+    def check(self, args, tensors, on_gpu, written):
+        if self.name in rules.INDEXING:
+            rules.check_indexing(args)
+        elif on_gpu and len(on_gpu) < len(tensors) and not self.reads_only_shapes:
+            others = [tensor for tensor in tensors if tensor.is_cpu]
+            rules.check_devices(self.name, on_gpu[0].device, others, written)
+        if self.name.startswith("_fused_"):
+            rules.check_fused_optimizer(args)
+        if self.name in rules.NONDETERMINISTIC:
+            rules.alert_if_nondeterministic(self.name, args)
+
+    def syncs(self, args, kwargs):
+        if self.name in rules.INDEXING:
+            return rules.indexing_syncs(args)
+        if self.name == "repeat_interleave":
+            return kwargs.get("output_size") is None
+        return self.name in rules.ALWAYS_SYNC
+
+    def copy(self, args, kwargs, stream, target):
+        if self.name == "copy_":
+            destination, source = args[:2]
+            non_blocking = len(args) > 2 and args[2]
+            to_gpu = destination.is_cuda
         else:
-            result = KERNELS.get(name, func)(*a, **k)
+            destination, source = None, args[0]
+            non_blocking = kwargs.get("non_blocking")
+            to_gpu = target.type == "cuda"
+        # CUDA copies to pageable memory before it returns, whatever the caller asks for.
+        if destination is not None and not to_gpu and not destination.is_pinned():
+            non_blocking = False
+        blocks = source.is_cuda != to_gpu and not non_blocking and source.numel() > 0
+        if blocks:
+            waiting.wait_for(stream, "H2D" if to_gpu else "D2H")
+        ranges = []
+        for tensor, use in (source, READ), (destination, WRITE):
+            if tensor is not None and (tensor.is_cuda or tensor.is_pinned()):
+                ranges += tensor.data_ptr(), extent(tensor), use
+        result = self.launch(args, kwargs, stream, target, ranges)
+        if blocks:
+            library.synchronize(stream)
+        elif destination is None and not to_gpu and result.numel():
+            result = result.pin_memory()
+            pinned.forget_last_owner(result)
+            library.finish(stream, self.label, [result.data_ptr(), extent(result), WRITE])
+        return result
 
-        def up(v):
-            if not isinstance(v, torch.Tensor):
-                return v
-            if id(v) in back:
-                return back[id(v)][0]
-            if target.type != "cuda" or any(v is t for t in tensors):
-                return v
-            if name in WIDEN:
-                v = v.to(tensors[0].dtype)
-            out = torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=target)
-            host(out).copy_(v)
-            return out
+    def launch(self, args, kwargs, stream, target, ranges):
+        launches[self.name] += 1
+        if library.launch(stream, self.label, ranges):
+            waiting.raise_device_error()
+        call = HostCall(self.view_on_host, target)
+        options = {name: call.down(value) for name, value in kwargs.items()}
+        if self.out_names:
+            # An `out=` tensor may be resized, and only torch's CUDA code can do that safely.
+            scratch = {name: options[name].clone() for name in self.out_names}
+            self.compute(*map(call.down, args), **options | scratch)
+            outs = [call.fill(kwargs[name], values) for name, values in scratch.items()]
+            result = tuple(outs) if len(outs) > 1 else outs[0]
+        else:
+            result = call.up(self.compute(*map(call.down, args), **options))
+        if library.finish(stream, self.label, call.made):
+            waiting.raise_device_error()
+        return result
 
-        return tree_map(up, result)
+
+def _allocate(operation, *args, **kwargs):
+    tensor = operation(*args, **kwargs)
+    if tensor.is_cuda:
+        library.allocated(current_stream(tensor.device), tensor.data_ptr(), extent(tensor))
+    elif kwargs.get("pin_memory"):
+        pinned.forget_last_owner(tensor)
+    return tensor
+
+
+def _made_from_python_data(operation, tensor):
+    """`torch.tensor(..., device="cuda")` has already copied and waited, out of our sight."""
+    if tensor.is_cuda and tensor.numel():
+        waiting.count("H2D")
+    return operation(tensor)
+
+
+def _barrier(operation, tensor, *args, **kwargs):
+    if tensor.is_cuda:
+        waiting.count("barrier")
+    # It zeroes the tensor that it reduces, with a real kernel. Nothing reads that value.
+    library.ignore_real_kernels(True)
+    try:
+        return operation(tensor, *args, **kwargs)
+    finally:
+        library.ignore_real_kernels(False)
+
+
+def _handler_for(operation):
+    namespace, name = operation._schema.name.split("::")
+    if (namespace, name) == ("c10d", "barrier"):
+        return functools.partial(_barrier, operation)
+    if namespace not in ("aten", "torchvision"):
+        return operation
+    if name == "lift_fresh":
+        return functools.partial(_made_from_python_data, operation)
+    if name in _ALLOCATE:
+        return functools.partial(_allocate, operation)
+    if operation.is_view or name in _ONLY_METADATA:
+        return operation
+    return Kernel(operation, name)
+
+
+_handlers = {}
+
+
+class SimulatedDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        handler = _handlers.get(id(operation))
+        if handler is None:
+            handler = _handlers.setdefault(id(operation), _handler_for(operation))
+        return handler(*args, **kwargs or {})
+
+
+def _simulate_in_new_threads():
+    """A dispatch mode belongs to one thread. Only the autograd threads inherit it."""
+    bootstrap = threading.Thread._bootstrap_inner
+
+    def bootstrap_simulated(thread):
+        torch._C._push_on_torch_dispatch_stack(SimulatedDevice())
+        try:
+            bootstrap(thread)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    threading.Thread._bootstrap_inner = bootstrap_simulated
 
 
 def start():
+    # cuDNN and fused attention have no CPU counterparts to run.
     torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # `empty` runs torch's own CUDA code, which would fill the tensor with a real kernel.
     torch.utils.deterministic.fill_uninitialized_memory = False
-    for off in (
-        torch.backends.cuda.enable_flash_sdp,
-        torch.backends.cuda.enable_mem_efficient_sdp,
-        torch.backends.cuda.enable_cudnn_sdp,
-    ):
-        off(False)
-    OnTheCpu().__enter__()
+    library.locate_violations_with(functools.partial(waiting.place, otherwise=""))
+    waiting.count_explicit_syncs()
+    pinned.check_direct_reads()
+    _simulate_in_new_threads()
+    SimulatedDevice().__enter__()
