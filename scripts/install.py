@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import json
 import re
-import shutil
 import site
 import subprocess
 import sys
@@ -20,6 +19,7 @@ sys.path.insert(0, str(ROOT))  # nothing is installed yet
 from robusttrain.launch.doctor import builds  # noqa: E402
 from robusttrain.launch.doctor.cards import Machine, find_machine, gpus_are_hidden  # noqa: E402
 
+_NAME_A_PYTHON = "Name a Python that has torch 2.6 or newer and torchvision: PYTHON=/path/to/python"
 _PROBE_SECONDS = 300
 _PROBE = """
 import json, torch, torchvision
@@ -54,12 +54,15 @@ class Trial:
 def create(folder: Path, settings: Settings, may_borrow: bool) -> None:
     """Runs in the Python that the user named."""
     borrows = (may_borrow or bool(settings.wheels)) and _can_lend_torch(settings)
+    if settings.wheels and not borrows and not _has_torch_wheel(settings.wheels):
+        _fail(
+            f"Neither {settings.wheels} nor {sys.executable} has a usable torch. {_NAME_A_PYTHON}"
+        )
     command = [sys.executable, "-m", "venv", str(folder)]
     if borrows and importlib.util.find_spec("pip"):
         command.append("--without-pip")  # borrowed too, since images often lack ensurepip
-    existed = folder.exists()
     if subprocess.run(command).returncode:
-        shutil.rmtree(folder / "bin" if existed else folder, ignore_errors=True)
+        (folder / "bin/python").unlink(missing_ok=True)  # so that the next try starts here again
         _fail("Cannot make a virtual environment. On Debian or Ubuntu: apt install python3-venv", 2)
     if borrows:
         # --system-site-packages would reach only the base Python, and not a virtual environment.
@@ -93,8 +96,8 @@ def install(settings: Settings) -> None:
     if _version("torch") is None:
         if settings.wheels and not _has_torch_wheel(settings.wheels):
             _fail(
-                f"Neither {settings.wheels} nor {sys.prefix} has torch. Delete {sys.prefix}, and "
-                "name a Python that has torch 2.6 or newer and torchvision: PYTHON=/path/to/python"
+                f"Neither {settings.wheels} nor {sys.prefix} has torch. Delete {sys.prefix}. "
+                + _NAME_A_PYTHON
             )
         if machine.cards and not settings.wheels and not settings.pins_torch:
             _install_fitting_torch(machine)

@@ -74,9 +74,9 @@ class OddNet(Net):
         super().__init__()
         options = {"affine": False}, {"track_running_stats": False}, {"momentum": None}
         self.early = nn.BatchNorm2d(3)
-        self.heavy = Heavy()
-        self.rare_gain = nn.Parameter(torch.ones(()))
         self.blocks = nn.Sequential(*(Block(**option) for option in options))
+        self.heavy = Heavy()
+        self.rare_gain = nn.ParameterList([torch.ones(())])
         self.repeated = Block()
         self.of_some = nn.BatchNorm1d(6)
         self.for_some = Block()
@@ -93,8 +93,10 @@ class Odd(Faulty):
     def compute_losses(self, model, batch):
         images, _, indices = batch
         rare = is_rare(indices)
-        gain = model.rare_gain * 1 if rare.any() else None  # holds up its bucket, on this rank
-        features = model.blocks(model.heavy(model.backbone(model.early(images))))
+        features = model.blocks[:2](model.backbone(model.early(images)))
+        # On this rank alone, the first bucket is then ready one layer later.
+        gain = model.rare_gain[0] * 1 if rare.any() else None
+        features = model.heavy(model.blocks[2](features))
         features = checkpoint(model.repeated, features, use_reentrant=False)
         features[:, :2].mul_(2)  # in place on a view, which makes nodes out of order
         pixels = model.of_some(features[rare].movedim(1, -1).flatten(0, 2))  # often empty

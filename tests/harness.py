@@ -114,7 +114,13 @@ class Workspace:
     def __init__(self, folder: Path, on_gpu=False, environment=None):
         self.folder = folder
         self.environment = dict(environment or {})
-        if not on_gpu and "SIM_LIBRARY" not in self.environment:
+        self.simulator_log, self.trace = folder / "simulator.log", folder / "trace.jsonl"
+        self._violations = folder / "violations.txt"
+        if on_gpu or "SIM_LIBRARY" in self.environment:
+            self.environment["SIM_LOG"] = str(self.simulator_log)
+            self.environment["SIM_TRACE"] = str(self.trace)
+            self.environment["SIM_VIOLATIONS"] = str(self._violations)
+        else:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.run = folder / "run"
         self.jobs = []
@@ -156,9 +162,17 @@ class Workspace:
         assert [row["step"] for row in self.rows()] == [row["step"] for row in other.rows()]
         assert_close(self.rows(), other.rows(), tolerance)
 
+    def take_violations(self):
+        """What simulated GPUs have reported since the last call."""
+        text = self._violations.read_text() if self._violations.exists() else ""
+        self._violations.unlink(missing_ok=True)
+        return text
+
     def close(self):
         for job in self.jobs:
             job.kill()
+        violations = self.take_violations()
+        assert not violations, violations
 
 
 def assert_close(actual, expected, tolerance):

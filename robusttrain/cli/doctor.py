@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help=f"time for all the probes together (default: {DEFAULT_SECONDS}, and up to "
-        f"{DEFAULT_GPU_SECONDS} more for GPUs)",
+        help=f"time for all the probes together (default: {DEFAULT_SECONDS}, or "
+        f"{DEFAULT_GPU_SECONDS} on a machine with GPUs)",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 

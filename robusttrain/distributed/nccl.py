@@ -52,7 +52,8 @@ def blocking_stray_collective(own_groups: Collection[Any]) -> dict[str, str]:
     for entry in pickle.loads(dump).get("entries", []):
         if entry["process_group"][0] in own:
             break
-        frames = [stacks.Frame(f["filename"], f["line"], f["name"]) for f in entry["frames"]]
+        recorded = entry.get("frames", [])
+        frames = [stacks.Frame(f["filename"], f["line"], f["name"]) for f in recorded]
         name = stacks.stray_collective(frames) or entry["profiling_name"].split(":")[-1]
         return {"name": name, "place": stacks.place(frames)}
     return {}

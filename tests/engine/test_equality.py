@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from harness import STEPS, assert_close, faults, torchrun
+from harness import PYTHON, STEPS, assert_close, faults, torchrun
 from safetensors.torch import load_file
 from subjects import IGNORE, Toy, is_rare, new_net
 from torch.nn import functional as F
@@ -103,6 +103,18 @@ def test_ranks_and_workers_change_nothing(space, batches, ranks, workers):
     outnumber the validation samples."""
     output = space.fit(*SETTINGS, f"run.devices={ranks}", f"data.workers={workers}")
     assert_equals_plain_loop(space, batches)
+    assert "Warning" not in output
+
+
+@pytest.mark.parametrize("how", ["one", "three", "torchrun"])
+def test_simulated_gpus_change_nothing(gpus, batches, how):
+    gpus.environment |= {"SIM_GPUS": "3", "SIM_LATENCY_MS": "2"}
+    start = [*torchrun(2), "-m", "robusttrain"] if how == "torchrun" else PYTHON
+    devices = {"one": 1, "three": 3, "torchrun": 2}[how]
+    command = [*start, "fit", "config.yaml", *SETTINGS, f"run.devices={devices}", "data.workers=1"]
+    output = gpus.launch(command).finish()
+    assert f"{'1 rank' if devices == 1 else 'over nccl'}, on Simulated GPU" in output
+    assert_equals_plain_loop(gpus, batches)
     assert "Warning" not in output
 
 

@@ -1,24 +1,16 @@
 """Hosts unlike this one: several GPUs, no fork, a compiler."""
 
 import os
-import sys
 
 from harness import faults
 
-TWO_GPUS = """
-import sys
-from robusttrain.cli.main import main
-from robusttrain.launch.supervisor import Supervisor
-Supervisor._census = lambda self: 2
-sys.exit(main())
-"""
 BROKEN_PEER_TO_PEER = """
 import os, torch.distributed as dist
 from subjects import Faulty
 
 if not os.environ.get("NCCL_P2P_DISABLE"):
     all_reduce = dist.all_reduce
-    dist.all_reduce = lambda tensor, *rest, **named: all_reduce(tensor.zero_(), *rest, **named)
+    dist.all_reduce = lambda values, **named: all_reduce(values.mul_(values.is_cpu), **named)
 
 class Mine(Faulty):
     pass
@@ -41,13 +33,13 @@ if "JOB_TAG" in os.environ:
 """
 
 
-def test_a_fallback_that_mends_the_first_collective_is_announced(space, clean):
-    space.write("mine.py", BROKEN_PEER_TO_PEER)
-    command = [sys.executable, "-c", TWO_GPUS, "fit", "config.yaml", "trainer=mine:Mine"]
-    output = space.launch(command).finish()
+def test_a_fallback_that_mends_wrong_values_is_announced(gpus, clean):
+    gpus.write("mine.py", BROKEN_PEER_TO_PEER)
+    output = gpus.fit("trainer=mine:Mine")
+    assert "(gradient group, nccl) returned wrong values" in output
     assert "trying again with NCCL_P2P_DISABLE=1" in output
-    assert "The ranks work with NCCL_P2P_DISABLE=1" in space.events("fallback")[0]["message"]
-    space.assert_same_as(clean)
+    assert "The ranks work with NCCL_P2P_DISABLE=1" in gpus.events("fallback")[0]["message"]
+    gpus.assert_same_as(clean, tolerance=1e-9)
 
 
 def test_without_fork_ranks_and_workers_are_spawned_and_a_notice_says_so(space, clean):

@@ -154,7 +154,8 @@ def test_from_wheels_it_borrows_torch_and_never_replaces_it(host):
 
 
 def test_wheels_that_cannot_work_are_explained(host):
-    host.make("env")
-    assert "holds no wheels" in host.setup(WHEELS=".", status=2)[0]
+    settings = {"PYTHON": host.make("parent"), "WHEELS": "."}
+    assert "holds no wheels" in host.setup(**settings, status=2)[0]
     (host.folder / "timm-1-py3-none-any.whl").touch()
-    assert "name a Python that has torch" in host.setup(WHEELS=".", status=1)[0]
+    assert "Name a Python that has torch" in host.setup(**settings, status=1)[0]
+    assert not (host.folder / "env").exists()

@@ -26,13 +26,16 @@ def site(tmp_path_factory):
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"robusttrain"}
         wheel.extractall(folder)
+    (folder / "bin").mkdir()
+    (folder / "bin/locate").write_text(LOCATE)
+    (folder / "bin/robusttrain").write_text((folder / "robusttrain/__main__.py").read_text())
     return folder
 
 
-def run(site, folder, *arguments):
-    """-P leaves the working directory off the path, as the `robusttrain` command does."""
+def run(site, folder, script, *arguments):
+    """A script leaves the working directory off the path, as the `robusttrain` command does."""
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    command = [sys.executable, "-P", *map(str, arguments)]
+    command = [sys.executable, site / "bin" / script, *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -41,8 +44,8 @@ def run(site, folder, *arguments):
 @pytest.mark.parametrize("in_checkout", [False, True])
 def test_the_demo_trains_from_the_wheel(site, tmp_path, in_checkout):
     folder = ROOT if in_checkout else tmp_path
-    assert run(site, folder, "-c", LOCATE).count(str(site)) == 2
-    fit = ["-m", "robusttrain", "fit", "configs/deeplab.yaml", f"run.dir={tmp_path / 'run'}"]
+    assert run(site, folder, "locate").count(str(site)) == 2
+    fit = ["robusttrain", "fit", "configs/deeplab.yaml", f"run.dir={tmp_path / 'run'}"]
     run(site, folder, *fit, *TINY)
     assert (tmp_path / "run/model.safetensors").exists()
-    run(site, folder, "-m", "robusttrain", "init", tmp_path / "mine", "--template", "detector")
+    run(site, folder, "robusttrain", "init", tmp_path / "mine", "--template", "detector")

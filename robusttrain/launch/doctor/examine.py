@@ -14,6 +14,7 @@ from typing import Any
 import robusttrain
 from robusttrain.launch.doctor import nccl
 from robusttrain.launch.doctor.builds import OLDEST_TORCH
+from robusttrain.launch.doctor.cards import find_machine
 from robusttrain.launch.doctor.gpu import ON_PURPOSE
 from robusttrain.launch.doctor.quick import host_results, version_notice
 from robusttrain.launch.doctor.result import Result
@@ -25,16 +26,16 @@ _SETTINGS = re.compile(r"(NCCL|GLOO|TORCH_NCCL|PYTORCH)_\w+|CUDA_VISIBLE_DEVICES
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 DEFAULT_SECONDS = 27
 # Healthy GPUs use little of it. It covers a hang, and then a try of every NCCL setting.
-DEFAULT_GPU_SECONDS = 150
+DEFAULT_GPU_SECONDS = 180
 _DEFAULT_FIRST_TRY = 30.0
 _SHORTEST_TRY = 4.0
 _INSTALL = "https://pytorch.org/get-started/locally/"
-_IF_ONLY_SLOW = "If this machine or its disk is only slow, run again with --timeout 120."
+_IF_ONLY_SLOW = "If this machine or its disk is only slow, run again with --timeout 300."
 
 
 def examine(run_dir: Path, timeout: float | None) -> Iterator[Result]:
-    """Results as they become known. All probes together get `timeout`, if one is given."""
-    seconds = timeout or DEFAULT_SECONDS
+    """Results as they become known. All probes together get `timeout` seconds, or a default."""
+    seconds = timeout or (DEFAULT_GPU_SECONDS if find_machine(5).cards else DEFAULT_SECONDS)
     deadline = time.monotonic() + seconds
     yield from _software()
     with (
@@ -52,7 +53,7 @@ def examine(run_dir: Path, timeout: float | None) -> Iterator[Result]:
             yield _failed("torch", f"torch {inventory.failure}", fix, inventory)
             return
         yield _torch(facts)
-        yield from _gpus(facts, deadline if timeout else None)
+        yield from _gpus(facts, deadline, math.inf if timeout else _DEFAULT_FIRST_TRY)
         yield _vision(vision_probe.outcome())
         yield _gloo(gloo_probe.outcome())
 
@@ -131,7 +132,7 @@ def _all_reduce_text(outcome: Outcome) -> str:
     return f"An all-reduce over {len(outcome.ranks)} ranks gave the right values ({timing})."
 
 
-def _gpus(facts: dict[str, Any], deadline: float | None) -> Iterator[Result]:
+def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[Result]:
     gpus, driver = facts["gpus"], _driver_version()
     if facts["obstacle"]:
         finding, fix = facts["obstacle"]
@@ -145,8 +146,6 @@ def _gpus(facts: dict[str, Any], deadline: float | None) -> Iterator[Result]:
             "If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES; Docker needs --gpus all.",
         )
         return
-    first_try = None if deadline else _DEFAULT_FIRST_TRY
-    deadline = deadline or time.monotonic() + DEFAULT_GPU_SECONDS
     yield Result(
         "driver",
         "note",
@@ -184,11 +183,11 @@ def all_reduce_result(
     ranks: int,
     fallbacks: Sequence[dict[str, str]],
     deadline: float,
-    first_try: float | None = None,
+    first_try: float = math.inf,
 ) -> Result:
     """Try an all-reduce and, if it fails, each fallback in turn for as long as time lasts."""
     # Half is kept back, so that after a hang there is time to try the likeliest cure.
-    allowed = min((deadline - time.monotonic()) / 2, first_try or math.inf)
+    allowed = min((deadline - time.monotonic()) / 2, first_try)
     with Probe(backend, ranks, allowed) as probe:
         first = probe.outcome()
     if first.failure is None:
@@ -200,7 +199,7 @@ def all_reduce_result(
         if left < _SHORTEST_TRY:
             fix = (
                 f"Time ran out after {index} of {len(fallbacks)} settings that might mend it. Run "
-                f"again with --timeout 300, or try {nccl.as_shell(settings)}."
+                f"again with --timeout 600, or try {nccl.as_shell(settings)}."
             )
             return Result(backend, "problem", finding, fix)
         share = max(left / (len(fallbacks) - index), min(left, allowed, 30))
