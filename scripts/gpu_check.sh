@@ -24,7 +24,10 @@ fi
 
 started=$SECONDS caller=$PWD
 PINS="${PINS:-} pytest>=8 pytest-xdist"
+[[ -n ${WHEELS:-} ]] || EXTRAS=${EXTRAS-[detr]}
+trap 'exit 2' EXIT # setup.sh exits if it cannot install
 source "$(dirname "$0")/setup.sh"
+trap - EXIT
 # An installation from wheels counts toward the deadline. A download may take any time, so does not.
 spent=${WHEELS:+$((SECONDS - started))}
 

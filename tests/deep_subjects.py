@@ -1,6 +1,7 @@
 """Subjects for the GPU path: one deep enough to fill a launch queue, and one with odd layers."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from robusttrain import Summed
+from robusttrain.distributed import nccl
 
 DEPTH = 10
 
@@ -58,6 +60,10 @@ class Deep(Faulty):
                 dist.all_reduce(torch.ones(1, device=self.device))  # the stray on the GPU
             elif action == "bad_label":
                 nn.functional.cross_entropy(batch[0], batch[1] * 0 + 9)  # the bad label
+            elif action == "bad_launch":  # raised at once, and the GPU stays usable
+                raise RuntimeError("CUDA error: invalid configuration argument")
+            elif action == "dead_link":
+                os.environ["SIM_LATENCY_MS"] = "3600000"
             elif action == "huge" and len(batch[0]) > 2:
                 torch.empty(2**50, dtype=torch.uint8, device=self.device)
         hook = model.backbone[-1].register_forward_hook(self.watch_backward)
@@ -66,7 +72,12 @@ class Deep(Faulty):
         return losses
 
     def watch_backward(self, module, inputs, output):
-        output.register_hook(lambda gradient: self.due("backward") or None)
+        output.register_hook(self.in_backward)
+
+    def in_backward(self, gradient):
+        if "abort" in self.due("backward"):
+            nccl.abort_all()
+            self.due("aborted")
 
 
 class OddNet(Net):

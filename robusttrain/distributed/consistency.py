@@ -31,6 +31,7 @@ def probe_links(team: Team) -> None:
         values = (ramp * (team.rank + 1)).float()
         kind = "all-gather" if group is team.sync_bn else "all-reduce"
         what = f"the first {kind} ({name} group, {team.backend if on_device else 'gloo'})"
+        heartbeat.note_progress()  # each group has the whole time limit
         heartbeat.current().wait_in(what)  # NCCL connects inside the call, and may hang there
         if group is team.sync_bn:
             values = team.gather(values, group, what).sum(0)

@@ -1,9 +1,11 @@
 """Look into torch's NCCL groups, and abort them. Safe to call while the main thread is blocked."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import threading
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -12,11 +14,19 @@ import torch.distributed as dist
 
 from robusttrain.watch import stacks
 
+_ABORT_SECONDS = 5.0
+
 
 def take_over_error_handling() -> None:
     """Call it before any group is made. torch's watchdog would end the process before it saves."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # torchrun sets 1
     os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+    if torch.__version__ < "2.7":  # since then, the flight recorder is on by default
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+    # This launcher of compiled kernels holds the GIL. On a full queue, no thread could abort.
+    compiler = importlib.import_module("torch._inductor.config")
+    if hasattr(compiler, "use_static_cuda_launcher"):
+        compiler.use_static_cuda_launcher = False  # type: ignore[attr-defined]
 
 
 def abort_all() -> None:
@@ -30,16 +40,24 @@ def abort_all() -> None:
         with contextlib.suppress(RuntimeError):
             backend.abort()
 
-    threads = [threading.Thread(target=abort, args=(b,), daemon=True) for b in _backends()]
+    threads = [threading.Thread(target=abort, args=(b,), daemon=True) for b in _backends(_groups())]
     for thread in threads:
         thread.start()
+    # The kernels end at once, but NCCL's clean-up can wait for a dead peer for much longer.
+    deadline = time.monotonic() + _ABORT_SECONDS
     for thread in threads:
-        thread.join()
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def is_finished(work: Any) -> bool:
+    """As torch's watchdog last saw it. Asking CUDA ourselves could block while we hold the GIL."""
+    return bool(work.get_future_result().done())
 
 
 def has_failed() -> bool:
     """Whether NCCL has reported an error, such as a closed connection. torch 2.6 cannot tell."""
-    return any(b.get_error().name != "SUCCESS" for b in _backends() if hasattr(b, "get_error"))
+    able = [backend for backend in _backends(_groups()) if hasattr(backend, "get_error")]
+    return any(backend.get_error().name != "SUCCESS" for backend in able)
 
 
 def blocking_stray_collective(own_groups: Collection[Any]) -> dict[str, str]:
@@ -47,8 +65,11 @@ def blocking_stray_collective(own_groups: Collection[Any]) -> dict[str, str]:
 
     On NCCL that call has long returned, so no stack shows it. The flight recorder kept its stack.
     """
-    dump = torch._C._distributed_c10d._dump_nccl_trace(onlyActive=True)  # type: ignore[attr-defined]
     own = [group.group_name for group in own_groups]
+    users = [group for group in _groups() if group.group_name not in own]
+    if not any(backend._get_sequence_number_for_group() for backend in _backends(users)):
+        return {}  # the dump asks CUDA while it holds the GIL, so it is not made without a reason
+    dump = torch._C._distributed_c10d._dump_nccl_trace(onlyActive=True)  # type: ignore[attr-defined]
     for entry in pickle.loads(dump).get("entries", []):
         if entry["process_group"][0] in own:
             break
@@ -59,9 +80,13 @@ def blocking_stray_collective(own_groups: Collection[Any]) -> dict[str, str]:
     return {}
 
 
-def _backends() -> list[Any]:
+def _groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def _backends(groups: list[Any]) -> list[Any]:
     found = []
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in groups:
         with contextlib.suppress(RuntimeError):  # a group with no backend for CUDA
             found.append(group._get_backend(torch.device("cuda")))
     return [backend for backend in found if isinstance(backend, dist.ProcessGroupNCCL)]

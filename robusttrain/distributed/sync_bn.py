@@ -140,7 +140,7 @@ class _Normalize(torch.autograd.Function):
         rows = layer.sync.exchange(layer.index, mean, inverse_std, count or _NOTHING)
         parts = rows[:, :channels], rows[:, channels : 2 * channels]
         counts = rows[:, 2 * channels]
-        with _updating(running, mean, None if count else counts) as targets:
+        with _updating(running, mean, None if count > 1 else counts) as targets:
             mean, inverse_std = kernels.batch_norm_gather_stats_with_counts(
                 input, *parts, *targets, momentum, eps, counts
             )
@@ -178,7 +178,8 @@ class _Normalize(torch.autograd.Function):
 @contextlib.contextmanager
 def _updating(running: tuple[Any, Any], like: Tensor, counts: Tensor | None) -> Iterator[Any]:
     """The running statistics for the kernel to update, in `like`'s dtype: it reads the counts in
-    theirs, which 16 bits cannot hold. With `counts`, they stay as they are if no rank had input."""
+    theirs, which 16 bits cannot hold. With `counts`, they stay as they are if the ranks had fewer
+    than two values in all, which have no variance."""
     if running[0] is None:
         yield like.new_empty(2, len(like)).unbind()
     elif running[0].dtype == like.dtype and counts is None:
@@ -187,7 +188,7 @@ def _updating(running: tuple[Any, Any], like: Tensor, counts: Tensor | None) -> 
         copies = [buffer.to(like.dtype, copy=True) for buffer in running]
         yield copies
         for buffer, copy in zip(running, copies, strict=True):
-            buffer.copy_(copy if counts is None else copy.where(counts.sum() >= 1, buffer))
+            buffer.copy_(copy if counts is None else copy.where(counts.sum() >= 2, buffer))
 
 
 @functools.lru_cache(maxsize=256)

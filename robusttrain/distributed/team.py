@@ -31,7 +31,7 @@ Value = TypeVar("Value")
 _BACKEND_TIMEOUT = timedelta(hours=24)
 _SLICE = timedelta(seconds=0.1)
 _SPIN_SECONDS = 1.0
-_STRAY_SECONDS = 1.0
+_POST_SECONDS = 1.0
 _SMALL_MESSAGE = 1024
 # One collective, under its new name and its old one.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -111,7 +111,7 @@ class Team:
         self.monitor = Monitor(self.device, uses_nccl=self.backend == "nccl")
         if self.backend == "nccl":
             self.monitor.repeat(partial(self._check_peers, _Patience()), _SLICE.total_seconds())
-            self.monitor.repeat(partial(self._post_stray, _Patience()), _STRAY_SECONDS)
+            self.monitor.repeat(partial(self._post_gpu_wait, _Patience()), _POST_SECONDS)
 
     def disconnect(self, in_order: bool) -> None:
         self.monitor.close()
@@ -129,6 +129,7 @@ class Team:
     def free_device(self) -> None:
         """Cancel NCCL kernels that wait for a lost rank, so that the weights can be read."""
         self.monitor.abort()
+        heartbeat.note_progress()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -147,7 +148,7 @@ class Team:
             self._wait(lambda _: _wait_a_slice(work), name)
 
     def read(self, values: torch.Tensor, name: str) -> Any:
-        """`values.tolist()`, once every collective before it is known to have succeeded."""
+        """`values.tolist()`, on all ranks together, once every collective before it succeeded."""
         if self.monitor.uses_nccl:
             done = torch.cuda.Event()
             done.record()
@@ -155,6 +156,10 @@ class Team:
         numbers = values.tolist()
         self.raise_if_aborted()
         self.stopwatch.publish()
+        if self.monitor.uses_nccl:
+            # Another rank's abort can end a collective here too, with partial sums and no error.
+            # That rank never joins this one.
+            self.wait(dist.all_reduce(torch.zeros(1), group=self.control, async_op=True), name)
         return numbers
 
     def send(self, work: Any, name: str) -> None:
@@ -227,20 +232,24 @@ class Team:
 
     def _check_peers(self, patience: "_Patience") -> PeerLost | None:
         """The checks of `_wait`, for a main thread that is blocked behind an NCCL kernel."""
-        work, name = self._latest or (None, "a collective")
+        name = self._latest[1] if self._latest else "a collective"
         if self.board.orders[Order.ABORT]:
             return self._lost(name)
         if nccl.has_failed():
             return PeerLost(f"{self._lost(name)} NCCL met an error, which NCCL_DEBUG=WARN prints.")
         failure = self._timeout(patience, name)
-        return failure if failure and work and not work.is_completed() else None
+        return failure if failure and self._gpu_waits() else None
 
-    def _post_stray(self, patience: "_Patience") -> None:
-        """Tell the watcher if this rank's GPU is held up by a collective of the user's own."""
+    def _gpu_waits(self) -> bool:
+        return self._latest is not None and not nccl.is_finished(self._latest[0])
+
+    def _post_gpu_wait(self, patience: "_Patience") -> None:
+        """Tell the watcher what no stack shows: that a collective holds up this rank's GPU."""
         ticks = heartbeat.current().ticks
-        if patience.count(ticks, _STRAY_SECONDS):
+        if patience.count(ticks, _POST_SECONDS):
             stray = nccl.blocking_stray_collective([self.gradients, self.sync_bn])
-            self.board.post(f"stray-{self.rank}", {**stray, "tick": ticks})
+            facts = {"tick": ticks, "waits": self._gpu_waits(), **stray}
+            self.board.post(f"gpu-{self.rank}", facts)
 
     def _lost(self, name: str) -> PeerLost:
         return PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")

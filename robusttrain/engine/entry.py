@@ -157,7 +157,8 @@ def _explained(outcome: Outcome, board: Board, folder: RunFolder, placement: Pla
             else "a new start resumes it"
         )
         details = folder.shown(folder.diagnosis)
-        outcome.message += f"\n{saved_words(folder)}; {again}. Details: {details}"
+        saved = saved_words(folder) + f"; {again}" * bool(folder.saved_steps())
+        outcome.message += f"\n{saved}. Details: {details}"
     return outcome
 
 

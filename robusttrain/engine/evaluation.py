@@ -15,7 +15,6 @@ from robusttrain.data.sampling import BatchPlan, Request, stream_requests, valid
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.team import Team
 from robusttrain.engine.feed import BadSampleLog
-from robusttrain.engine.kernels import autotuning
 from robusttrain.engine.precision import Precision
 from robusttrain.engine.recovery import is_out_of_memory, release_memory
 from robusttrain.engine.totals import add_into, on_host
@@ -57,8 +56,7 @@ class Evaluator:
         """The metrics, on every rank."""
         team, beat = self.team, heartbeat.current()
         beat.enter(Phase.EVALUATING)
-        # Validation images often keep their own sizes, each of which would be tuned for.
-        with _in_eval_mode(model), torch.no_grad(), autotuning(False):
+        with _in_eval_mode(model), torch.no_grad():
             totals, scored, unreadable = self._score_within_memory(model)
             own = team.board.orders[Order.STOP], scored, unreadable, self._first_batch
             stops, counts, losses, first_batches = zip(*team.share(own, _NAME), strict=True)

@@ -11,8 +11,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _INEXACT = re.compile(r"(.+?) does not have a deterministic implementation")
-_DEVICE_ERROR = re.compile(r"CUDA error: (?!out of memory|CUBLAS_STATUS_)")
-_MOST_TUNED_SHAPES = 4
 
 
 @contextlib.contextmanager
@@ -45,39 +43,27 @@ def deterministic(device: torch.device, announce: Callable[[str], None]) -> Iter
 
 
 @contextlib.contextmanager
-def autotuning(enabled: bool) -> Iterator[None]:
-    """Whether cuDNN times its convolution kernels for each new shape, and keeps the quickest."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+def autotuning() -> Iterator[None]:
+    """Let cuDNN time its convolution kernels. It goes on using the quickest for those shapes.
+
+    Tuning takes seconds for each new shape, and shapes may never stop changing. So this is meant
+    for the first step alone.
+    """
+    cudnn = torch.backends.cudnn
+    was_off = not cudnn.benchmark
+    is_exact = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = cudnn.benchmark or not is_exact
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
-
-
-class ShapeWatch:
-    """Tuning takes seconds for each new shape, so it is ended if the batches keep changing size."""
-
-    def __init__(self, announce: Callable[[str], None]) -> None:
-        self.announce = announce
-        self.seen: set[torch.Size] = set()
-
-    def see(self, batch: list[torch.Tensor]) -> None:
-        if not torch.backends.cudnn.benchmark:
-            return
-        # The largest tensor is the input. Targets, which vary anyway, meet no convolution.
-        if batch:
-            self.seen.add(max(batch, key=torch.numel).shape)
-        if not batch or len(self.seen) > _MOST_TUNED_SHAPES:
-            torch.backends.cudnn.benchmark = False
-            self.announce("The batches have no fixed size, so cuDNN does not tune its kernels.")
+        cudnn.benchmark = cudnn.benchmark and not was_off
 
 
 def device_error(error: BaseException, device: torch.device) -> str:
     """CUDA's words, if a kernel has failed. This process can then do nothing more on its GPU."""
-    if device.type != "cuda" or not isinstance(error, Exception):
-        return ""
-    try:
-        torch.cuda.current_stream(device).query()
-    except RuntimeError as lasting:  # whatever `error` says, such as that cuDNN or NCCL failed
-        error = lasting
-    return str(error).splitlines()[0] if _DEVICE_ERROR.match(str(error)) else ""
+    if device.type == "cuda" and isinstance(error, Exception):
+        try:
+            torch.cuda.current_stream(device).query()
+        except RuntimeError as lasting:  # whatever `error` says, such as that cuDNN or NCCL failed
+            return str(lasting).splitlines()[0]
+    return ""

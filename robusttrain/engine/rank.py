@@ -142,12 +142,10 @@ class Rank:
         return self.session.fit() if self.command == "fit" else self.session.evaluate()
 
     def _choose_kernels(self, trainer: "Trainer") -> None:
-        device, _ = choose_device(self.team.placement)
         if trainer.config.train.deterministic:
+            device, _ = choose_device(self.team.placement)
             announce = functools.partial(trainer.notify, kind="warning")
             self._settings.enter_context(kernels.deterministic(device, announce))
-        elif device.type == "cuda":
-            self._settings.enter_context(kernels.autotuning(True))
 
     def _tune(self) -> None:
         team = self.team

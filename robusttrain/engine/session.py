@@ -28,7 +28,6 @@ from robusttrain.engine.averaging import WeightAverage
 from robusttrain.engine.evaluation import Evaluator
 from robusttrain.engine.feed import Feed
 from robusttrain.engine.freezing import Freezer
-from robusttrain.engine.kernels import ShapeWatch
 from robusttrain.engine.loop import Loop
 from robusttrain.engine.module_names import modules_named
 from robusttrain.engine.recovery import remembered_micro_batch
@@ -198,8 +197,7 @@ class Session:
             WeightAverage(model, decay) if decay else None,
         )
         freezer = Freezer(model, train.freeze)
-        transfer = Transfer(team.device, ShapeWatch(trainer.notify))
-        stepper = Stepper(self.state, precision, sync_bn, transfer)
+        stepper = Stepper(self.state, precision, sync_bn, Transfer(team.device))
         overview.show(trainer, overview.training(stepper, feed, validation, scaling))
         self._restore(self.state, checkpoint)
         if train.compile:

@@ -138,9 +138,9 @@ class TrainingState:
         step = self.progress.step
         if self.is_whole and step:
             self.team.free_device()
+            heartbeat.current().enter(Phase.SAVING)
             if self.is_mid_step:
                 self.undo_step()
-            heartbeat.current().enter(Phase.SAVING)
             self.store.finish()
             with FileLock(self.team.board.path / "rescue.lock"):  # one survivor's copy is enough
                 if max(self.store.folder.saved_steps(), default=0) < step:

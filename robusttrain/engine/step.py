@@ -16,6 +16,7 @@ from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
 from robusttrain.engine.gradient_norm import gradient_norm
+from robusttrain.engine.kernels import autotuning
 from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
 from robusttrain.engine.precision import Precision
 from robusttrain.engine.state import TrainingState
@@ -57,7 +58,7 @@ class Stepper:
         self.terms: list[tuple[Term, int]] = []  # with the number of their pass
         self.term_values: list[float] = []
         self._counts: Mapping[str, float] = {}
-        self._has_gradients = False
+        self._has_gradients = self._is_tuned = False
         self._health = self._norm = torch.zeros(())
 
     def compute(self, delivery: Delivery, counts: Mapping[str, float]) -> Verdict:
@@ -67,6 +68,7 @@ class Stepper:
             self.reducer.start_step()
         last = len(delivery.batches) - 1
         with (
+            contextlib.nullcontext() if self._is_tuned else autotuning(),
             self.sync_bn.active() if self.sync_bn else contextlib.nullcontext(),
             # On this thread, the backward pass has one order, and a stall in it can be interrupted.
             torch.autograd.set_multithreading_enabled(False),
@@ -79,6 +81,7 @@ class Stepper:
                 elif (loss := run_pass()[0]).requires_grad:
                     loss.backward()
                 heartbeat.note_progress()
+        self._is_tuned = True
         self.state.buffers.finish_sharing()
         return self._verdict()
 

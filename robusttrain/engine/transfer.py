@@ -7,8 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from robusttrain.engine.kernels import ShapeWatch
-
 
 @runtime_checkable
 class _Movable(Protocol):
@@ -30,9 +28,8 @@ def moved_by(move: Callable[[Any], Any], batch: Any) -> Any:
 class Transfer:
     """On a GPU, the next batch can be copied on a second stream while this one is computed."""
 
-    def __init__(self, device: torch.device, shapes: ShapeWatch | None = None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.shapes = shapes
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: tuple[Any, Any, list[torch.Tensor]] | None = None
 
@@ -57,8 +54,6 @@ class Transfer:
             self.start(batch)
         assert self._ahead
         (_, moved, copies), self._ahead = self._ahead, None
-        if self.shapes:
-            self.shapes.see(copies)
         current = torch.cuda.current_stream(self.device)
         current.wait_stream(self.stream)
         for copy in copies:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from typing import Any
 
 import psutil
 
@@ -70,11 +71,13 @@ class RankObserver:
             self.restart_clock()
             view.place = view.stray = ""
             view.compiling = view.debugged = view.stopped = view.worker_stopped = False
+            view.gpu_waits = False
             self.dumps = {}
         elif view.pid:
             view.stopped = process_state(view.pid) == psutil.STATUS_STOPPED
             if view.worker_pid > 0:
                 view.worker_stopped = process_state(view.worker_pid) == psutil.STATUS_STOPPED
+            view.gpu_waits = self._gpu_facts().get("waits", False)
             self._notice_activity()
 
     def restart_clock(self) -> None:
@@ -93,14 +96,18 @@ class RankObserver:
             stack = stacks.working_stack(dump)
         view.place = stacks.place(stack)
         view.stray = stacks.stray_collective(stack)
-        on_gpu = self.board.fetch(f"stray-{view.rank}")  # a call that has already returned
-        if self.pulse and on_gpu.get("name") and on_gpu["tick"] == self.pulse.tick:
+        if "name" in (on_gpu := self._gpu_facts()):  # a call that has already returned
             view.stray, view.place = on_gpu["name"], on_gpu["place"]
         view.compiling = stacks.in_compiler(stack)
         traced = bool(view.pid) and process_state(view.pid) == psutil.STATUS_TRACING_STOP
         view.debugged = traced or stacks.in_debugger(stack)
         method = "eval" if view.phase in (Phase.EVALUATING, Phase.SCORING) else "train"
         view.entry_place = self.board.fetch(f"places-{view.rank}").get(method, "")
+
+    def _gpu_facts(self) -> dict[str, Any]:
+        """What the rank has posted of its GPU, since it last made progress."""
+        facts = self.board.fetch(f"gpu-{self.view.rank}")
+        return facts if self.pulse and facts.get("tick") == self.pulse.tick else {}
 
     def _dump(self, pid: int) -> str:
         file = self.board.stack_file(pid)

@@ -26,6 +26,7 @@ class RankView:
     usual_step_seconds: float = 0.0
     collective: str = ""
     collectives: int = 0  # of SyncBN, started so far
+    gpu_waits: bool = False  # in one of our collectives, which the host has gone past
     sample: int = NO_SAMPLE
     epoch: int = 0
     file: str = ""
@@ -96,7 +97,7 @@ class Policy:
     def _usual_limit(self, view: RankView) -> Limit:
         hang = max(self.guards.hang_timeout, 5 * view.usual_step_seconds)
         if view.waiting and view.phase == Phase.PROBING:  # a fallback is worth trying soon
-            seconds = self.guards.startup_timeout or min(hang, PROBE_SECONDS)
+            seconds = self.guards.startup_timeout or PROBE_SECONDS
             return Limit("guards.startup_timeout", seconds, seconds)
         if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
             return Limit("guards.hang_timeout", hang, hang)
@@ -125,15 +126,8 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
     live = [view for view in views if not view.ending]
     if not live:
         return None
-    # A GPU's host runs on past a collective, and waits for it in whatever line it gets to. So a
-    # rank that has started one which another has not is waiting, wherever its stack is.
     fewest = min(view.collectives for view in live)
-    live = [
-        replace(view, collective=f"{SYNC_BN}, on its GPU")
-        if view.collectives > fewest and not view.collective
-        else view
-        for view in live
-    ]
+    live = [_with_gpu_wait(view, fewest) for view in live]
 
     def stall(kind: Kind, culprits: list[RankView]) -> Stall:
         others = [view for view in live if view not in culprits]
@@ -163,3 +157,13 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
     skipped = any(v.collectives < most and not v.collective.startswith(SYNC_BN) for v in live)
     mismatched = len(strays) > 1 or (skipped and len({view.host for view in live}) == 1)
     return stall(Kind.MISMATCH if mismatched else Kind.LINK, live)
+
+
+def _with_gpu_wait(view: RankView, fewest_collectives: int) -> RankView:
+    """A GPU's host runs on past a collective, and waits for it in whatever line it gets to. So a
+    rank is waiting, wherever its stack is, if it says so or has started one that another has not.
+    """
+    if view.collective or not (view.gpu_waits or view.collectives > fewest_collectives):
+        return view
+    name = SYNC_BN if view.collectives else "a collective"
+    return replace(view, collective=f"{name}, on its GPU")

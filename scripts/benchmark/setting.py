@@ -27,7 +27,7 @@ class Setting:
 
     @property
     def warm_up_steps(self) -> int:
-        """On a GPU, enough to tune cuDNN for every image size, and to drain the loader's queue."""
+        """On a GPU, enough to meet every image size, and to drain the loader's queue."""
         return 60 if self._is_fast else 2
 
     @property

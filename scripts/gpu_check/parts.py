@@ -53,7 +53,8 @@ class Plan:
         return LIMITS[name] * self.seconds / USUAL_SECONDS
 
     def _doctor(self) -> Part:
-        limit = self._limit("doctor")
+        # Each further card takes longer to connect, and makes a fallback more likely to be needed.
+        limit = self._limit("doctor") * (1 + (len(self.gpus) - 1) / 4)
         timeout = min(max(0.85 * limit, 1), 3600)  # so that it can still say which probe hung
         command = [*_PYTHON, "robusttrain", "doctor", FOLDER, f"--timeout={timeout:.0f}"]
         return Part("doctor", command, limit, judges.judge_doctor)

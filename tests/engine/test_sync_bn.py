@@ -23,6 +23,17 @@ class Mine(Toy):
         images = batch[0].repeat(1, 1, 31, 31) + batch[2][:, None, None, None]
         return model(images.bfloat16()).float().sin().mean()
 """
+ONE_VALUE = """
+import torch
+from subjects import Toy
+
+class Mine(Toy):
+    def build_model(self):
+        return torch.nn.BatchNorm1d(3).double()
+
+    def compute_losses(self, model, batch):
+        return model(batch[0][: self.rank, :, 0, 0]).sum()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +70,13 @@ def test_a_model_that_is_stored_in_bf16_keeps_exact_counts(space, gpus):
         workspace.fit("trainer=mine:Mine", *settings, f"run.devices={ranks}")
     torch.testing.assert_close(gpus.weights(), space.weights())
     assert_close(gpus.rows()[0]["train/loss"], space.rows()[0]["train/loss"], 1e-3)
+
+
+def test_one_value_in_the_whole_batch_leaves_the_statistics_and_skips_no_step(gpus):
+    gpus.write("mine.py", ONE_VALUE)
+    gpus.fit("trainer=mine:Mine", "options.val_size=0", "train.steps=2")
+    assert not gpus.events("skip")
+    assert gpus.weights()["running_var"].eq(1).all() and gpus.weights()["bias"].lt(0).all()
 
 
 @pytest.mark.parametrize("seed", range(50))

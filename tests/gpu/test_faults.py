@@ -11,9 +11,9 @@ from harness import PYTHON, Workspace, assert_close, faults, line_of, torchrun
 from safetensors.torch import load_file
 
 DEEP = "trainer=deep_subjects:Deep"
-QUICK = "guards.hang_timeout=5"
+QUICK = "guards.hang_timeout=8"
 # Shorter than the model's forward pass, as a real queue of 1,024 is for a real model.
-SHORT_QUEUE = {"SIM_QUEUE": "32", "SIM_PATIENCE": "2"}
+SHORT_QUEUE = {"SIM_QUEUE": "32", "SIM_PATIENCE": "3"}
 
 
 def deep_line(comment):
@@ -38,7 +38,8 @@ def resumed_from(workspace):
 
 
 def test_the_survivor_of_a_kill_saves_the_last_step(gpus, undisturbed):
-    specs = faults("SIGKILL@forward:2:1", "SIGKILL@step:4:0", "SIGKILL@backward:7:0")
+    late = ["sleep6@forward:2:1", "SIGKILL@forward:2:1"]  # by then, the other's queue is full
+    specs = faults(*late, "SIGKILL@step:4:0", "SIGKILL@backward:7:0")
     output = gpus.fit(DEEP, specs)
     assert "At step 2, rank 1 was killed by SIGKILL" in output
     assert resumed_from(gpus) == [2, 4, 7]
@@ -47,13 +48,22 @@ def test_the_survivor_of_a_kill_saves_the_last_step(gpus, undisturbed):
     gpus.assert_same_as(undisturbed)
 
 
-def test_a_stalled_rank_is_blamed_and_not_the_one_that_it_blocks(gpus, undisturbed):
-    gpus.fit(DEEP, QUICK, faults("hang@forward:3:1", "hang@backward:6:0"))
-    first, second = (event["message"] for event in gpus.events("restart"))
+def test_partial_sums_from_another_ranks_abort_are_never_committed(gpus, undisturbed):
+    gpus.environment["SIM_PARTIAL_SUMS"] = "1"
+    specs = faults("abort@backward:4:1", "sleep4@aborted:4:1", "SIGKILL@aborted:4:1")
+    gpus.fit(DEEP, specs, "log.every_steps=100")  # a logged step has one more exchange
+    assert resumed_from(gpus) == [4]
+    assert_close(gpus.weights(), undisturbed.weights(), 0)
+
+
+def test_a_stall_is_blamed_on_its_rank_or_the_link_and_not_on_a_blocked_rank(gpus, undisturbed):
+    gpus.fit(DEEP, QUICK, faults("hang@forward:3:1", "hang@backward:5:0", "dead_link@forward:7:1"))
+    first, second, third = (event["message"] for event in gpus.events("restart"))
     hang = line_of("# the line that hangs")
     assert re.search(rf"rank 1 +computing.*{hang}\n  rank 0 +waiting for rank 1", first)
     assert re.search(rf"rank 0 +computing.*{hang}\n  rank 1 +waiting for rank 0", second)
-    assert resumed_from(gpus) == [3, 6]
+    assert "the ranks cannot reach each other" in third
+    assert resumed_from(gpus) == [3, 5, 7]
     gpus.assert_same_as(undisturbed)
 
 
@@ -130,6 +140,12 @@ def test_a_failed_kernel_is_traced_to_its_line(gpus):
     assert "SIGABRT" not in output
     assert "frame #" not in output
     assert gpus.saved_steps()[-1] == 6
+
+
+def test_a_cuda_error_that_leaves_the_gpu_usable_costs_no_work(gpus):
+    output = gpus.fit(DEEP, "run.devices=1", "train.steps=4", faults("bad_launch@forward:3"))
+    assert resumed_from(gpus) == [3]
+    assert "CUDA_LAUNCH_BLOCKING" not in output
 
 
 def test_a_second_ctrl_c_in_a_script_ends_cleanly_after_the_abort(gpus):

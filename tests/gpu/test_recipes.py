@@ -33,7 +33,7 @@ ROOM_FOR_OTHER_VERSIONS = 1.04
 # The trainer waits once in a step, for the loss and the gradient norm. A matcher waits once more.
 OUR_SYNCS = {"deeplab": 1, "fcos": 1, "rtdetr": 2, "detr": 2, "deformable_detr": 2}
 # These are inside transformers' networks.
-THEIR_SYNCS = {"rtdetr": 8, "detr": 3, "deformable_detr": 1}
+THEIR_SYNCS = {"rtdetr": 8, "detr": 3, "deformable_detr": 2}
 
 # From the list in `torch.use_deterministic_algorithms`: no deterministic CUDA kernel exists.
 INEXACT = {

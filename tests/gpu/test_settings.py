@@ -26,14 +26,8 @@ start = dist.init_process_group
 dist.init_process_group = lambda *a, **k: note("connecting") or start(*a, **k)
 
 class Mine(Faulty):
-    @staticmethod
-    def collate(samples, split):
-        images, masks, indices = torch.utils.data.default_collate(samples)
-        times = 1 + int(indices.sum()) % 11 if "VARY" in os.environ else 1
-        return images.repeat(1, 1, 1, times), masks.repeat(1, 1, times), indices
-
     def compute_losses(self, model, batch):
-        note("training")
+        note(f"step {self.step}")
         losses = super().compute_losses(model, batch)
         grid = batch[0].new_zeros(len(batch[0]), 1, 1, 2)
         sampled = torch.grid_sampler_2d(model.backbone[0](batch[0]), grid, 0, 0, True)
@@ -93,18 +87,16 @@ def test_determinism_is_set_before_the_groups_and_what_stays_inexact_is_named_on
     gpus.write("mine.py", FLAGS)
     output = gpus.fit("trainer=mine:Mine", "train.deterministic=true", "train.steps=3")
     exact = {"tuning": False, "fused attention": False, "deterministic": True, "cublas": ":4096:8"}
-    assert flags(gpus)["connecting"] == exact
+    assert flags(gpus)["connecting"] == flags(gpus)["step 0"] == exact
     assert len(re.findall(r"but grid_sampler_2d_backward\w* has no deterministic", output)) == 1
     assert "UserWarning" not in output
 
 
-def test_cudnn_tunes_for_batches_of_one_size_only(gpus):
+def test_cudnn_tunes_in_the_first_step_alone(gpus):
     gpus.write("mine.py", FLAGS)
-    assert "train.deterministic=true" in gpus.fit("trainer=mine:Mine", "run.devices=1")
-    assert (flags(gpus)["training"]["tuning"], flags(gpus)["evaluating"]["tuning"]) == (True, False)
-    job = gpus.start("trainer=mine:Mine", "run.devices=1", "run.dir=other", env={"VARY": "1"})
-    assert job.finish().count("cuDNN does not tune") == 1
-    assert not flags(gpus)["training"]["tuning"]
+    output = gpus.fit("trainer=mine:Mine", "run.devices=1", "train.steps=3")
+    assert "train.deterministic=true" in output
+    assert [when for when, found in flags(gpus).items() if found["tuning"]] == ["step 0"]
 
 
 def test_bf16_is_refused_on_a_card_that_emulates_it_unless_the_run_has_begun(gpus):

@@ -39,6 +39,11 @@ def test_a_rank_that_is_blocked_on_its_gpu_is_not_blamed_for_a_slow_one():
     assert judge([view(0, 900, collectives=8), view(1, 1, collectives=7)], Policy()) is None
 
 
+def test_ranks_whose_gpus_all_wait_are_not_blamed_however_far_their_hosts_ran():
+    views = [view(rank, 40, collectives=8 - rank, gpu_waits=True) for rank in range(2)]
+    assert judge(views, Policy()).kind is Kind.LINK
+
+
 def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
     def kind(*counts):
         waiting = [

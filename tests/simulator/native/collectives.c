@@ -85,7 +85,8 @@ void close_communicator(Communicator* comm) {
 
 static void start(Collective* collective) {
   size_t bytes = collective->call.bytes;
-  collective->buffer = malloc(bytes + (collective->call.kind == ALL_GATHER) * collective->output_bytes);
+  size_t gathered = collective->call.kind == ALL_GATHER ? collective->output_bytes : 0;
+  collective->buffer = calloc(1, bytes + gathered);
   if (collective->input) memcpy(collective->buffer, collective->input, bytes);
   poison(collective);
 }
@@ -110,6 +111,7 @@ static void run_first(Communicator* comm) {
   unlock();
   Outcome outcome = exchange(&comm->link, call, collective->buffer, result, &theirs);
   lock();
+  if (outcome == PEER_GONE && setting("SIM_PARTIAL_SUMS", 0)) outcome = EXCHANGED;
   if (outcome == MISMATCH) report_mismatch(comm, call, &theirs);
   if (outcome != EXCHANGED) get_stuck(comm, outcome == MISMATCH ? "a mismatch" : "a peer is gone");
   if (comm->is_stuck) return;
