@@ -1,10 +1,12 @@
 """Add up the ranks' gradients with DDP, and carry each rank's verdict along with them."""
 
+import contextlib
 import functools
 import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,15 +53,18 @@ class _Parallel(DistributedDataParallel):
 def _in_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
     known = inspect.signature(DistributedDataParallel).parameters
     buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-    # The replicas have been compared. torch 2.6 has no init_sync, and broadcasts them anyway.
     off: dict[str, Any] = {name: False for name in (buffers, "init_sync") if name in known}
-    return _Parallel(
-        module,
-        process_group=group,
-        find_unused_parameters=True,
-        gradient_as_bucket_view=True,
-        **off,
-    )
+    # The replicas have been compared. torch 2.6 has no init_sync, and its broadcast of the weights
+    # refuses complex ones.
+    no_broadcast = mock.patch(f"{DistributedDataParallel.__module__}._sync_module_states")
+    with contextlib.nullcontext() if "init_sync" in known else no_broadcast:
+        return _Parallel(
+            module,
+            process_group=group,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            **off,
+        )
 
 
 class _SpendWarning(torch.autograd.Function):

@@ -245,10 +245,11 @@ class Team:
 
     def _post_gpu_wait(self, patience: "_Patience") -> None:
         """Tell the watcher what no stack shows: that a collective holds up this rank's GPU."""
-        ticks = heartbeat.current().ticks
-        if patience.count(ticks, _POST_SECONDS):
+        beat = heartbeat.current()
+        position = [beat.ticks, beat.collectives]
+        if patience.count(position, _POST_SECONDS):
             stray = nccl.blocking_stray_collective([self.gradients, self.sync_bn])
-            facts = {"tick": ticks, "waits": self._gpu_waits(), **stray}
+            facts = {"position": position, "waits": self._gpu_waits(), **stray}
             self.board.post(f"gpu-{self.rank}", facts)
 
     def _lost(self, name: str) -> PeerLost:

@@ -115,6 +115,10 @@ class Heartbeat:
     def ticks(self) -> int:
         return int(self._slots[_TICK])
 
+    @property
+    def collectives(self) -> int:
+        return int(self._slots[_CALLS])
+
     def tick(self) -> None:
         self._slots[_TICK] += 1
 

@@ -105,9 +105,9 @@ class RankObserver:
         view.entry_place = self.board.fetch(f"places-{view.rank}").get(method, "")
 
     def _gpu_facts(self) -> dict[str, Any]:
-        """What the rank has posted of its GPU, since it last made progress."""
-        facts = self.board.fetch(f"gpu-{self.view.rank}")
-        return facts if self.pulse and facts.get("tick") == self.pulse.tick else {}
+        """What the rank has posted of its GPU, unless it has moved since."""
+        facts, pulse = self.board.fetch(f"gpu-{self.view.rank}"), self.pulse
+        return facts if pulse and facts.get("position") == [pulse.tick, pulse.collectives] else {}
 
     def _dump(self, pid: int) -> str:
         file = self.board.stack_file(pid)

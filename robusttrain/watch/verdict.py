@@ -126,8 +126,7 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
     live = [view for view in views if not view.ending]
     if not live:
         return None
-    fewest = min(view.collectives for view in live)
-    live = [_with_gpu_wait(view, fewest) for view in live]
+    live = _with_gpu_waits(live)
 
     def stall(kind: Kind, culprits: list[RankView]) -> Stall:
         others = [view for view in live if view not in culprits]
@@ -159,11 +158,16 @@ def judge(views: list[RankView], policy: Policy) -> Stall | None:
     return stall(Kind.MISMATCH if mismatched else Kind.LINK, live)
 
 
-def _with_gpu_wait(view: RankView, fewest_collectives: int) -> RankView:
+def _with_gpu_waits(views: list[RankView]) -> list[RankView]:
     """A GPU's host runs on past a collective, and waits for it in whatever line it gets to. So a
-    rank is waiting, wherever its stack is, if it says so or has started one that another has not.
-    """
-    if view.collective or not (view.gpu_waits or view.collectives > fewest_collectives):
-        return view
-    name = SYNC_BN if view.collectives else "a collective"
-    return replace(view, collective=f"{name}, on its GPU")
+    rank is waiting, wherever its stack is, if it has started one that another has not."""
+    fewest = min(view.collectives for view in views)
+    # What a rank says of its GPU can be a second old, so it counts only when all of them wait.
+    all_wait = all(view.waiting or view.gpu_waits for view in views)
+    name = f"{SYNC_BN if any(view.collectives for view in views) else 'a collective'}, on its GPU"
+    return [
+        replace(view, collective=view.collective or name)
+        if view.collectives > fewest or (all_wait and view.gpu_waits)
+        else view
+        for view in views
+    ]

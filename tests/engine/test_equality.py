@@ -115,7 +115,7 @@ def test_simulated_gpus_change_nothing(gpus, batches, how):
     output = gpus.launch(command).finish()
     assert f"{'1 rank' if devices == 1 else 'over nccl'}, on Simulated GPU" in output
     assert_equals_plain_loop(gpus, batches)
-    assert "Warning" not in output
+    assert "Warning" not in output and not gpus.events("restart")
 
 
 def test_a_large_float32_gradient_is_clipped_alike_on_any_number_of_ranks(space):

@@ -163,7 +163,7 @@ def test_a_collective_times_out_by_itself_when_the_watcher_is_gone(space):
     job.wait_for(lambda: space.saved_steps() == [4], "the rescue checkpoint")
     os.kill(job.process.pid, signal.SIGCONT)
     job.open_gate()
-    assert "the gradient reduction timed out after 4 s (guards.hang_timeout)" in job.finish()
+    assert "rank 0's buffers timed out after 4 s (guards.hang_timeout)" in job.finish()
 
 
 def test_under_torchrun_a_stall_is_named_and_the_restart_is_identical(space, clean):

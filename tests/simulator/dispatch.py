@@ -217,7 +217,8 @@ def _simulate_in_new_threads():
     bootstrap = threading.Thread._bootstrap_inner
 
     def bootstrap_simulated(thread):
-        torch._C._push_on_torch_dispatch_stack(SimulatedDevice())
+        mode = SimulatedDevice()  # torch 2.6 crashes on popping a mode that nothing else holds
+        torch._C._push_on_torch_dispatch_stack(mode)
         try:
             bootstrap(thread)
         finally:

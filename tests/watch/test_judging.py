@@ -42,6 +42,8 @@ def test_a_rank_that_is_blocked_on_its_gpu_is_not_blamed_for_a_slow_one():
 def test_ranks_whose_gpus_all_wait_are_not_blamed_however_far_their_hosts_ran():
     views = [view(rank, 40, collectives=8 - rank, gpu_waits=True) for rank in range(2)]
     assert judge(views, Policy()).kind is Kind.LINK
+    views[0].gpu_waits = False  # it has only just overtaken the other, whose word is out of date
+    assert judge(views, Policy()).kind is Kind.STUCK
 
 
 def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
