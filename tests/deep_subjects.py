@@ -1,5 +1,6 @@
 """Subjects for the GPU path: one deep enough to fill a launch queue, and one with odd layers."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -60,6 +61,10 @@ class Deep(Faulty):
                 dist.all_reduce(torch.ones(1, device=self.device))  # the stray on the GPU
             elif action == "bad_label":
                 nn.functional.cross_entropy(batch[0], batch[1] * 0 + 9)  # the bad label
+            elif action == "cublas":  # how a failed kernel shows if cuBLAS is the first to notice
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.synchronize()
+                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
             elif action == "bad_launch":  # raised at once, and the GPU stays usable
                 raise RuntimeError("CUDA error: invalid configuration argument")
             elif action == "dead_link":

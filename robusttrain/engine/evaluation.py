@@ -15,6 +15,7 @@ from robusttrain.data.sampling import BatchPlan, Request, stream_requests, valid
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.team import Team
 from robusttrain.engine.feed import BadSampleLog
+from robusttrain.engine.kernels import device_error
 from robusttrain.engine.precision import Precision
 from robusttrain.engine.recovery import is_out_of_memory, release_memory
 from robusttrain.engine.totals import add_into, on_host
@@ -77,7 +78,8 @@ class Evaluator:
             try:
                 return self._score(model)
             except Exception as error:
-                if not is_out_of_memory(error) or self.pass_size == 1:
+                has_failed = device_error(error, self.team.device)
+                if has_failed or not is_out_of_memory(error) or self.pass_size == 1:
                     raise
             finally:
                 self.loader.close()  # forking new workers is cheap, and idle ones hold memory

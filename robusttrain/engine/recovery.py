@@ -9,6 +9,7 @@ import torch
 from robusttrain.data.reading import Delivery
 from robusttrain.engine import non_finite
 from robusttrain.engine.feed import Feed
+from robusttrain.engine.kernels import device_error
 from robusttrain.engine.step import Stepper, Verdict
 from robusttrain.errors import TrainingFailed
 from robusttrain.rundir import console
@@ -64,6 +65,8 @@ class Recovery:
 
     def after_exception(self, error: Exception, delivery: Delivery) -> bool:
         """Arrange for the step to go differently next time. False if there is no remedy."""
+        if device_error(error, self.team.device):
+            return False  # its symptoms mislead: cuBLAS, for one, says that it has no memory
         if is_out_of_memory(error):
             self._shrink(error)
         elif non_finite.is_caused_by_nan(error):

@@ -142,6 +142,13 @@ def test_a_failed_kernel_is_traced_to_its_line(gpus):
     assert gpus.saved_steps()[-1] == 6
 
 
+def test_a_failed_kernel_is_not_taken_for_a_lack_of_memory(gpus):
+    specs = faults("bad_label@forward:1:always", "cublas@forward:1:always")
+    output = gpus.fit(DEEP, "run.devices=1", specs, status=1)
+    assert deep_line("the bad label") in output
+    assert not gpus.events("out_of_memory")
+
+
 def test_a_cuda_error_that_leaves_the_gpu_usable_costs_no_work(gpus):
     output = gpus.fit(DEEP, "run.devices=1", "train.steps=4", faults("bad_launch@forward:3"))
     assert resumed_from(gpus) == [3]

@@ -178,6 +178,24 @@ int cuCtxGetCurrent(void** context) {
 static int do_nothing(void) { return 0; }
 
 // torch looks up a table of driver functions before it words an out-of-memory error.
+// torch 2.6 finds them by name.
+#define DRIVER_FUNCTION(name) \
+  int name(void) { return do_nothing(); }
+DRIVER_FUNCTION(cuDeviceGetAttribute)
+DRIVER_FUNCTION(cuGetErrorString)
+DRIVER_FUNCTION(cuMemAddressFree)
+DRIVER_FUNCTION(cuMemAddressReserve)
+DRIVER_FUNCTION(cuMemCreate)
+DRIVER_FUNCTION(cuMemExportToShareableHandle)
+DRIVER_FUNCTION(cuMemGetAllocationGranularity)
+DRIVER_FUNCTION(cuMemImportFromShareableHandle)
+DRIVER_FUNCTION(cuMemMap)
+DRIVER_FUNCTION(cuMemRelease)
+DRIVER_FUNCTION(cuMemSetAccess)
+DRIVER_FUNCTION(cuMemUnmap)
+DRIVER_FUNCTION(cuMemsetD32Async)
+DRIVER_FUNCTION(cuStreamWriteValue32)
+
 int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
                                      unsigned long long flags, int* status) {
   *function = do_nothing;
