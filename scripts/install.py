@@ -16,14 +16,14 @@ from typing import NoReturn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # nothing is installed yet
 
-from robusttrain.launch.doctor import builds  # noqa: E402
-from robusttrain.launch.doctor.cards import Machine, find_machine, gpus_are_hidden  # noqa: E402
+from robusttrain.doctor import builds  # noqa: E402
+from robusttrain.doctor.cards import Machine, find_machine, gpus_are_hidden  # noqa: E402
 
 _NAME_A_PYTHON = "Name a Python that has torch 2.6 or newer and torchvision: PYTHON=/path/to/python"
 _PROBE_SECONDS = 300
 _PROBE = """
 import json, torch, torchvision
-from robusttrain.launch.doctor.gpu import find_obstacle
+from robusttrain.doctor.gpu import find_obstacle
 found = find_obstacle(every_gpu=True)
 facts = found and [found.finding, found.fix, found.build and found.build.name]
 print("\\n" + json.dumps(facts))

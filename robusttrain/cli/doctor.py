@@ -7,9 +7,9 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
+from robusttrain.doctor.examine import DEFAULT_GPU_SECONDS, DEFAULT_SECONDS, examine
+from robusttrain.doctor.result import Result
 from robusttrain.errors import EXIT_FAILED, EXIT_FINISHED, ConfigError
-from robusttrain.launch.doctor.examine import DEFAULT_GPU_SECONDS, DEFAULT_SECONDS, examine
-from robusttrain.launch.doctor.result import Result
 
 _FORMAT_VERSION = 1
 _INDENT = 22

@@ -7,9 +7,9 @@ from robusttrain.config.binding import refuse
 from robusttrain.config.loading import load_config, run_dir_of
 from robusttrain.config.locate import import_trainer
 from robusttrain.config.schema import Config
-from robusttrain.engine.launching import Job, count_ranks, supervise
-from robusttrain.launch.exiting import leave
-from robusttrain.launch.placement import torchrun_placement
+from robusttrain.launch.job import Job, count_ranks, supervise
+from robusttrain.process.exiting import exit_process
+from robusttrain.process.rank_info import torchrun_rank_info
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 
@@ -19,15 +19,15 @@ add_arguments = add_config_arguments
 def run(arguments: argparse.Namespace, command: str = "fit") -> int:
     config = load_config(arguments.config, arguments.overrides)
     resolved = resolved_without_torch(config)
-    if torchrun_placement():
-        from robusttrain.engine.entry import run_here
+    if torchrun_rank_info():
+        from robusttrain.launch.entry import run_here
 
         outcome, _ = run_here(
             command, config, lambda: import_trainer(config)(config), owns_process=True
         )
         if outcome.text:
             console.warn(outcome.text)
-        leave(outcome.exit_status, outcome.is_fault)
+        exit_process(outcome.exit_status, outcome.is_fault)
     if command == "fit":
         _refuse_early(config, resolved)
     outcome = supervise(Job(command, config))

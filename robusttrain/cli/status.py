@@ -6,9 +6,9 @@ import time
 from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.rundir.files import read_json, read_lines
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.bulletin import SILENT_SECONDS
-from robusttrain.watch.verdict import RankView
-from robusttrain.watch.wording import activity
+from robusttrain.watch.messages import activity
+from robusttrain.watch.stalls import RankView
+from robusttrain.watch.waits import Waits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def _rank_lines(folder: RunFolder) -> list[str]:
     attempt = max(machines, key=lambda machine: machine["time"])["attempt"]
     lines = {}
     for machine in (machine for machine in machines if machine["attempt"] == attempt):
-        is_stale = time.time() - machine["time"] > 2 * SILENT_SECONDS
+        is_stale = time.time() - machine["time"] > 2 * Waits.silent
         for view in (RankView(**stored) for stored in machine["ranks"]):
             doing = f"has ended ({view.ending})" if view.ending else activity(view)
             quiet = f"; no progress for {view.quiet:.0f} s" if view.quiet >= 5 else ""

@@ -17,18 +17,18 @@ import torch
 from robusttrain.data import worker
 from robusttrain.data.inheritance import settings_of
 from robusttrain.data.quarantine import Quarantine
-from robusttrain.data.reading import Delivery, Reader
+from robusttrain.data.reading import Reader, StepBatches
 from robusttrain.data.sampling import Request
-from robusttrain.data.transport import Parcel, receive
+from robusttrain.data.transport import Payload, receive
 from robusttrain.errors import ConfigError, PeerLost, Stalled, TrainingFailed
-from robusttrain.launch.nursery import Child, Nursery
-from robusttrain.launch.placement import Placement
+from robusttrain.process.fork_server import Child, ForkServer
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.rundir.events import EventLog
 from robusttrain.watch import heartbeat, stacks
-from robusttrain.watch.board import Board, Order
-from robusttrain.watch.heartbeat import NO_SAMPLE, Pulse, read_pulse
+from robusttrain.watch.control_dir import ControlDir, Flag
+from robusttrain.watch.heartbeat import NO_SAMPLE, HeartbeatReading, read_heartbeat
+from robusttrain.watch.messages import name_exit, name_sample
 from robusttrain.watch.resources import usable_cores
-from robusttrain.watch.wording import name_exit, name_sample
 
 _AHEAD_PER_WORKER = 2
 _MAX_LOSSES_PER_BATCH = 8
@@ -44,9 +44,9 @@ def fitting_workers(local_ranks: int, on_gpu: bool, is_stream: bool) -> int:
 
 @dataclass(frozen=True)
 class LoaderContext:
-    nursery: Nursery
-    board: Board
-    placement: Placement
+    fork_server: ForkServer
+    control: ControlDir
+    rank_info: RankInfo
     events: EventLog
     current_step: Callable[[], int]
     pinned: bool = False
@@ -57,7 +57,7 @@ class _Pending:
     request: Request
     slot: int
     losses: int = 0
-    delivery: Delivery | None = None
+    fetched: StepBatches | None = None
 
 
 class Loader:
@@ -69,10 +69,10 @@ class Loader:
         self._requests: Iterator[Request] = iter(())
         self._pending: deque[_Pending] = deque()
         self._children: dict[int, Child] = {}
-        self._parcel: Parcel | None = None
+        self._payload: Payload | None = None
         self._settings = b""
         self._issued = 0
-        self._shed = context.board.orders[Order.SHED]
+        self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
         self._recycled_at = -_RECYCLED_LATELY
 
     def feed(self, requests: Iterator[Request], resend_dataset: bool = False) -> None:
@@ -80,37 +80,37 @@ class Loader:
         if self._pending or resend_dataset:
             self._stop_workers()
         if resend_dataset:
-            self._drop_parcel()
+            self._drop_payload()
         self._pending.clear()
         self._requests, self._issued = requests, 0
         self._ask_ahead()
 
-    def next(self) -> Delivery | None:
+    def next(self) -> StepBatches | None:
         """The next request's batches, or None when there are no more requests."""
         if not self._pending:
             request = next(self._requests, None)
             return self._read_here(request) if request else None
         head = self._pending[0]
-        while head.delivery is None:
-            self._heed_orders()
+        while head.fetched is None:
+            self._obey_flags()
             self._receive(head, timeout=0.1)
         heartbeat.current().await_worker(0)
         self._pending.popleft()
         self._ask_ahead()
-        return head.delivery
+        return head.fetched
 
-    def peek(self) -> Delivery | None:
+    def peek(self) -> StepBatches | None:
         """The next delivery if a worker has it ready. It stays the next one."""
-        if self._pending and self._pending[0].delivery is None:
+        if self._pending and self._pending[0].fetched is None:
             self._receive(self._pending[0], timeout=0)
             heartbeat.current().await_worker(0)
-        return self._pending[0].delivery if self._pending else None
+        return self._pending[0].fetched if self._pending else None
 
     def count_rest(self) -> tuple[int, bool]:
         """The samples that a stream has not delivered, and whether that count is complete."""
         self._requests, rest = iter(()), 0
-        while self._pending and (delivery := self.next()):
-            rest += delivery.left_over + sum(map(len, delivery.indices))
+        while self._pending and (fetched := self.next()):
+            rest += fetched.left_over + sum(map(len, fetched.indices))
         counts = [] if self.workers else [self.reader.count_rest()]
         for child in self._children.values():
             with contextlib.suppress(OSError, EOFError):
@@ -122,18 +122,18 @@ class Loader:
 
     def close(self) -> None:
         self._stop_workers()
-        self._drop_parcel()
+        self._drop_payload()
 
-    def _read_here(self, request: Request) -> Delivery:
+    def _read_here(self, request: Request) -> StepBatches:
         while True:
             try:
                 return self.reader.read(request, self.quarantine.avoid)
             except Stalled:
-                pulse = read_pulse(self.context.board.rank_beat(self.reader.rank))
-                if not pulse or pulse.sample < 0:
+                reading = read_heartbeat(self.context.control.rank_heartbeat(self.reader.rank))
+                if not reading or reading.sample < 0:
                     raise
                 heartbeat.current().set_sample(NO_SAMPLE)
-                self._lost_sample(pulse, f"Rank {self.reader.rank} was interrupted", "stall")
+                self._lost_sample(reading, f"Rank {self.reader.rank} was interrupted", "stall")
 
     def _ask_ahead(self) -> None:
         while self.workers and len(self._pending) < _AHEAD_PER_WORKER * self.workers:
@@ -144,18 +144,18 @@ class Loader:
             self._send(self._pending[-1])
 
     def _pack_dataset(self) -> bool:
-        if self._parcel is None:
-            nursery = self.context.nursery
+        if self._payload is None:
+            fork_server = self.context.fork_server
             try:
-                reader, knows_main = dataclasses.replace(self.reader), nursery.shares_modules
-                self._parcel = Parcel(reader, knows_main, is_dataset=True)
-                self._settings = pickle.dumps(settings_of(self._parcel.classes, knows_main))
+                reader, knows_main = dataclasses.replace(self.reader), fork_server.shares_modules
+                self._payload = Payload(reader, knows_main, is_dataset=True)
+                self._settings = pickle.dumps(settings_of(self._payload.classes, knows_main))
             except Exception as error:
                 self._do_without_workers(f"{type(error).__name__}: {error}")
                 return False
             home = type(self.reader.dataset).__module__
             libraries = [name for name in ("torchvision",) if name in sys.modules]
-            nursery.preload([worker.__name__, *libraries, *[home] * ("main__" not in home)])
+            fork_server.preload([worker.__name__, *libraries, *[home] * ("main__" not in home)])
         return True
 
     def _send(self, pending: _Pending) -> None:
@@ -167,20 +167,20 @@ class Loader:
 
     def _start_worker(self, slot: int) -> None:
         context, dtype = self.context, torch.get_default_dtype()
-        child = self._children[slot] = context.nursery.start(worker.serve)
+        child = self._children[slot] = context.fork_server.start(worker.serve)
         child.channel.send(
-            worker.WorkerSetup(context.board, context.placement, slot, self.workers, dtype)
+            worker.WorkerSetup(context.control, context.rank_info, slot, self.workers, dtype)
         )
-        assert self._parcel
+        assert self._payload
         beat = heartbeat.current()
         beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
-        self._parcel.send(child.channel)
+        self._payload.send(child.channel)
         child.channel.send_bytes(self._settings)
         beat.await_worker(0)
 
     def _receive(self, head: _Pending, timeout: float) -> None:
         if not self.workers:
-            head.delivery = self._read_here(head.request)
+            head.fetched = self._read_here(head.request)
             return
         child = self._children[head.slot]
         heartbeat.current().await_worker(child.pid or heartbeat.WORKER_UNBORN)
@@ -199,44 +199,48 @@ class Loader:
             heartbeat.current().await_worker(0)
             raise reply
         else:
-            head.delivery = reply
+            head.fetched = reply
 
     def _replace_worker(self, head: _Pending, child: Child) -> None:
-        status, board = child.poll(timeout=1), self.context.board
-        pulse = read_pulse(board.worker_beat(child.pid))
+        status, control = child.poll(timeout=1), self.context.control
+        reading = read_heartbeat(control.worker_heartbeat(child.pid))
         what = f"A loader worker of rank {self.reader.rank} {name_exit(status)}"
         place = ""
         with contextlib.suppress(OSError):
-            dump = board.stack_file(child.pid).read_text(errors="replace")
+            dump = control.stack_file(child.pid).read_text(errors="replace")
             place = stacks.place(stacks.working_stack(dump))
         head.losses += 1
-        if head.losses > _MAX_LOSSES_PER_BATCH * (1 if pulse and pulse.sample >= 0 else 0.25):
+        if head.losses > _MAX_LOSSES_PER_BATCH * (1 if reading and reading.sample >= 0 else 0.25):
             raise TrainingFailed(
                 f"{what} {place or 'again'}: {head.losses} times on one batch. Run with "
                 "data.workers=0 to see the fault in the rank itself."
             )
         self._stop_worker(head.slot)
-        if pulse and pulse.sample >= 0:
-            self._lost_sample(pulse, what, "worker_restart", place)
+        if reading and reading.sample >= 0:
+            self._lost_sample(reading, what, "worker_restart", place)
         else:
             message = f"{what}{', ' + place if place else ''}. Starting another."
             self.context.events.announce("worker_restart", self.context.current_step(), message)
         self._resend(head.slot)
 
-    def _lost_sample(self, pulse: Pulse, what: str, kind: str, place: str = "") -> None:
+    def _lost_sample(
+        self, reading: HeartbeatReading, what: str, kind: str, place: str = ""
+    ) -> None:
         step = self.context.current_step()
-        message = f"{what} while loading {name_sample(pulse.sample, pulse.file)}"
+        message = f"{what} while loading {name_sample(reading.sample, reading.file)}"
         message += f", {place}." if place else "."
-        self.quarantine.strike(step, pulse.sample, pulse.epoch, message)
-        plan = "Going on without it" if pulse.sample in self.quarantine.avoid else "Trying it again"
-        self.context.events.announce(kind, step, f"{message} {plan}.", sample=pulse.sample)
+        self.quarantine.strike(step, reading.sample, reading.epoch, message)
+        plan = (
+            "Going on without it" if reading.sample in self.quarantine.avoid else "Trying it again"
+        )
+        self.context.events.announce(kind, step, f"{message} {plan}.", sample=reading.sample)
 
-    def _heed_orders(self) -> None:
-        orders = self.context.board.orders
-        if orders[Order.ABORT]:
+    def _obey_flags(self) -> None:
+        flags = self.context.control.flags
+        if flags[Flag.ABORT]:
             raise PeerLost(f"Rank {self.reader.rank} lost contact with the others.")
-        if orders[Order.SHED] != self._shed:
-            self._shed, now = orders[Order.SHED], time.monotonic()
+        if flags[Flag.RECYCLE_WORKERS] != self._recycle_requests:
+            self._recycle_requests, now = flags[Flag.RECYCLE_WORKERS], time.monotonic()
             self._stop_workers()
             lately = now - self._recycled_at < _RECYCLED_LATELY
             if lately and self.workers > 1 and not self.reader.is_stream:
@@ -251,7 +255,7 @@ class Loader:
 
     def _resend(self, slot: int) -> None:
         for pending in self._pending:
-            if pending.slot == slot and pending.delivery is None:
+            if pending.slot == slot and pending.fetched is None:
                 self._send(pending)
 
     def _do_without_workers(self, reason: str) -> None:
@@ -271,9 +275,9 @@ class Loader:
 
     def _stop_worker(self, slot: int) -> None:
         child = self._children.pop(slot)
-        board, pid = self.context.board, child.pid
+        control, pid = self.context.control, child.pid
         child.close()
-        for file in (board.worker_beat(pid), board.stack_file(pid)):
+        for file in (control.worker_heartbeat(pid), control.stack_file(pid)):
             with contextlib.suppress(OSError):
                 file.unlink()
 
@@ -281,7 +285,7 @@ class Loader:
         for slot in list(self._children):
             self._stop_worker(slot)
 
-    def _drop_parcel(self) -> None:
-        if self._parcel:
-            self._parcel.close()
-            self._parcel = None
+    def _drop_payload(self) -> None:
+        if self._payload:
+            self._payload.close()
+            self._payload = None

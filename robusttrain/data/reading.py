@@ -14,7 +14,7 @@ from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.heartbeat import NO_SAMPLE, STREAM_SAMPLE
-from robusttrain.watch.wording import name_sample
+from robusttrain.watch.messages import name_sample
 
 _MAX_REPLACEMENTS = 20
 _COUNTING_SECONDS = 1.0
@@ -30,7 +30,7 @@ class BadSample:
 
 
 @dataclass(slots=True)
-class Delivery:
+class StepBatches:
     """The batches of one request. A stream that has run out delivers none."""
 
     batches: list[Any] = field(default_factory=list)
@@ -56,30 +56,30 @@ class Reader:
         self._stream: Iterator[Any] | None = None
         self._position = 0
 
-    def read(self, request: Request, avoid: Mapping[int, int]) -> Delivery:
+    def read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
         """`avoid` maps samples that stall or crash to the epoch from which they are replaced."""
         if request.epoch != self._epoch:
             self._epoch, self._stream = request.epoch, None
             self._tell_dataset("set_epoch", request.epoch)
         self._tell_dataset("set_progress", request.progress)
-        delivery = Delivery()
-        for indices in request.passes:
+        fetched = StepBatches()
+        for indices in request.micro_batches:
             if self.is_stream:
                 samples = self._from_stream(request.epoch, indices)
                 read = indices[: len(samples)]
                 if samples and indices[0] == 0 and request.epoch == 0:
-                    delivery.opening = digest(samples[0])
+                    fetched.opening = digest(samples[0])
             else:
-                found = [self._sample(request.epoch, i, avoid, delivery.bad) for i in indices]
+                found = [self._sample(request.epoch, i, avoid, fetched.bad) for i in indices]
                 read = [pair[0] for pair in found if pair]
                 samples = [pair[1] for pair in found if pair]
             heartbeat.current().set_sample(NO_SAMPLE)
             if len(read) < len(indices) and self.split == "train":
-                return Delivery(left_over=sum(map(len, delivery.indices)) + len(read))
+                return StepBatches(left_over=sum(map(len, fetched.indices)) + len(read))
             if samples:
-                delivery.batches.append(self.collate(samples, self.split))
-                delivery.indices.append(read)
-        return delivery
+                fetched.batches.append(self.collate(samples, self.split))
+                fetched.indices.append(read)
+        return fetched
 
     def count_rest(self) -> tuple[int, bool]:
         """How many samples the stream still has, and whether the count reached its end."""

@@ -14,7 +14,7 @@ class Request:
     """One rank's share of one step: for each forward pass, its indices or stream positions."""
 
     epoch: int
-    passes: list[list[int]]
+    micro_batches: list[list[int]]
     progress: float = 0.0
 
 
@@ -29,24 +29,24 @@ class BatchPlan:
     micro_size: int | None = None
 
     @property
-    def shares(self) -> list[int]:
+    def local_sizes(self) -> list[int]:
         return split_evenly(self.global_size, self.world_size)
 
     @property
-    def passes(self) -> int:
-        return -(-self.shares[0] // self.micro_size) if self.micro_size else 1
+    def micro_batches(self) -> int:
+        return -(-self.local_sizes[0] // self.micro_size) if self.micro_size else 1
 
     @property
-    def passes_are_equal(self) -> bool:
-        return self.shares[-1] >= self.passes
+    def has_equal_micro_batches(self) -> bool:
+        return self.local_sizes[-1] >= self.micro_batches
 
     @property
-    def largest_pass(self) -> int:
-        return -(-self.shares[0] // self.passes)
+    def largest_micro_batch(self) -> int:
+        return -(-self.local_sizes[0] // self.micro_batches)
 
     def cut(self, own: list[int]) -> list[list[int]]:
         """A rank's samples as forward passes. All ranks make equally many where they can."""
-        sizes = split_evenly(len(own), min(self.passes, len(own)))
+        sizes = split_evenly(len(own), min(self.micro_batches, len(own)))
         return [own[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
 
 
@@ -68,7 +68,7 @@ class Sampler:
     def requests(self, plan: BatchPlan, rank: int, steps: range) -> Iterator[Request]:
         """This rank's share of the given steps. Starting anywhere costs one shuffle."""
         per_epoch = self.size // plan.global_size
-        offset, share = sum(plan.shares[:rank]), plan.shares[rank]
+        offset, share = sum(plan.local_sizes[:rank]), plan.local_sizes[rank]
         order = np.empty(0)
         for step in steps:
             epoch, batch = divmod(step, per_epoch)
@@ -81,7 +81,7 @@ class Sampler:
 
 def stream_requests(plan: BatchPlan, rank: int, epoch: int, readers: int) -> Iterator[Request]:
     """Batch after batch from each of a rank's readers in turn."""
-    share = plan.shares[rank]
+    share = plan.local_sizes[rank]
     for number in count():
         start = number // readers * share
         yield Request(epoch, plan.cut(list(range(start, start + share))))

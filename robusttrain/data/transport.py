@@ -25,7 +25,7 @@ _LARGE = 2**15
 _ALIGNMENT = 64
 
 
-class Parcel:
+class Payload:
     """A pickled value. It can be sent any number of times."""
 
     def __init__(self, value: Any, receiver_knows_main: bool, is_dataset: bool = False) -> None:

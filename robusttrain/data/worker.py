@@ -15,12 +15,12 @@ from torch.utils.data._utils import worker as torch_worker
 from robusttrain.data.inheritance import inherit
 from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import mix
-from robusttrain.data.transport import Parcel, receive
+from robusttrain.data.transport import Payload, receive
 from robusttrain.errors import RobustTrainError
-from robusttrain.launch.nursery import shrug_off_stop_signals
-from robusttrain.launch.placement import Placement
+from robusttrain.process.fork_server import ignore_stop_signals
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch import heartbeat, stacks
-from robusttrain.watch.board import Board
+from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -28,8 +28,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_N
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    board: Board
-    placement: Placement
+    control: ControlDir
+    rank_info: RankInfo
     index: int
     count: int
     default_dtype: torch.dtype
@@ -47,11 +47,11 @@ class WorkerError(RuntimeError):
 
 
 def serve(channel: Connection) -> None:
-    shrug_off_stop_signals()
+    ignore_stop_signals()
     with contextlib.suppress(EOFError, ConnectionError):
         setup = channel.recv()
-        setup.board.check_in(setup.board.worker_beat(os.getpid()))
-        setup.board.record_crashes()
+        setup.control.register(setup.control.worker_heartbeat(os.getpid()))
+        setup.control.record_crashes()
         try:
             reader = _prepare(channel, setup)
         except Exception as error:
@@ -67,7 +67,7 @@ def serve(channel: Connection) -> None:
 
 
 def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"), **setup.placement.as_environment())
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"), **setup.rank_info.as_environment())
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.default_dtype)
     reader: Reader = receive(channel, mapped=True)
@@ -84,7 +84,7 @@ def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
     )
     torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
     if reader.is_stream:
-        _answer_rank_queries(setup.placement)
+        _answer_rank_queries(setup.rank_info)
     return reader
 
 
@@ -97,7 +97,7 @@ def _stack_privately(batch: Any, **options: Any) -> torch.Tensor:
         torch_worker._worker_info = info
 
 
-def _answer_rank_queries(placement: Placement) -> None:
+def _answer_rank_queries(rank_info: RankInfo) -> None:
     """Streams shard themselves by `dist.get_rank()`, which works in a DataLoader's worker."""
     dist: Any = torch.distributed
     dist.Backend.register_backend(
@@ -105,15 +105,15 @@ def _answer_rank_queries(placement: Placement) -> None:
         lambda store, rank, size, timeout: dist.ProcessGroup(rank, size),
         devices="cpu",
     )
-    size = placement.world_size
+    size = rank_info.world_size
     dist.init_process_group(
-        "ranks_only", store=dist.HashStore(), rank=placement.rank, world_size=size
+        "ranks_only", store=dist.HashStore(), rank=rank_info.rank, world_size=size
     )
 
 
 def _reply(channel: Connection, value: Any) -> None:
-    with contextlib.closing(Parcel(value, receiver_knows_main=True)) as parcel:
-        parcel.send(channel)
+    with contextlib.closing(Payload(value, receiver_knows_main=True)) as payload:
+        payload.send(channel)
 
 
 def _portable(error: Exception, at_start: bool) -> Exception:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from robusttrain.distributed.team import Team
-from robusttrain.watch.board import StopReason
+from robusttrain.distributed.communicator import Communicator
+from robusttrain.watch.outcome import StopReason
 
 _NAME = "the agreement before the step"
 _REASONS = [reason for reason in StopReason if reason]
@@ -22,25 +22,25 @@ class Agreement:
     refrozen: bool = False  # parameters were frozen or thawed since the last step
 
 
-class Negotiator:
+class AgreementReducer:
     """Adds up every rank's proposal in one all-reduce, whose size does not grow with the ranks."""
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.names: list[str] = []  # the same on all ranks, so the shapes always match
 
     def agree(self, own: Agreement) -> Agreement:
-        if self.team.size == 1:
+        if self.comm.world_size == 1:
             return own
         has_new_names = any(name not in self.names for name in own.counts)
         numbers = [has_new_names, own.exhausted, own.save, own.bad_samples, own.refrozen]
         numbers += [own.stop == reason for reason in _REASONS]
         counts = [own.counts.get(name, 0) for name in self.names]
         tensor = torch.tensor([*numbers, *counts], dtype=torch.float64, device="cpu")
-        self.team.add_up(tensor, _NAME)
+        self.comm.all_reduce(tensor, _NAME)
         any_new_names, exhausted, save, bad_samples, refrozen, *rest = tensor.tolist()
         if any_new_names:
-            offered = self.team.share(list(own.counts), _NAME)
+            offered = self.comm.all_gather_object(list(own.counts), _NAME)
             self.names = sorted({*self.names, *(name for names in offered for name in names)})
             return self.agree(own)
         stops = [reason for reason, votes in zip(_REASONS, rest, strict=False) if votes]

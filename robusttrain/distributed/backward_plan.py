@@ -30,7 +30,7 @@ def plan_backward(
         graph.add(loss)
         reached = {number: node for number, node in enumerate(nodes) if node in graph.children}
         own = digest, sum(1 << number for number in reached), _earliest(graph, reached, buckets)
-        digests, masks, proposals = zip(*log.team.share(own, _NAME), strict=True)
+        digests, masks, proposals = zip(*log.comm.all_gather_object(own, _NAME), strict=True)
         if len(set(digests)) > 1:
             log.report_mismatch()
         if len(set(masks)) == 1:

@@ -30,9 +30,9 @@ def _gather_stats(
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
     total = counts.sum()
-    shares = (counts / total)[:, None]
-    mean = (shares * means).sum(0)
-    variance = (shares * (inverse_stds**-2 - eps + (means - mean).square())).sum(0)
+    local_sizes = (counts / total)[:, None]
+    mean = (local_sizes * means).sum(0)
+    variance = (local_sizes * (inverse_stds**-2 - eps + (means - mean).square())).sum(0)
     running_mean.lerp_(mean, momentum)
     running_var.lerp_(variance * (total / (total - 1)), momentum)
     return mean, (variance + eps).rsqrt()

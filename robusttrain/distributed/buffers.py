@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from robusttrain.distributed.team import Team
+from robusttrain.distributed.communicator import Communicator
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -16,8 +16,10 @@ Slot = tuple[dict[str, Any], str]  # looked up afresh, since a module may rebind
 
 
 class Buffers:
-    def __init__(self, model: nn.Module, team: Team, synchronised: Collection[nn.Module]) -> None:
-        self.team = team
+    def __init__(
+        self, model: nn.Module, comm: Communicator, synchronised: Collection[nn.Module]
+    ) -> None:
+        self.comm = comm
         self.slots: list[Slot] = []
         self.checked: dict[str, Slot] = {}
         self.shared: list[Slot] = []
@@ -30,7 +32,7 @@ class Buffers:
                 # One that starts infinite, such as an attention mask, is meant to be.
                 if buffer.is_floating_point() and bool(buffer.isfinite().all()):
                     self.checked[f"{prefix}.{name}".lstrip(".")] = slot
-                if team.size > 1 and not (module in synchronised and name in _STATISTICS):
+                if comm.world_size > 1 and not (module in synchronised and name in _STATISTICS):
                     self.shared.append(slot)
         # Widest first, so that each stays aligned when their bytes are laid end to end.
         self.shared.sort(key=lambda slot: -slot[0][slot[1]].element_size())
@@ -78,14 +80,14 @@ class Buffers:
             self._layout, self._message = layout, live[0].new_empty(sum(sizes), dtype=torch.uint8)
             parts = zip(self._message.split(sizes), layout, strict=True)
             self._parts = [part.view(dtype).view(shape) for part, (shape, dtype) in parts]
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             _copy(self._parts, live)
-        work = dist.broadcast(self._message, 0, self.team.gradients, async_op=True)
-        self.team.send(work, "the broadcast of rank 0's buffers")
+        work = dist.broadcast(self._message, 0, self.comm.gradient_group, async_op=True)
+        self.comm.add_pending(work, "the broadcast of rank 0's buffers")
 
     def finish_sharing(self) -> None:
         if self.shared:
-            self.team.finish_sends()
+            self.comm.wait_for_pending()
             _copy(_tensors(self.shared), self._parts)
 
 

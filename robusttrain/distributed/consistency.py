@@ -11,53 +11,59 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from robusttrain.distributed.team import Team
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
+from robusttrain.watch.waits import Waits
 
 _PROBE_SIZE = 2**18
 _SHOWN_DIFFERENCES = 5
-_NETWORK_DISK_SECONDS = 5.0
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def probe_links(team: Team) -> None:
+def probe_links(comm: Communicator) -> None:
     """Each group's own collective, with a known answer, before anything depends on them."""
-    groups = {"control": team.control, "gradient": team.gradients, "SyncBN": team.sync_bn}
-    for name, group in groups.items() if team.size > 1 else ():
-        on_device = group is not team.control
-        ramp = torch.arange(_PROBE_SIZE, device=team.device if on_device else "cpu") % 251 + 1
-        values = (ramp * (team.rank + 1)).float()
-        kind = "all-gather" if group is team.sync_bn else "all-reduce"
-        what = f"the first {kind} ({name} group, {team.backend if on_device else 'gloo'})"
+    groups = {
+        "control": comm.control_group,
+        "gradient": comm.gradient_group,
+        "SyncBN": comm.sync_bn_group,
+    }
+    for name, group in groups.items() if comm.world_size > 1 else ():
+        on_device = group is not comm.control_group
+        ramp = torch.arange(_PROBE_SIZE, device=comm.device if on_device else "cpu") % 251 + 1
+        values = (ramp * (comm.rank + 1)).float()
+        kind = "all-gather" if group is comm.sync_bn_group else "all-reduce"
+        what = f"the first {kind} ({name} group, {comm.backend if on_device else 'gloo'})"
         heartbeat.note_progress()  # each group has the whole time limit
         heartbeat.current().wait_in(what)  # NCCL connects inside the call, and may hang there
-        if group is team.sync_bn:
-            values = team.gather(values, group, what).sum(0)
+        if group is comm.sync_bn_group:
+            values = comm.all_gather(values, group, what).sum(0)
         else:
-            team.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
-        wrong = team.read((values != ramp * (team.size * (team.size + 1) // 2)).sum(), what)
+            comm.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
+        wrong = comm.read(
+            (values != ramp * (comm.world_size * (comm.world_size + 1) // 2)).sum(), what
+        )
         if wrong:
             raise PeerLost(
-                f"On rank {team.rank}, {what} returned wrong values ({wrong} of {_PROBE_SIZE}). "
+                f"On rank {comm.rank}, {what} returned wrong values ({wrong} of {_PROBE_SIZE}). "
                 "The link between the devices damages data: run `robusttrain doctor`."
             )
 
 
-def require_shared_folder(team: Team, folder: RunFolder) -> None:
-    if team.placement.local_size == team.size:
+def require_shared_folder(comm: Communicator, folder: RunFolder) -> None:
+    if comm.rank_info.local_size == comm.world_size:
         return
     name = "the check for a shared disk"
     token = folder.logs / f".shared-{secrets.token_hex(8)}"
-    if team.rank == 0:
+    if comm.rank == 0:
         token.touch()
-    token = token.with_name(team.share(token.name, name)[0])
-    deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+    token = token.with_name(comm.broadcast_object(token.name, name))
+    deadline = time.monotonic() + Waits.shared_disk
     while token not in folder.logs.glob(".shared-*") and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = team.share((token.exists(), socket.gethostname()), name)
-    if team.rank == 0:
+    seen = comm.all_gather_object((token.exists(), socket.gethostname()), name)
+    if comm.rank == 0:
         token.unlink()
     if blind := [f"rank {rank} on {host}" for rank, (sees, host) in enumerate(seen) if not sees]:
         raise ConfigError(
@@ -67,19 +73,19 @@ def require_shared_folder(team: Team, folder: RunFolder) -> None:
         )
 
 
-def require_same_freezing(team: Team, model: nn.Module) -> None:
+def require_same_freezing(comm: Communicator, model: nn.Module) -> None:
     """Otherwise the gradients of different parameters would be added to each other."""
     facts = {name: f"requires_grad={p.requires_grad}" for name, p in model.named_parameters()}
-    if found := differences(team, facts, "the comparison of the frozen parameters"):
+    if found := differences(comm, facts, "the comparison of the frozen parameters"):
         raise TrainingFailed(
             f"The ranks do not train the same parameters:{found}\nFreeze and thaw the same "
             "parameters on every rank, at the same step."
         )
 
 
-def differences(team: Team, facts: Mapping[str, Any], name: str) -> str:
+def differences(comm: Communicator, facts: Mapping[str, Any], name: str) -> str:
     """A line for each fact on which a rank differs from rank 0, with both values."""
-    first, *others = team.share(dict(facts), name)
+    first, *others = comm.all_gather_object(dict(facts), name)
     lines = [
         f"\n  {key}: rank 0 has {first.get(key, 'none')}, rank {rank} has {other.get(key, 'none')}"
         for rank, other in enumerate(others, 1)
@@ -90,23 +96,23 @@ def differences(team: Team, facts: Mapping[str, Any], name: str) -> str:
     return "".join(lines[:_SHOWN_DIFFERENCES]) + (f"\n  and {hidden} more" if hidden > 0 else "")
 
 
-def weight_differences(team: Team, state: Mapping[str, Any]) -> str:
+def weight_differences(comm: Communicator, state: Mapping[str, Any]) -> str:
     """Like `differences`, for tensors. Unless one differs, only a checksum of each is sent."""
-    if team.size == 1:
+    if comm.world_size == 1:
         return ""
     name = "the comparison of the replicas"
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    sums = [_checksum(tensor).to(team.device) for tensor in tensors.values()]
+    sums = [_checksum(tensor).to(comm.device) for tensor in tensors.values()]
     checksums = dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
     layout = repr([(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()])
-    if len(set(team.share(zlib.crc32(f"{layout}{checksums}".encode()), name))) == 1:
+    if len(set(comm.all_gather_object(zlib.crc32(f"{layout}{checksums}".encode()), name))) == 1:
         return ""
     facts = {
         key: f"shape {list(tensor.shape)}, mean {float(tensor.detach().double().mean()):.9g}, "
         f"checksum {checksums[key] % 2**32:08x}"
         for key, tensor in tensors.items()
     }
-    return differences(team, facts, name) or "\n  the order or the dtype of the parameters"
+    return differences(comm, facts, name) or "\n  the order or the dtype of the parameters"
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

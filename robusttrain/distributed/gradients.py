@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robusttrain.distributed.backward_plan import plan_backward
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.sync_bn_calls import CallLog
-from robusttrain.distributed.team import Team
 from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
 
 REDUCTION = "the gradient reduction"
 
 # A forward pass: returns the loss, and a number that is finite unless something went wrong.
-Pass = Callable[[], tuple[Tensor, Tensor]]
+Forward = Callable[[], tuple[Tensor, Tensor]]
 
 
 class _Objective(nn.Module):
@@ -35,14 +35,14 @@ class _Objective(nn.Module):
     def __init__(self, model: nn.Module, like: Tensor) -> None:
         super().__init__()
         self.model = model
-        self.ballot = nn.Parameter(like.real.new_zeros(1))
+        self.finite_flag = nn.Parameter(like.real.new_zeros(1))
 
-    def forward(self, run_pass: Pass) -> Tensor:
+    def forward(self, forward: Forward) -> Tensor:
         # Made first, so that its gradient comes last: the last bucket ends the backward pass.
-        ballot = self.ballot.view(())
-        loss, health = run_pass()
+        finite_flag = self.finite_flag.view(())
+        loss, health = forward()
         # 0 where healthy, else NaN. Only its gradient is used.
-        return loss + ballot * (health * 0).to(ballot.dtype)
+        return loss + finite_flag * (health * 0).to(finite_flag.dtype)
 
 
 class _Parallel(DistributedDataParallel):
@@ -81,9 +81,9 @@ class _SpendWarning(torch.autograd.Function):
 class GradientReducer:
     """Buckets are sent during the backward pass: as they fill, or with SyncBN, by its plan."""
 
-    def __init__(self, model: nn.Module, team: Team, sync_bn_calls: CallLog | None) -> None:
+    def __init__(self, model: nn.Module, comm: Communicator, sync_bn_calls: CallLog | None) -> None:
         self.model = model
-        self.team = team
+        self.comm = comm
         self.sync_bn_calls = sync_bn_calls
         self.parameters = list(model.parameters())
         self.trainable: list[bool] = []
@@ -101,18 +101,18 @@ class GradientReducer:
         if self.freezing_has_changed():
             self.trainable = [parameter.requires_grad for parameter in self.parameters]
             self._wrap()
-        self.ddp.module.ballot.grad = None
+        self.ddp.module.finite_flag.grad = None
         self.ready, self.own_squares = [], []
 
-    def backward(self, run_pass: Pass, is_last: bool) -> None:
+    def backward(self, forward: Forward, is_last: bool) -> None:
         if self.sync_bn_calls:
-            run_pass = functools.partial(self._planned, run_pass, self.sync_bn_calls, is_last)
+            forward = functools.partial(self._planned, forward, self.sync_bn_calls, is_last)
         if not is_last:
             with self.ddp.no_sync():
-                self.ddp(run_pass).backward()
+                self.ddp(forward).backward()
             return
         try:
-            self.ddp(run_pass).backward()
+            self.ddp(forward).backward()
         except RuntimeError:
             if self.failure:
                 raise self.failure from None
@@ -121,7 +121,7 @@ class GradientReducer:
             heartbeat.current().stop_waiting()
 
     def everyones_health(self) -> Tensor:
-        return self.ddp.module.ballot.grad[0]
+        return self.ddp.module.finite_flag.grad[0]
 
     def own_gradient_is_finite(self) -> bool:
         """Whether this rank's share was finite, before the others' were added to it."""
@@ -135,13 +135,15 @@ class GradientReducer:
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _SpendWarning.apply(torch.zeros(1, device=self.team.device), self.team.gradients)
-        self.ddp, self.layout = _in_ddp(objective, self.team.gradients), []
+                _SpendWarning.apply(
+                    torch.zeros(1, device=self.comm.device), self.comm.gradient_group
+                )
+        self.ddp, self.layout = _in_ddp(objective, self.comm.gradient_group), []
         self.ddp.register_comm_hook(self, _reduce_bucket)
 
-    def _planned(self, run_pass: Pass, calls: CallLog, is_last: bool) -> tuple[Tensor, Tensor]:
+    def _planned(self, forward: Forward, calls: CallLog, is_last: bool) -> tuple[Tensor, Tensor]:
         with calls.recording():
-            loss, health = run_pass()
+            loss, health = forward()
             loss, releases = plan_backward(loss, calls, self.layout[:-1] if is_last else [])
         for node, count in releases.items():
             node.register_hook(functools.partial(self._send, count))
@@ -154,14 +156,14 @@ class GradientReducer:
         if bucket.is_last() or not self.sync_bn_calls:
             self._send(len(self.ready))
         if bucket.is_last():
-            self.team.finish_sends()
+            self.comm.wait_for_pending()
             heartbeat.current().wait_in(REDUCTION)  # DDP now exchanges which parameters were used
 
     def _send(self, count: int, *_: object) -> None:
         """Start adding up those of the first `count` buckets that have not been sent."""
         if count > len(self.ready):
             raise TrainingFailed(
-                f"On rank {self.team.rank}, the backward pass did not follow its graph, so the "
+                f"On rank {self.comm.rank}, the backward pass did not follow its graph, so the "
                 "ranks' collectives would not match. Give activation checkpointing "
                 "use_reentrant=False, and call no .backward() inside another."
             )
@@ -169,8 +171,8 @@ class GradientReducer:
             own = bucket.coalesce().values().flatten() if bucket.is_sparse else bucket
             self.own_squares.append(torch.vdot(own, own))
             # A sum, not a mean: each loss term is already divided by its global count.
-            work = dist.all_reduce(bucket, group=self.team.gradients, async_op=True)
-            self.team.send(work, REDUCTION)
+            work = dist.all_reduce(bucket, group=self.comm.gradient_group, async_op=True)
+            self.comm.add_pending(work, REDUCTION)
 
 
 def _reduce_bucket(

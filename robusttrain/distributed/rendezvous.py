@@ -7,15 +7,15 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from robusttrain.errors import TrainingFailed
-from robusttrain.launch.placement import Placement
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.rundir import console
-from robusttrain.watch.verdict import EXPLAIN_SECONDS
-from robusttrain.watch.wording import name_ranks
+from robusttrain.watch.messages import name_ranks
+from robusttrain.watch.waits import Waits
 
 _POLL_SECONDS = 0.02
 
 
-def join(placement: Placement, limit: float) -> tuple[dist.Store, str]:
+def join(rank_info: RankInfo, limit: float) -> tuple[dist.Store, str]:
     """A store with none of an earlier attempt's keys, and a name for this attempt.
 
     Restart counts can differ between machines, so they cannot be that name. Rank 0 draws one, and
@@ -26,14 +26,14 @@ def join(placement: Placement, limit: float) -> tuple[dist.Store, str]:
     else:
         shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=limit)))
     store = dist.PrefixStore("robusttrain", shared)
-    attempt = _host(store, placement, limit) if placement.rank == 0 else None
-    attempt = attempt or _knock(store, placement, limit)
+    attempt = _host(store, rank_info, limit) if rank_info.rank == 0 else None
+    attempt = attempt or _knock(store, rank_info, limit)
     return dist.PrefixStore(attempt, store), attempt
 
 
-def _host(store: dist.Store, placement: Placement, limit: float) -> str:
+def _host(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
     attempt, patience = secrets.token_hex(8), _Patience(limit)
-    missing = set(range(1, placement.world_size))
+    missing = set(range(1, rank_info.world_size))
     while missing:
         for rank in sorted(missing):
             if store.check([f"{attempt}/joined/{rank}"]):
@@ -46,15 +46,15 @@ def _host(store: dist.Store, placement: Placement, limit: float) -> str:
     return attempt
 
 
-def _knock(store: dist.Store, placement: Placement, limit: float) -> str:
+def _knock(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
     token, patience = secrets.token_hex(8), _Patience(limit)
-    store.set(f"token/{placement.rank}", token)
+    store.set(f"token/{rank_info.rank}", token)
     while not store.check([f"answer/{token}"]):
         patience.wait_for({0})
     attempt = store.get(f"answer/{token}").decode()
-    store.set(f"{attempt}/joined/{placement.rank}", "1")
+    store.set(f"{attempt}/joined/{rank_info.rank}", "1")
     while not store.check([f"{attempt}/complete"]):
-        others = range(1, placement.world_size)
+        others = range(1, rank_info.world_size)
         patience.wait_for({r for r in others if not store.check([f"{attempt}/joined/{r}"])} or {0})
     return attempt
 
@@ -75,7 +75,7 @@ class _Patience:
                 f"Start-up failed: {name_ranks(ranks)} never joined in {self.limit:.0f} s "
                 f"(guards.startup_timeout). {hint}"
             )
-        if self.waited >= EXPLAIN_SECONDS and not self.told:
+        if self.waited >= Waits.explain and not self.told:
             self.told = True
             console.warn(
                 f"Waiting for {name_ranks(ranks)} to join, for {self.waited:.0f} s. {hint}"

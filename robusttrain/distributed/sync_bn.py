@@ -16,10 +16,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from robusttrain.distributed.batch_norm_kernels import kernels_for
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.sync_bn_calls import CallLog
-from robusttrain.distributed.team import Team
 from robusttrain.watch import heartbeat
-from robusttrain.watch.verdict import SYNC_BN
+from robusttrain.watch.stalls import SYNC_BN
 
 # The count of a rank with no input. CUDA's merge divides by zero if the first count is 0, and
 # dropping such rows, as torch does, costs a host sync. This is too small to change any bit.
@@ -41,10 +41,10 @@ def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> di
 
 
 class SyncBN:
-    def __init__(self, layers: dict[str, Any], team: Team, entry_place: str) -> None:
+    def __init__(self, layers: dict[str, Any], comm: Communicator, entry_place: str) -> None:
         self.layers = layers
-        self.team = team
-        self.calls = CallLog(list(layers), team, entry_place)
+        self.comm = comm
+        self.calls = CallLog(list(layers), comm, entry_place)
         self.channels = max(layer.num_features for layer in layers.values())
         self.forwards = [self._redirected(i, layer) for i, layer in enumerate(layers.values())]
 
@@ -70,7 +70,7 @@ class SyncBN:
         own = torch.cat([first, second, _filled(length, count, first.dtype, first.device)])
         heartbeat.current().count_collective()
         name = f"{SYNC_BN} layer {self.calls.names[index][-60:]}"
-        return self.team.gather(own, self.team.sync_bn, name)
+        return self.comm.all_gather(own, self.comm.sync_bn_group, name)
 
     def _redirected(self, index: int, layer: Any) -> Callable[..., Any]:
         is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
@@ -108,7 +108,7 @@ class _Redirect(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         running = running_mean, running_var
-        if not training or self.sync.team.size == 1:
+        if not training or self.sync.comm.world_size == 1:
             return functional.batch_norm(input, *running, weight, bias, training, momentum, eps)
         call = self.sync.calls.note(self.index, torch.is_grad_enabled() and input.requires_grad)
         output, call.handle = _Normalize.apply(input, weight, bias, running, momentum, eps, self)

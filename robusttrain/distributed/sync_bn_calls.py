@@ -13,11 +13,11 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from robusttrain.distributed.team import Team
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.errors import TrainingFailed
 from robusttrain.watch import stacks
-from robusttrain.watch.verdict import SYNC_BN
-from robusttrain.watch.wording import SYNC_BN_FIX
+from robusttrain.watch.messages import SYNC_BN_FIX
+from robusttrain.watch.stalls import SYNC_BN
 
 _LOOK_SECONDS = 1.0
 _DEEPEST_STACK = 64
@@ -44,9 +44,9 @@ class Call:
 
 
 class CallLog:
-    def __init__(self, names: list[str], team: Team, entry_place: str) -> None:
+    def __init__(self, names: list[str], comm: Communicator, entry_place: str) -> None:
         self.names = names
-        self.team = team
+        self.comm = comm
         self.entry_place = entry_place
         self.calls: list[Call] = []
         self.has_ended = False  # the forward pass has, and this rank waits for the others
@@ -54,8 +54,8 @@ class CallLog:
         self._passes = 0
         self._seen: object = None
         self._posted = 0
-        if team.size > 1:
-            team.monitor.repeat(self._look_for_deadlock, _LOOK_SECONDS)
+        if comm.world_size > 1:
+            comm.monitor.repeat(self._look_for_deadlock, _LOOK_SECONDS)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -86,7 +86,9 @@ class CallLog:
     def report_mismatch(self) -> NoReturn:
         """On all ranks together."""
         own = [call.summary for call in self.calls], [call.place for call in self.calls]
-        summaries, places = zip(*self.team.share(own, "the report of a mismatch"), strict=True)
+        summaries, places = zip(
+            *self.comm.all_gather_object(own, "the report of a mismatch"), strict=True
+        )
         raise self._mismatch(dict(enumerate(summaries)), dict(enumerate(places)))
 
     def _look_for_deadlock(self) -> TrainingFailed | None:
@@ -96,7 +98,7 @@ class CallLog:
         before, self._seen = self._seen, (number, len(calls), has_ended)
         if not self._root or number != self._passes or before != self._seen:
             return None
-        rank, store, key = self.team.rank, self.team.store, f"sync_bn/{number}"
+        rank, store, key = self.comm.rank, self.comm.store, f"sync_bn/{number}"
         own = [call.summary for call in calls]
         if has_ended and self._posted != number:
             self._posted = number

@@ -13,10 +13,10 @@ from robusttrain.data.identity import dataset_facts
 from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
 from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import differences, weight_differences
-from robusttrain.distributed.team import Team
-from robusttrain.engine.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.optim.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
 from robusttrain.watch import heartbeat
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _SEED_SLOTS = {"train": 0, "val": 1, "model": 2}
 
 
-def build_dataset(trainer: "Trainer", team: Team, split: str) -> Any:
+def build_dataset(trainer: "Trainer", comm: Communicator, split: str) -> Any:
     seed_for(trainer, split)
     dataset = trainer.build_dataset(split)
     is_stream = isinstance(dataset, IterableDataset)
@@ -39,9 +39,9 @@ def build_dataset(trainer: "Trainer", team: Team, split: str) -> Any:
             f"{fix or 'a Dataset with __len__ and __getitem__, or an IterableDataset'}."
         )
     facts: dict[str, Any] = {f"the {split} set": type(dataset).__name__}
-    if dataset is not None and not is_stream and team.size > 1:
+    if dataset is not None and not is_stream and comm.world_size > 1:
         facts |= dataset_facts(dataset, split)
-    if found := differences(team, facts, f"the comparison of the {split} data"):
+    if found := differences(comm, facts, f"the comparison of the {split} data"):
         raise DataError(
             f"The ranks do not have the same {split} data:{found}\nbuild_dataset must return the "
             "whole set, in one order, on every rank: the trainer shards it. Sort file listings, "
@@ -55,7 +55,7 @@ def build_dataset(trainer: "Trainer", team: Team, split: str) -> Any:
     return dataset
 
 
-def build_model(trainer: "Trainer", team: Team) -> nn.Module:
+def build_model(trainer: "Trainer", comm: Communicator) -> nn.Module:
     seed_for(trainer, "model")
     model = trainer.build_model()
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
@@ -66,7 +66,7 @@ def build_model(trainer: "Trainer", team: Team) -> nn.Module:
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ConfigError("The model has lazy layers. Call it once in build_model, to shape them.")
     require_storable(model.state_dict())
-    model.to(team.device)
+    model.to(comm.device)
     if trainer.config.train.channels_last:
         for parameter in model.parameters():
             if parameter.dim() == 4:
@@ -75,8 +75,8 @@ def build_model(trainer: "Trainer", team: Team) -> nn.Module:
     return model
 
 
-def require_equal_weights(team: Team, model: nn.Module) -> None:
-    if found := weight_differences(team, model.state_dict()):
+def require_equal_weights(comm: Communicator, model: nn.Module) -> None:
+    if found := weight_differences(comm, model.state_dict()):
         raise ConfigError(
             f"The ranks do not start from the same weights:{found}\nbuild_model must give the same "
             "model on every rank. Use the generators that the trainer has seeded, do not branch on "
@@ -107,15 +107,16 @@ def load_weights(trainer: "Trainer", model: nn.Module, weights: Weights, whole: 
     )
 
 
-def agree_on_precision(trainer: "Trainer", team: Team, model: nn.Module) -> Precision:
-    own = resolve_precision(trainer.config.train.precision, team.device, model)
-    if own == "bf16" and only_emulates_bf16(team.device):
+def agree_on_precision(trainer: "Trainer", comm: Communicator, model: nn.Module) -> Precision:
+    own = resolve_precision(trainer.config.train.precision, comm.device, model)
+    if own == "bf16" and only_emulates_bf16(comm.device):
         problem = "train.precision is bf16, which this GPU lacks"
         if not trainer._runtime.resuming:
             raise ConfigError(f"{problem}. Set it to auto or fp16.")
         trainer.notify(f"{problem}. The run goes on with it emulated, slowly.", "fallback")
     return Precision(
-        min(team.share(own, "the choice of precision"), key=BY_SAFETY.index), team.device
+        min(comm.all_gather_object(own, "the choice of precision"), key=BY_SAFETY.index),
+        comm.device,
     )
 
 
@@ -129,7 +130,7 @@ def build_loader(trainer: "Trainer", dataset: Any, split: str, context: LoaderCo
     reader = Reader(dataset, trainer.collate, split, trainer.config.run.seed, trainer.rank)
     workers = trainer.config.data.workers
     if workers == "auto":
-        workers = fitting_workers(context.placement.local_size, context.pinned, reader.is_stream)
+        workers = fitting_workers(context.rank_info.local_size, context.pinned, reader.is_stream)
     return Loader(reader, workers, context)
 
 

@@ -10,19 +10,19 @@ from torch import nn
 
 from robusttrain.data.identity import digest
 from robusttrain.data.loader import Loader
-from robusttrain.data.reading import Delivery
+from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import BatchPlan, Request, stream_requests, validation_requests
 from robusttrain.data.seeding import Purpose, mix, seed_generators
-from robusttrain.distributed.team import Team
-from robusttrain.engine.feed import BadSampleLog
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.kernels import device_error
-from robusttrain.engine.precision import Precision
 from robusttrain.engine.recovery import is_out_of_memory, release_memory
 from robusttrain.engine.totals import add_into, on_host
+from robusttrain.engine.train_data import BadSampleLog
 from robusttrain.engine.transfer import Transfer
 from robusttrain.errors import ConfigError, DataError, PeerLost
+from robusttrain.optim.precision import Precision
 from robusttrain.watch import heartbeat
-from robusttrain.watch.board import Order
+from robusttrain.watch.control_dir import Flag
 from robusttrain.watch.heartbeat import Phase
 
 if TYPE_CHECKING:
@@ -41,26 +41,33 @@ class StopRequested(Exception):
 
 class Evaluator:
     def __init__(
-        self, trainer: "Trainer", team: Team, loader: Loader, precision: Precision, batch_size: int
+        self,
+        trainer: "Trainer",
+        comm: Communicator,
+        loader: Loader,
+        precision: Precision,
+        batch_size: int,
     ) -> None:
         self.trainer = trainer
-        self.team = team
+        self.comm = comm
         self.loader = loader
         self.precision = precision
         self.batch_size = self.pass_size = batch_size
-        self.transfer = Transfer(team.device)
+        self.transfer = Transfer(comm.device)
         self.events = loader.context.events
         self.bad_samples = BadSampleLog(self.events, "val")
         self._first_batch = ""
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """The metrics, on every rank."""
-        team, beat = self.team, heartbeat.current()
+        comm, beat = self.comm, heartbeat.current()
         beat.enter(Phase.EVALUATING)
         with _in_eval_mode(model), torch.no_grad():
             totals, scored, unreadable = self._score_within_memory(model)
-            own = team.board.orders[Order.STOP], scored, unreadable, self._first_batch
-            stops, counts, losses, first_batches = zip(*team.share(own, _NAME), strict=True)
+            own = comm.control.flags[Flag.STOP], scored, unreadable, self._first_batch
+            stops, counts, losses, first_batches = zip(
+                *comm.all_gather_object(own, _NAME), strict=True
+            )
             if any(stops):
                 raise StopRequested(max(stops))
             if not any(counts):
@@ -68,44 +75,44 @@ class Evaluator:
                     f"No validation sample could be scored ({sum(losses)} cannot be read). Mend "
                     'the data, or return None from build_dataset("val").'
                 )
-            parts = team.collect(on_host(totals), _NAME)
+            parts = comm.gather_object(on_host(totals), _NAME)
             beat.enter(Phase.SCORING)
-            metrics = self._summarize(parts, sum(losses), first_batches) if team.rank == 0 else {}
-        return team.share(metrics, _NAME)[0]
+            metrics = self._summarize(parts, sum(losses), first_batches) if comm.rank == 0 else {}
+        return comm.broadcast_object(metrics, _NAME)
 
     def _score_within_memory(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
         while True:
             try:
                 return self._score(model)
             except Exception as error:
-                has_failed = device_error(error, self.team.device)
+                has_failed = device_error(error, self.comm.device)
                 if has_failed or not is_out_of_memory(error) or self.pass_size == 1:
                     raise
             finally:
                 self.loader.close()  # forking new workers is cheap, and idle ones hold memory
             release_memory()
             self.pass_size = (self.pass_size + 1) // 2
-            message = f"Rank {self.team.rank} ran out of memory in evaluation. Scoring "
+            message = f"Rank {self.comm.rank} ran out of memory in evaluation. Scoring "
             message += f"{self.pass_size} samples at a time."
             self.events.announce("out_of_memory", self.trainer.step, message)
 
     def _score(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
-        trainer, orders = self.trainer, self.team.board.orders
+        trainer, flags = self.trainer, self.comm.control.flags
         totals: dict[str, Any] = {}
         scored = unreadable = 0
-        for delivery in self._deliveries():
-            if orders[Order.ABORT]:
-                raise PeerLost(f"Rank {self.team.rank} lost contact with the others.")
-            if orders[Order.STOP]:
+        for fetched in self._batches():
+            if flags[Flag.ABORT]:
+                raise PeerLost(f"Rank {self.comm.rank} lost contact with the others.")
+            if flags[Flag.STOP]:
                 break
-            self.bad_samples.report(trainer.step, delivery.bad)
-            unreadable += sum(not bad.recovered for bad in delivery.bad)
-            for batch, indices in zip(delivery.batches, delivery.indices, strict=True):
+            self.bad_samples.report(trainer.step, fetched.bad)
+            unreadable += sum(not bad.recovered for bad in fetched.bad)
+            for batch, indices in zip(fetched.batches, fetched.indices, strict=True):
                 if not scored and self.loader.reader.is_stream:
                     self._first_batch = digest(batch)
                 trainer._runtime.eval_input = batch, len(indices)
                 seed = mix(trainer.config.run.seed, Purpose.EVALUATION, indices[0])
-                seed_generators(seed, self.team.device)
+                seed_generators(seed, self.comm.device)
                 with self.precision.autocast():
                     result = trainer.eval_batch(model, self.transfer.take(batch))
                 add_into(totals, result)
@@ -113,24 +120,24 @@ class Evaluator:
                 heartbeat.note_progress()
         return totals, scored, unreadable
 
-    def _deliveries(self) -> Iterator[Delivery]:
-        loader, team = self.loader, self.team
+    def _batches(self) -> Iterator[StepBatches]:
+        loader, comm = self.loader, self.comm
         loader.quarantine.refresh()
         if loader.reader.is_stream:
             readers, empty = max(loader.workers, 1), 0
             loader.feed(stream_requests(BatchPlan(self.pass_size, 1), 0, 0, readers))
-            while empty < readers and (delivery := loader.next()):
-                empty = 0 if delivery.batches else empty + 1
-                yield delivery
+            while empty < readers and (fetched := loader.next()):
+                empty = 0 if fetched.batches else empty + 1
+                yield fetched
             return
         whole = validation_requests(
-            len(loader.reader.dataset), self.batch_size, team.rank, team.size
+            len(loader.reader.dataset), self.batch_size, comm.rank, comm.world_size
         )
         size = self.pass_size
         loader.feed(
             Request(0, [indices[start : start + size] for start in range(0, len(indices), size)])
             for request in whole
-            for indices in request.passes
+            for indices in request.micro_batches
         )
         yield from iter(loader.next, None)
 

@@ -8,26 +8,27 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from robusttrain.data.reading import Delivery
+from robusttrain.data.reading import StepBatches
 from robusttrain.data.seeding import Purpose, mix, seed_generators
-from robusttrain.distributed.agreement import Agreement, Negotiator
+from robusttrain.distributed.agreement import Agreement, AgreementReducer
 from robusttrain.distributed.consistency import require_same_freezing
 from robusttrain.engine import selection
 from robusttrain.engine.evaluation import Evaluator, StopRequested
-from robusttrain.engine.feed import Feed
-from robusttrain.engine.freezing import Freezer
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.recovery import Recovery, release_memory
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Progress
-from robusttrain.engine.step import Stepper, Verdict
+from robusttrain.engine.step import StepResult, TrainStep
+from robusttrain.engine.train_data import TrainData
 from robusttrain.errors import TrainingFailed
-from robusttrain.launch.signals import outlives_the_terminal
+from robusttrain.optim.freezing import Freezer
+from robusttrain.process.signals import outlives_the_terminal
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
 from robusttrain.watch import heartbeat
-from robusttrain.watch.board import Order, StopReason
+from robusttrain.watch.control_dir import Flag
 from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.outcome import StopReason
 
 # What follows a step. Checkpoints name those that are still owed, so a resume can make them up.
 HOOK, EVALUATE, LOG, SAVE = "hook", "evaluate", "log", "save"
@@ -36,8 +37,8 @@ HOOK, EVALUATE, LOG, SAVE = "hook", "evaluate", "log", "save"
 class Loop:
     def __init__(
         self,
-        stepper: Stepper,
-        feed: Feed,
+        stepper: TrainStep,
+        feed: TrainData,
         evaluator: Evaluator | None,
         freezer: Freezer,
         reporter: Reporter,
@@ -47,9 +48,9 @@ class Loop:
         self.evaluator = evaluator
         self.freezer = freezer
         self.reporter = reporter
-        self.state, self.trainer, self.team = stepper.state, stepper.trainer, stepper.team
+        self.state, self.trainer, self.comm = stepper.state, stepper.trainer, stepper.comm
         self.config, self.events = self.trainer.config, feed.events
-        self.negotiator = Negotiator(self.team)
+        self.negotiator = AgreementReducer(self.comm)
         self.recovery = Recovery(stepper, feed, self.events)
         self.beat = heartbeat.current()
         epochs = feed.steps_per_epoch and (feed.total_steps or 0) / feed.steps_per_epoch
@@ -73,17 +74,17 @@ class Loop:
                 self._begin_epoch_if_due()
                 started = time.perf_counter()
                 self.beat.enter(Phase.FETCHING)
-                delivery = self.feed.next(self.progress)
-                agreement = self._agree(delivery)
+                fetched = self.feed.next(self.progress)
+                agreement = self._agree(fetched)
                 if agreement.exhausted:
-                    self._end_stream_epoch(delivery)
-                elif self._take_step(delivery, agreement):
+                    self._end_stream_epoch(fetched)
+                elif self._take_step(fetched, agreement):
                     self._note_pace(time.perf_counter() - started)
                 self._settle()
             self._finish()
         except StopRequested:
             self.state.save(in_background=False)
-            self.team.share(None, "the wait for the checkpoint")
+            self.comm.barrier("the wait for the checkpoint")
             raise
 
     def _resume(self) -> None:
@@ -123,35 +124,35 @@ class Loop:
         self.beat.enter(Phase.FETCHING)
         self.feed.start_epoch(self.progress)
 
-    def _agree(self, delivery: Delivery) -> Agreement:
+    def _agree(self, fetched: StepBatches) -> Agreement:
         self.beat.enter(Phase.COMPUTING)
         counts: dict[str, float] = {}
-        for batch in delivery.batches if self.has_counts else ():
+        for batch in fetched.batches if self.has_counts else ():
             for name, count in checked_counts(self.trainer.count_items(batch)).items():
                 counts[name] = counts.get(name, 0.0) + count
-        counts[SAMPLES] = sum(map(len, delivery.indices))
-        stop = self.team.board.orders[Order.STOP]
+        counts[SAMPLES] = sum(map(len, fetched.indices))
+        stop = self.comm.control.flags[Flag.STOP]
         if not stop and console.is_closed() and not outlives_the_terminal():
             stop = StopReason.CONSOLE_CLOSED
         save = time.monotonic() - self.saved_at >= self.config.checkpoint.every_seconds
-        bad = sum(not sample.recovered for sample in delivery.bad)
+        bad = sum(not sample.recovered for sample in fetched.bad)
         reducer = self.stepper.reducer
         refrozen = reducer is not None and reducer.freezing_has_changed()
-        own = Agreement(counts, stop, not delivery.batches, save, bad, refrozen)
+        own = Agreement(counts, stop, not fetched.batches, save, bad, refrozen)
         agreement = self.negotiator.agree(own)
         if agreement.stop:
             raise StopRequested(agreement.stop)
         if agreement.refrozen:
-            require_same_freezing(self.team, self.state.model)
+            require_same_freezing(self.comm, self.state.model)
         self.feed.count_bad_samples(self.progress, agreement.bad_samples)
         return agreement
 
-    def _take_step(self, delivery: Delivery, agreement: Agreement) -> bool:
+    def _take_step(self, fetched: StepBatches, agreement: Agreement) -> bool:
         """False if the step must be taken again, in another way."""
         state, progress, verdict = self.state, self.progress, None
         state.begin_step()
         if progress.step not in self.recovery.planned_skips:
-            verdict = self._compute(delivery, agreement)
+            verdict = self._compute(fetched, agreement)
             if verdict is None:
                 state.undo_step()
                 self.stepper.clear_gradients()
@@ -164,7 +165,7 @@ class Loop:
         if LOG in owed:
             row |= self._row(verdict if is_sound else None)
         if not is_sound:
-            self.recovery.after_unsound_step(verdict, delivery)
+            self.recovery.after_unsound_step(verdict, fetched)
         self.beat.enter(Phase.COMMITTING)
         state.is_whole = False
         self.stepper.commit(verdict) if verdict and is_sound else self.stepper.skip(verdict)
@@ -177,17 +178,17 @@ class Loop:
             self.recovery.enforce_budget()
         return True
 
-    def _compute(self, delivery: Delivery, agreement: Agreement) -> Verdict | None:
+    def _compute(self, fetched: StepBatches, agreement: Agreement) -> StepResult | None:
         try:
             with self.recovery.tracing():
-                return self.stepper.compute(delivery, agreement.counts)
+                return self.stepper.compute(fetched, agreement.counts)
         except Exception as error:
-            self.team.raise_if_aborted()  # garbage may have caused it, and needs no remedy
-            if not self.recovery.after_exception(error, delivery):
+            self.comm.raise_if_aborted()  # garbage may have caused it, and needs no remedy
+            if not self.recovery.after_exception(error, fetched):
                 raise
         return None
 
-    def _row(self, verdict: Verdict | None) -> dict[str, Any]:
+    def _row(self, verdict: StepResult | None) -> dict[str, Any]:
         rate = {"lr": float(self.state.optimizer.param_groups[0]["lr"])}
         if verdict is None:
             return {**rate, "skipped": 1}
@@ -254,7 +255,7 @@ class Loop:
         progress.best = metrics[name] if is_best else progress.best
         progress.evaluations_since_best = 0 if is_best else progress.evaluations_since_best + 1
         progress.stopped_early = progress.evaluations_since_best >= (config.patience or math.inf)
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             console.say(
                 f"step {progress.step}  {format_metrics(progress.metrics)}" + "  (best)" * is_best
             )
@@ -269,9 +270,9 @@ class Loop:
             self.reporter.write_weights(self.reporter.folder.best_weights, metrics)
         except TrainingFailed as error:
             self.events.announce("checkpoint_failed", self.progress.step, str(error))
-        self.team.share(None, "the wait for the best weights")
+        self.comm.barrier("the wait for the best weights")
 
-    def _end_stream_epoch(self, unused: Delivery) -> None:
+    def _end_stream_epoch(self, unused: StepBatches) -> None:
         progress = self.progress
         self.feed.end_stream_epoch(progress, unused)
         self._roll_epoch()
@@ -294,7 +295,7 @@ class Loop:
             self.events.announce("checkpoint_failed", progress.step, str(error))
         with state.evaluated_weights():
             self.reporter.write_weights(self.reporter.folder.final_weights, self.final_metrics())
-        self.team.share(None, "the wait for the final weights")
+        self.comm.barrier("the wait for the final weights")
 
     def final_metrics(self) -> dict[str, float]:
         trained = {k: v for k, v in self.progress.row.items() if k.startswith("train/")}
@@ -306,12 +307,12 @@ class Loop:
             self.beat.set_pace(statistics.median_low(self.durations))
 
     def _copy_next_batch(self) -> None:
-        if (delivery := self.feed.loader.peek()) and delivery.batches:
-            self.stepper.transfer.start(delivery.batches[0])
+        if (fetched := self.feed.loader.peek()) and fetched.batches:
+            self.stepper.transfer.start(fetched.batches[0])
 
     def _seed(self, purpose: Purpose, position: int) -> None:
         """The same on all ranks, so that a hook which draws numbers keeps the replicas equal."""
-        seed_generators(mix(self.config.run.seed, purpose, position), self.team.device)
+        seed_generators(mix(self.config.run.seed, purpose, position), self.comm.device)
 
 
 def _is_multiple(number: int, interval: int | None) -> bool:

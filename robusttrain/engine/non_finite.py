@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from robusttrain.data.reading import Delivery, Reader
-from robusttrain.engine.step import Stepper
+from robusttrain.data.reading import Reader, StepBatches
+from robusttrain.engine.step import TrainStep
 
 WINDOW = 100
 _WINDOW_FACTOR = 5
@@ -52,13 +52,13 @@ def name_samples(reader: Reader, indices: list[int]) -> str:
     return f"sample{'s' * (len(indices) > 1)} {', '.join(names)}{more}"
 
 
-def own_finding(stepper: Stepper, reader: Reader, delivery: Delivery) -> tuple[bool, str]:
+def own_finding(stepper: TrainStep, reader: Reader, fetched: StepBatches) -> tuple[bool, str]:
     """Whether this rank's own input is at fault, and what went bad here, if anything did."""
-    everything = [index for indices in delivery.indices for index in indices]
-    bad_input = any(not _is_finite(batch) for batch in delivery.batches)
+    everything = [index for indices in fetched.indices for index in indices]
+    bad_input = any(not _is_finite(batch) for batch in fetched.batches)
     for (term, number), value in zip(stepper.terms, stepper.term_values, strict=True):
         if term.is_trained and not math.isfinite(value):
-            what, indices = f"the loss '{term.name}' is {value}", delivery.indices[number]
+            what, indices = f"the loss '{term.name}' is {value}", fetched.indices[number]
             break
     else:
         buffers = stepper.state.buffers.not_finite()
@@ -112,7 +112,7 @@ class LayerTrace:
                 handle.remove()
 
 
-def _last_bad_gradient(stepper: Stepper) -> str:
+def _last_bad_gradient(stepper: TrainStep) -> str:
     """The backward pass meets the last layer first."""
     named = reversed(list(stepper.state.model.named_parameters()))
     return next((name for name, p in named if not _is_finite(p.grad)), "the model")

@@ -6,11 +6,11 @@ import re
 
 import torch
 
-from robusttrain.data.reading import Delivery
+from robusttrain.data.reading import StepBatches
 from robusttrain.engine import non_finite
-from robusttrain.engine.feed import Feed
 from robusttrain.engine.kernels import device_error
-from robusttrain.engine.step import Stepper, Verdict
+from robusttrain.engine.step import StepResult, TrainStep
+from robusttrain.engine.train_data import TrainData
 from robusttrain.errors import TrainingFailed
 from robusttrain.rundir import console
 from robusttrain.rundir.events import EventLog
@@ -42,16 +42,16 @@ def remembered_micro_batch(events: EventLog, configured: int | None) -> int | No
 
 
 class Recovery:
-    def __init__(self, stepper: Stepper, feed: Feed, events: EventLog) -> None:
+    def __init__(self, stepper: TrainStep, feed: TrainData, events: EventLog) -> None:
         self.stepper = stepper
         self.feed = feed
         self.events = events
-        self.state, self.team = stepper.state, stepper.team
+        self.state, self.comm = stepper.state, stepper.comm
         self.config = stepper.trainer.config
         self.trace = non_finite.LayerTrace()
         self.last_cause = ""
         planned = {e["step"]: e for e in events.read("skip") if e.get("raised")}
-        self.planned_skips = self.team.share(planned, "the exchange of remedies")[0]
+        self.planned_skips = self.comm.broadcast_object(planned, "the exchange of remedies")
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         """Look inside the model if one more skip would end the run."""
@@ -63,19 +63,19 @@ class Recovery:
             return self.trace.watching(self.state.model)
         return contextlib.nullcontext()
 
-    def after_exception(self, error: Exception, delivery: Delivery) -> bool:
+    def after_exception(self, error: Exception, fetched: StepBatches) -> bool:
         """Arrange for the step to go differently next time. False if there is no remedy."""
-        if device_error(error, self.team.device):
+        if device_error(error, self.comm.device):
             return False  # its symptoms mislead: cuBLAS, for one, says that it has no memory
         if is_out_of_memory(error):
             self._shrink(error)
         elif non_finite.is_caused_by_nan(error):
-            self._plan_skip(error, delivery)
+            self._plan_skip(error, fetched)
         else:
             return False
         return True
 
-    def after_unsound_step(self, verdict: Verdict | None, delivery: Delivery) -> None:
+    def after_unsound_step(self, verdict: StepResult | None, fetched: StepBatches) -> None:
         """Report a step that all ranks are about to skip. None is for a planned skip."""
         step, scaler = self.state.progress.step, self.state.scaler
         if verdict is None:
@@ -87,15 +87,17 @@ class Recovery:
                 f"{cause}, and the scaler had not yet found one that fits. Train for more steps, "
                 "or set train.precision to bf16 or fp32"
             )
-            if self.team.rank == 0:
+            if self.comm.rank == 0:
                 self.events.record("overflow", step, f"{cause}.")
             return
         else:
-            own = non_finite.own_finding(self.stepper, self.feed.reader, delivery)
-            findings = self.team.share((own, self.trace.finding), "the report of a skipped step")
+            own = non_finite.own_finding(self.stepper, self.feed.reader, fetched)
+            findings = self.comm.all_gather_object(
+                (own, self.trace.finding), "the report of a skipped step"
+            )
             rank, self.last_cause = non_finite.blame([finding for finding, _ in findings])
             self.trace.finding = findings[rank or 0][1]
-            if self.team.rank == 0:
+            if self.comm.rank == 0:
                 message = f"Step {step} is skipped on all ranks: {self.last_cause}."
                 self.events.announce("skip", step, message, rank=rank)
         progress = self.state.progress
@@ -122,12 +124,12 @@ class Recovery:
                 "optim.clip_norm=1, train.precision=fp32, or `robusttrain check` on the data."
             )
 
-    def _plan_skip(self, error: Exception, delivery: Delivery) -> None:
+    def _plan_skip(self, error: Exception, fetched: StepBatches) -> None:
         step = self.state.progress.step
-        indices = [index for part in delivery.indices for index in part]
+        indices = [index for part in fetched.indices for index in part]
         samples = non_finite.name_samples(self.feed.reader, indices)
         cause = (
-            f"on rank {self.team.rank}, NaN made the forward pass raise {type(error).__name__} "
+            f"on rank {self.comm.rank}, NaN made the forward pass raise {type(error).__name__} "
             f"({' '.join(str(error).split())[:100]}) {stacks.place_of_error(error)}, on {samples}"
         )
         self.planned_skips[step] = details = {"cause": cause, "layer": self.trace.finding}
@@ -136,8 +138,8 @@ class Recovery:
         )
 
     def _shrink(self, error: Exception) -> None:
-        step, size = self.state.progress.step, self.feed.plan.largest_pass
-        what = f"At step {step}, rank {self.team.rank} ran out of memory with {size} per pass"
+        step, size = self.state.progress.step, self.feed.plan.largest_micro_batch
+        what = f"At step {step}, rank {self.comm.rank} ran out of memory with {size} per pass"
         smaller = self.feed.smaller_plan()
         if smaller is None:
             raise TrainingFailed(
@@ -146,18 +148,21 @@ class Recovery:
                 f"train.batch_size that the ranks divide evenly.\n{str(error)[:300]}"
             )
         message = (
-            f"{what}. Going on with train.micro_batch_size={smaller.largest_pass} and the same "
+            f"{what}. Going on with train.micro_batch_size={smaller.largest_micro_batch} and the same "
             f"global batch of {smaller.global_size}. BatchNorm, if the model has it, now takes its "
             "statistics over fewer samples; the update is otherwise the same."
         )
         configured = self.config.train.micro_batch_size
         self._remedy(
-            "out_of_memory", message, micro_batch_size=smaller.largest_pass, configured=configured
+            "out_of_memory",
+            message,
+            micro_batch_size=smaller.largest_micro_batch,
+            configured=configured,
         )
         self.feed.plan = smaller
 
     def _remedy(self, kind: str, message: str, **details: object) -> None:
         self.events.record(kind, self.state.progress.step, message, **details)
-        if self.team.size > 1:
+        if self.comm.world_size > 1:
             raise RestartNeeded(message)
         console.warn(message)

@@ -35,8 +35,8 @@ class Reporter:
             return
         if trainer.config.log.tensorboard:
             resumed = trainer.step if for_training and runtime.resuming else None
-            board = TensorBoardWriter(self.folder.tensorboard, resumed)
-            runtime.tensorboard = QueuedWriter("TensorBoard", board, self.events)
+            control = TensorBoardWriter(self.folder.tensorboard, resumed)
+            runtime.tensorboard = QueuedWriter("TensorBoard", control, self.events)
             self.writers.append(runtime.tensorboard)
         for writer in trainer.build_writers():
             name = getattr(writer, "__name__", type(writer).__name__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from robusttrain.launch.placement import Placement
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.report.writers import QueuedWriter
 from robusttrain.rundir.events import EventLog
 
@@ -34,7 +34,7 @@ class Progress:
 
 @dataclass
 class Runtime:
-    placement: Placement = field(default_factory=Placement)
+    rank_info: RankInfo = field(default_factory=RankInfo)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     progress: Progress = field(default_factory=Progress)
     total_steps: int | None = None

@@ -21,22 +21,23 @@ from robusttrain.checkpoint.weights import (
 from robusttrain.data.loader import Loader, LoaderContext
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.distributed.buffers import Buffers
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
-from robusttrain.distributed.team import Team
-from robusttrain.engine import batching, building, optimization, overview
-from robusttrain.engine.averaging import WeightAverage
+from robusttrain.engine import batching, building, overview
 from robusttrain.engine.evaluation import Evaluator
-from robusttrain.engine.feed import Feed
-from robusttrain.engine.freezing import Freezer
 from robusttrain.engine.loop import Loop
-from robusttrain.engine.module_names import modules_named
 from robusttrain.engine.recovery import remembered_micro_batch
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.state import TrainingState
-from robusttrain.engine.step import Stepper
+from robusttrain.engine.step import TrainStep
+from robusttrain.engine.train_data import TrainData
 from robusttrain.engine.transfer import Transfer
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.launch.nursery import Nursery
+from robusttrain.optim import defaults
+from robusttrain.optim.ema import EMA
+from robusttrain.optim.freezing import Freezer
+from robusttrain.optim.module_names import modules_named
+from robusttrain.process.fork_server import ForkServer
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
 from robusttrain.rundir.files import append_line
@@ -50,15 +51,17 @@ if TYPE_CHECKING:
 
 
 class Session:
-    def __init__(self, trainer: "Trainer", team: Team, folder: RunFolder, nursery: Nursery) -> None:
+    def __init__(
+        self, trainer: "Trainer", comm: Communicator, folder: RunFolder, fork_server: ForkServer
+    ) -> None:
         self.trainer = trainer
-        self.team = team
+        self.comm = comm
         self.folder = folder
         self.config, self.runtime = trainer.config, trainer._runtime
-        self.events = folder.events(team.rank)
-        on_gpu = team.device.type == "cuda"
+        self.events = folder.events(comm.rank)
+        on_gpu = comm.device.type == "cuda"
         self.loading = LoaderContext(
-            nursery, team.board, team.placement, self.events, lambda: trainer.step, on_gpu
+            fork_server, comm.control, comm.rank_info, self.events, lambda: trainer.step, on_gpu
         )
         self.store = CheckpointStore(folder, self.config.checkpoint.keep, self.events)
         self.reporter = Reporter(trainer, folder, self.events)
@@ -69,7 +72,7 @@ class Session:
             "train": _place_of(trainer.compute_losses),
             "eval": _place_of(trainer.eval_batch),
         }
-        team.board.post(f"places-{team.rank}", self.places)
+        comm.control.post(f"places-{comm.rank}", self.places)
 
     def fit(self) -> dict[str, float]:
         checkpoint = self._newest_checkpoint()
@@ -83,7 +86,7 @@ class Session:
         self.on_ready()
         loop.run()
         self.reporter.close()
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             weights = self.folder.shown(self.folder.final_weights)
             console.say(f"Finished at step {self.trainer.step}. Weights: {weights}")
         return loop.final_metrics()
@@ -100,24 +103,26 @@ class Session:
         loader = self._loader("val")
         if loader is None:
             raise ConfigError('There is nothing to evaluate: build_dataset("val") gave no data.')
-        model = building.build_model(trainer, self.team)
+        model = building.build_model(trainer, self.comm)
         if weights:
             building.load_weights(trainer, model, weights, whole=True)
             self.runtime.progress.step = weights.step
         else:
             trainer.notify(f"{self.folder.name} has no weights: scoring the model as it is built.")
-        building.require_equal_weights(self.team, model)
-        precision = building.agree_on_precision(trainer, self.team, model)
-        share = train.batch_size_per_device or math.ceil((train.batch_size or 1) / self.team.size)
+        building.require_equal_weights(self.comm, model)
+        precision = building.agree_on_precision(trainer, self.comm, model)
+        share = train.batch_size_per_device or math.ceil(
+            (train.batch_size or 1) / self.comm.world_size
+        )
         size = self.config.eval.batch_size or min(share, train.micro_batch_size or share)
         samples = f"{overview.describe_size(loader)} for validation, {size} at a time"
         overview.show(trainer, {"samples": samples, "precision": precision.name})
         self.reporter.open(for_training=False)
         self.on_ready()
-        scores = Evaluator(trainer, self.team, loader, precision, size).evaluate(model)
+        scores = Evaluator(trainer, self.comm, loader, precision, size).evaluate(model)
         trainer.on_eval_end(dict(scores))
         metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             row = {"step": trainer.step, "eval": True, **metrics}
             append_line(self.folder.metrics, row)
             for writer in self.reporter.writers:
@@ -133,14 +138,14 @@ class Session:
 
     def _newest_checkpoint(self) -> Path | None:
         heartbeat.current().enter(Phase.BUILDING)
-        found = self.store.newest_intact() if self.team.rank == 0 else None
-        name = self.team.share(found and found.name, "the choice of a checkpoint")[0]
+        found = self.store.newest_intact() if self.comm.rank == 0 else None
+        name = self.comm.broadcast_object(found and found.name, "the choice of a checkpoint")
         return self.folder.checkpoints / name if name else None
 
     def _already_finished(self) -> dict[str, float]:
         weights = read_weights(self.folder.final_weights)
         self.runtime.progress.step = weights.step
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             console.say(
                 f"The run in {self.folder.name} has already finished, at step {weights.step}: "
                 f"{format_metrics(weights.metrics)}\nTo train again, set run.dir to a new folder."
@@ -159,55 +164,55 @@ class Session:
         return starting_weights(start) if start else None
 
     def _loader(self, split: str) -> Loader | None:
-        dataset = building.build_dataset(self.trainer, self.team, split)
+        dataset = building.build_dataset(self.trainer, self.comm, split)
         if dataset is None:
             return None
         self.loaders.append(building.build_loader(self.trainer, dataset, split, self.loading))
         return self.loaders[-1]
 
     def _build_loop(self, checkpoint: Path | None) -> Loop:
-        trainer, team, train = self.trainer, self.team, self.config.train
+        trainer, comm, train = self.trainer, self.comm, self.config.train
         start = None if checkpoint or not train.init_from else starting_weights(train.init_from)
         training, validation = self._loader("train"), self._loader("val")
         assert training
         first = batching.settle_first_start(
-            train, training, team, self.folder, lambda text: trainer.notify(text, "warning")
+            train, training, comm, self.folder, lambda text: trainer.notify(text, "warning")
         )
         model = self._trainable_model()
         if start:
             building.load_weights(trainer, model, start, whole=False)
         if not checkpoint:
-            building.require_equal_weights(team, model)
+            building.require_equal_weights(comm, model)
         sync_bn = self._sync_bn(model)
-        feed = Feed(training, self._plan(first, sync_bn), team, self.config, bool(sync_bn))
+        feed = TrainData(training, self._plan(first, sync_bn), comm, self.config, bool(sync_bn))
         feed.dataset_may_change = trainer._overrides("on_epoch_start")
         self.runtime.total_steps = feed.total_steps
-        precision = building.agree_on_precision(trainer, team, model)
+        precision = building.agree_on_precision(trainer, comm, model)
         optimizer, scaling = self._optimizer(model, first.world_size)
         decay = self.config.optim.ema_decay
         self.state = TrainingState(
             trainer,
-            team,
+            comm,
             self.store,
             model,
-            Buffers(model, team, set(sync_bn.layers.values()) if sync_bn else ()),
+            Buffers(model, comm, set(sync_bn.layers.values()) if sync_bn else ()),
             optimizer,
             trainer.build_scheduler(optimizer, feed.total_steps),
             precision.new_scaler(),
-            WeightAverage(model, decay) if decay else None,
+            EMA(model, decay) if decay else None,
         )
         freezer = Freezer(model, train.freeze)
-        stepper = Stepper(self.state, precision, sync_bn, Transfer(team.device))
+        stepper = TrainStep(self.state, precision, sync_bn, Transfer(comm.device))
         overview.show(trainer, overview.training(stepper, feed, validation, scaling))
         self._restore(self.state, checkpoint)
         if train.compile:
             model.compile()
-        size = self.config.eval.batch_size or feed.plan.largest_pass
-        evaluator = Evaluator(trainer, team, validation, precision, size) if validation else None
+        size = self.config.eval.batch_size or feed.plan.largest_micro_batch
+        evaluator = Evaluator(trainer, comm, validation, precision, size) if validation else None
         return Loop(stepper, feed, evaluator, freezer, self.reporter)
 
     def _trainable_model(self) -> nn.Module:
-        model = building.build_model(self.trainer, self.team)
+        model = building.build_model(self.trainer, self.comm)
         if next(model.parameters(), None) is None:
             raise ConfigError("The model has no parameters, so there is nothing to train.")
         if not model.training or all(module.training for module in model.modules()):
@@ -222,21 +227,21 @@ class Session:
     def _sync_bn(self, model: nn.Module) -> SyncBN | None:
         train = self.config.train
         excluded = modules_named(model, train.sync_bn_exclude, "train.sync_bn_exclude")
-        is_alone = self.team.size == 1
+        is_alone = self.comm.world_size == 1
         layers = batch_norm_layers(model, train.sync_bn and not is_alone, excluded)
         # torch's own SyncBatchNorm refuses the CPU, even on one rank.
-        is_needed = layers and (not is_alone or self.team.device.type == "cpu")
-        return SyncBN(layers, self.team, self.places["train"]) if is_needed else None
+        is_needed = layers and (not is_alone or self.comm.device.type == "cpu")
+        return SyncBN(layers, self.comm, self.places["train"]) if is_needed else None
 
     def _plan(self, first: batching.FirstStart, sync_bn: SyncBN | None) -> BatchPlan:
         configured = self.config.train.micro_batch_size
         own = remembered_micro_batch(self.events, configured)
-        micro = self.team.share(own, "the choice of the micro-batch")[0]
+        micro = self.comm.broadcast_object(own, "the choice of the micro-batch")
         if micro != configured:
             self.trainer.notify(f"Keeping train.micro_batch_size={micro}, since memory ran out.")
-        plan = BatchPlan(first.batch_size, self.team.size, micro)
+        plan = BatchPlan(first.batch_size, self.comm.world_size, micro)
         if sync_bn:
-            batching.require_equal_passes(plan)
+            batching.require_equal_micro_batches(plan)
         return plan
 
     def _optimizer(self, model: nn.Module, first_world_size: int) -> tuple[Any, str]:
@@ -250,7 +255,7 @@ class Session:
                 "The optimizer has parameters that are not the model's, so they would be neither "
                 "synchronised nor saved. Make their module a part of what build_model returns."
             )
-        rule, factor = optimization.lr_scaling(self.config.optim, optimizer, first_world_size)
+        rule, factor = defaults.lr_scaling(self.config.optim, optimizer, first_world_size)
         if not self.config.train.batch_size_per_device or factor == 1:
             return optimizer, ""
         for group in optimizer.param_groups:
@@ -262,7 +267,7 @@ class Session:
         beat.enter(Phase.RESTORING)
         if checkpoint:
             state.restore(load_checkpoint(checkpoint))
-            if self.team.rank == 0 and not state.progress.finished:
+            if self.comm.rank == 0 and not state.progress.finished:
                 message = f"Resuming from step {state.progress.step}."
                 self.events.record("resume", state.progress.step, message)
                 console.say(message)

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from robusttrain.checkpoint.snapshot import not_finite, revive
 from robusttrain.checkpoint.store import CheckpointStore
 from robusttrain.distributed.buffers import Buffers
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import weight_differences
-from robusttrain.distributed.team import Team
-from robusttrain.engine.averaging import WeightAverage
-from robusttrain.engine.optimization import align_state
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.optim.defaults import align_state
+from robusttrain.optim.ema import EMA
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 @dataclasses.dataclass
 class TrainingState:
     trainer: "Trainer"
-    team: Team
+    comm: Communicator
     store: CheckpointStore
     model: nn.Module
     buffers: Buffers
     optimizer: Optimizer
     scheduler: Any
     scaler: Any
-    average: WeightAverage | None
+    average: EMA | None
     is_whole: bool = False  # whether this is a step's end, or can be rolled back to one
     is_mid_step: bool = False
 
@@ -114,22 +114,22 @@ class TrainingState:
         align_state(self.optimizer)
         for name in ("scheduler", "scaler", "average"):
             if (part := getattr(self, name)) and stored[name]:
-                part.load_state_dict(revive(stored[name], self.team.device))
+                part.load_state_dict(revive(stored[name], self.comm.device))
         self.trainer._runtime.progress = Progress(**stored["progress"])
         if stored["extra"]:
-            self.trainer.on_load_state(revive(stored["extra"], self.team.device))
+            self.trainer.on_load_state(revive(stored["extra"], self.comm.device))
 
     def save(self, in_background: bool) -> None:
         """On all ranks, at a step's end."""
         heartbeat.current().enter(Phase.SAVING)
-        if differences := weight_differences(self.team, self.model.state_dict()):
+        if differences := weight_differences(self.comm, self.model.state_dict()):
             self.is_whole = False
             raise TrainingFailed(
                 f"By step {self.progress.step}, the ranks' weights have drifted apart:{differences}"
                 "\nThey were not saved. Look for code that changes the model on some ranks only, "
                 "or from a rank's own batch; if there is none, run `robusttrain doctor`."
             )
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             save = self.store.save_in_background if in_background else self.store.save
             save(self.progress.step, self.as_dict())
 
@@ -137,12 +137,12 @@ class TrainingState:
         """Save the last whole step alone, with no collective."""
         step = self.progress.step
         if self.is_whole and step:
-            self.team.free_device()
+            self.comm.free_device()
             heartbeat.current().enter(Phase.SAVING)
             if self.is_mid_step:
                 self.undo_step()
             self.store.finish()
-            with FileLock(self.team.board.path / "rescue.lock"):  # one survivor's copy is enough
+            with FileLock(self.comm.control.path / "rescue.lock"):  # one survivor's copy is enough
                 if max(self.store.folder.saved_steps(), default=0) < step:
                     self.store.save(step, self.as_dict(), verify=False)
 

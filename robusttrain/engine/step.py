@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from robusttrain.data.reading import Delivery
+from robusttrain.data.reading import StepBatches
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
-from robusttrain.engine.gradient_norm import gradient_norm
 from robusttrain.engine.kernels import autotuning
 from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
-from robusttrain.engine.precision import Precision
 from robusttrain.engine.state import TrainingState
 from robusttrain.engine.transfer import Transfer
+from robusttrain.optim.gradient_norm import gradient_norm
+from robusttrain.optim.precision import Precision
 from robusttrain.watch import heartbeat
 
 
 @dataclass(slots=True)
-class Verdict:
+class StepResult:
     """The same on every rank."""
 
     forward_is_finite: bool
@@ -36,7 +36,7 @@ class Verdict:
         return self.forward_is_finite and math.isfinite(self.gradient_norm)
 
 
-class Stepper:
+class TrainStep:
     def __init__(
         self,
         state: TrainingState,
@@ -48,12 +48,12 @@ class Stepper:
         self.precision = precision
         self.sync_bn = sync_bn
         self.transfer = transfer
-        self.trainer, self.team = state.trainer, state.team
+        self.trainer, self.comm = state.trainer, state.comm
         self.parameters = list(state.model.parameters())
         self.reducer = None
-        if self.team.size > 1:
+        if self.comm.world_size > 1:
             calls = sync_bn.calls if sync_bn else None
-            self.reducer = GradientReducer(state.model, self.team, calls)
+            self.reducer = GradientReducer(state.model, self.comm, calls)
         self.look_ahead: Callable[[], None] = lambda: None
         self.terms: list[tuple[Term, int]] = []  # with the number of their pass
         self.term_values: list[float] = []
@@ -61,31 +61,31 @@ class Stepper:
         self._has_gradients = self._is_tuned = False
         self._health = self._norm = torch.zeros(())
 
-    def compute(self, delivery: Delivery, counts: Mapping[str, float]) -> Verdict:
+    def compute(self, fetched: StepBatches, counts: Mapping[str, float]) -> StepResult:
         self.terms, self._counts = [], counts
         self.clear_gradients()
         if self.reducer:
             self.reducer.start_step()
-        last = len(delivery.batches) - 1
+        last = len(fetched.batches) - 1
         with (
             contextlib.nullcontext() if self._is_tuned else autotuning(),
             self.sync_bn.active() if self.sync_bn else contextlib.nullcontext(),
             # On this thread, the backward pass has one order, and a stall in it can be interrupted.
             torch.autograd.set_multithreading_enabled(False),
         ):
-            for number, batch in enumerate(delivery.batches):
-                samples = len(delivery.indices[number])
-                run_pass = functools.partial(self._forward, batch, samples, number, number == last)
+            for number, batch in enumerate(fetched.batches):
+                samples = len(fetched.indices[number])
+                forward = functools.partial(self._forward, batch, samples, number, number == last)
                 if self.reducer:
-                    self.reducer.backward(run_pass, is_last=number == last)
-                elif (loss := run_pass()[0]).requires_grad:
+                    self.reducer.backward(forward, is_last=number == last)
+                elif (loss := forward()[0]).requires_grad:
                     loss.backward()
                 heartbeat.note_progress()
         self._is_tuned = True
         self.state.buffers.finish_sharing()
         return self._verdict()
 
-    def commit(self, verdict: Verdict) -> None:
+    def commit(self, verdict: StepResult) -> None:
         """Called only once the host has seen the reduction succeed."""
         state, limit = self.state, self.trainer.config.optim.clip_norm
         if limit and verdict.gradient_norm + 1e-6 > limit:
@@ -98,7 +98,7 @@ class Stepper:
         state.progress.updates += verdict.gradient_norm > 0
         self._step_scheduler()
 
-    def skip(self, verdict: Verdict | None) -> None:
+    def skip(self, verdict: StepResult | None) -> None:
         self.state.buffers.roll_back()
         if self.state.scaler and verdict and self._has_gradients:
             # Only an overflow says anything about the scale.
@@ -121,7 +121,7 @@ class Stepper:
         values: dict[str, float] = {}
         reporters: dict[str, int] = {}
         total = 0.0
-        for terms in self.team.share(own, "the exchange of logged values"):
+        for terms in self.comm.all_gather_object(own, "the exchange of logged values"):
             for name, value, count, (factor, _, is_trained) in terms:
                 values[name] = values.get(name, 0.0) + value / (count or 1)
                 total += value / count if is_trained and count else 0.0
@@ -133,9 +133,9 @@ class Stepper:
     def _forward(
         self, batch: object, samples: int, number: int, is_last: bool
     ) -> tuple[Tensor, Tensor]:
-        trainer, state, device = self.trainer, self.state, self.team.device
+        trainer, state, device = self.trainer, self.state, self.comm.device
         seed = mix(
-            trainer.config.run.seed, Purpose.MODEL, state.progress.step, self.team.rank, number
+            trainer.config.run.seed, Purpose.MODEL, state.progress.step, self.comm.rank, number
         )
         seed_generators(seed, device)
         on_device = self.transfer.take(batch)
@@ -163,7 +163,7 @@ class Stepper:
         """An optimizer may leave parameters out, whose gradients then count for nothing."""
         return [p for group in self.state.optimizer.param_groups for p in group["params"]]
 
-    def _verdict(self) -> Verdict:
+    def _verdict(self) -> StepResult:
         gradients = [p.grad for p in self._optimized() if p.grad is not None]
         self._has_gradients = bool(gradients)
         if self.state.scaler and gradients:
@@ -172,15 +172,15 @@ class Stepper:
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
         numbers = self._read([health, self._norm, *(term.value for term, _ in self.terms)])
         everyones, norm, *self.term_values = numbers
-        return Verdict(math.isfinite(everyones), norm)
+        return StepResult(math.isfinite(everyones), norm)
 
     def _read(self, scalars: list[Tensor]) -> list[float]:
         """Everything that the host needs of this step, in its one synchronisation."""
-        device = self.team.device
+        device = self.comm.device
         wanted = [value for value in scalars if value.device == device]
         # A count may need more digits than float32 has.
         widened = [value if value.is_floating_point() else value.double() for value in wanted]
-        read = iter(self.team.read(torch.stack(widened), REDUCTION))
+        read = iter(self.comm.read(torch.stack(widened), REDUCTION))
         return [next(read) if value.device == device else value.item() for value in scalars]
 
     def _step_scheduler(self) -> None:

@@ -12,10 +12,12 @@ from torch.utils.data import default_collate
 
 from robusttrain.config.loading import load_config, with_options
 from robusttrain.config.schema import Config
-from robusttrain.engine import launching, optimization, subclass_checks, validation_losses
+from robusttrain.engine import subclass_checks, validation_losses
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
-from robusttrain.launch.placement import placement_in_environment
+from robusttrain.launch import job as launching
+from robusttrain.optim import defaults
+from robusttrain.process.rank_info import rank_info_from_environment
 from robusttrain.rundir import console
 
 
@@ -53,7 +55,7 @@ class Trainer:
         subclass_checks.check_complete(type(self), Trainer)
         loaded = config if isinstance(config, Config) else load_config(config)
         self._config = with_options(loaded, self.Options, launching.name_of(type(self)))
-        self._runtime = Runtime(placement_in_environment())
+        self._runtime = Runtime(rank_info_from_environment())
 
     # What a subclass must write
 
@@ -91,11 +93,11 @@ class Trainer:
         return default_collate(samples)
 
     def build_optimizer(self, model: Any) -> Optimizer:
-        return optimization.default_optimizer(model, self.config.optim)
+        return defaults.default_optimizer(model, self.config.optim)
 
     def build_scheduler(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         """Stepped once for each training step. None keeps the rate constant."""
-        return optimization.default_scheduler(optimizer, self.config.optim, total_steps)
+        return defaults.default_scheduler(optimizer, self.config.optim, total_steps)
 
     def build_writers(self) -> Sequence[Callable[[dict[str, Any]], object]]:
         """More places for metrics. On rank 0, each is called with every row, on its own thread."""
@@ -169,11 +171,11 @@ class Trainer:
 
     @property
     def rank(self) -> int:
-        return self._runtime.placement.rank
+        return self._runtime.rank_info.rank
 
     @property
     def world_size(self) -> int:
-        return self._runtime.placement.world_size
+        return self._runtime.rank_info.world_size
 
     @property
     def step(self) -> int:

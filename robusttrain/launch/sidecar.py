@@ -8,14 +8,15 @@ import sys
 import time
 
 from robusttrain.config.schema import GuardsConfig
-from robusttrain.launch.nursery import run_python, shrug_off_stop_signals
+from robusttrain.process.fork_server import ignore_stop_signals, run_python
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.board import Board, Ending, Outcome
-from robusttrain.watch.bulletin import SILENT_SECONDS
+from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.observer import is_gone
-from robusttrain.watch.verdict import Policy
+from robusttrain.watch.outcome import Ending, Outcome
+from robusttrain.watch.stalls import TimeLimits
+from robusttrain.watch.waits import Waits
 from robusttrain.watch.watcher import POLL_SECONDS, Watcher
 
 VERDICT = "watcher"
@@ -25,40 +26,45 @@ class Sidecar:
     """Started by each machine's first rank. It leaves when that machine's ranks have."""
 
     def __init__(
-        self, board: Board, folder: RunFolder, attempt: str, ranks: list[int], guards: GuardsConfig
+        self,
+        control: ControlDir,
+        folder: RunFolder,
+        attempt: str,
+        ranks: list[int],
+        guards: GuardsConfig,
     ) -> None:
         self.process = run_python(
             f"from {__name__} import main; main()", stdin=subprocess.PIPE, start_new_session=True
         )
         assert self.process.stdin
         with self.process.stdin as pipe:
-            pickle.dump((board, folder.name, attempt, ranks, guards, os.getpid()), pipe)
+            pickle.dump((control, folder.name, attempt, ranks, guards, os.getpid()), pipe)
 
     def wait(self, timeout: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
 
 
-def await_verdict(board: Board) -> Outcome | None:
+def await_verdict(control: ControlDir) -> Outcome | None:
     """What the watcher makes of a fault. It sees the other ranks, which this one cannot."""
-    deadline = time.monotonic() + SILENT_SECONDS + 4
-    while not (verdict := board.outcome(VERDICT)) and time.monotonic() < deadline:
+    deadline = time.monotonic() + Waits.silent + 4
+    while not (verdict := control.outcome(VERDICT)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return verdict
 
 
 def main() -> None:
-    shrug_off_stop_signals()
-    board, run_dir, attempt, ranks, guards, owner = pickle.load(sys.stdin.buffer)
+    ignore_stop_signals()
+    control, run_dir, attempt, ranks, guards, owner = pickle.load(sys.stdin.buffer)
     folder = RunFolder(run_dir)
     console.copy_to(folder.logs / "console.log")
-    watcher = Watcher(board, folder, attempt, ranks, Policy(guards, supervised=False))
+    watcher = Watcher(control, folder, attempt, ranks, TimeLimits(guards, supervised=False))
     watcher.views[0].pid = owner
     try:
         _watch(watcher)
     finally:
         watcher.close()
-        board.remove()
+        control.remove()
 
 
 def _watch(watcher: Watcher) -> None:
@@ -70,7 +76,7 @@ def _watch(watcher: Watcher) -> None:
         fault = watcher.fault
         if fault and not concluded:
             # A dead machine shows only as silence, which takes a few seconds to be sure of.
-            deadline = deadline or time.monotonic() + SILENT_SECONDS + 2
+            deadline = deadline or time.monotonic() + Waits.silent + 2
             last_chance = all(left) or time.monotonic() > deadline or not watcher.remote
             lost_touch = fault.ending is Ending.LINK and not watcher.verdict
             if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
@@ -98,6 +104,6 @@ def _name_lost_ranks(watcher: Watcher, fault: Outcome, last_chance: bool) -> boo
 def _conclude(watcher: Watcher, fault: Outcome) -> None:
     if fault.ending is not Ending.REFUSED:
         details = {"rank": fault.rank, "cause": fault.ending}
-        watcher.bulletin.record("fault", fault.step, fault.message, **details)
+        watcher.status_writer.record("fault", fault.step, fault.message, **details)
         watcher.write_diagnosis(fault)
-    watcher.board.post_outcome(VERDICT, fault)
+    watcher.control.post_outcome(VERDICT, fault)

@@ -10,27 +10,28 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from robusttrain.config.schema import Config
+from robusttrain.doctor.nccl import FALLBACKS, as_shell, likely_cause
 from robusttrain.errors import TrainingFailed
-from robusttrain.launch import signals
-from robusttrain.launch.doctor.nccl import FALLBACKS, as_shell, likely_cause
-from robusttrain.launch.nursery import Child, Nursery
-from robusttrain.launch.placement import Placement
-from robusttrain.launch.recovery import (
+from robusttrain.launch.restart_policy import (
     BLOCKING_LAUNCHES,
     Decision,
     RestartPolicy,
     saved_words,
     stopped_outcome,
 )
+from robusttrain.process import signals
+from robusttrain.process.fork_server import Child, ForkServer
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.board import Board, Ending, Order, Outcome, StopReason
+from robusttrain.watch.control_dir import ControlDir, Flag
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.verdict import EXPLAIN_SECONDS, Policy
+from robusttrain.watch.outcome import Ending, Outcome, StopReason
+from robusttrain.watch.stalls import TimeLimits
+from robusttrain.watch.waits import Waits
 from robusttrain.watch.watcher import POLL_SECONDS, Watcher
 
-ORPHAN_SECONDS = 25.0
-_NURSERY_ENVIRONMENT = {
+_SERVER_ENVIRONMENT = {
     # Asks the driver's management library, so that looking for GPUs does not spoil later forks.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # NCCL's watchdog would log pages of C++ frames for each fault that we go on to explain.
@@ -43,8 +44,8 @@ class Assignment:
     """What a rank is told when it starts."""
 
     job: Any
-    placement: Placement
-    board: Board
+    rank_info: RankInfo
+    control: ControlDir
     environment: dict[str, str]
     is_restart: bool
 
@@ -72,13 +73,13 @@ class Supervisor:
         self.entry = entry
         self.job = job
         lock = folder.lock_descriptor
-        self.nursery = Nursery(
+        self.fork_server = ForkServer(
             preload=["torch", "torch._dynamo", entry.partition(":")[0]],
-            grace=ORPHAN_SECONDS,
+            grace=Waits.orphan,
             keep_open=[] if lock is None else [lock],
-            environment=_NURSERY_ENVIRONMENT,
+            environment=_SERVER_ENVIRONMENT,
         )
-        self.policy = Policy(config.guards)
+        self.limits = TimeLimits(config.guards)
         self.stop = StopReason.NONE
         self.first_stop_at = 0.0
         self.impatient = False
@@ -92,17 +93,17 @@ class Supervisor:
                 gpus = self._census()
                 return self._stopped(0) if gpus is None else self._attempts(count_ranks(gpus), gpus)
         finally:
-            self.nursery.close()
+            self.fork_server.close()
 
     def _census(self) -> int | None:
         """The number of GPUs, from a process that can be killed if the driver hangs."""
-        limit, waited, told = self.policy.long_limit("startup_timeout"), 0.0, False
-        with contextlib.closing(self.nursery.start(_count_gpus)) as child:
+        limit, waited, told = self.limits.long_limit("startup_timeout"), 0.0, False
+        with contextlib.closing(self.fork_server.start(_count_gpus)) as child:
             while not child.channel.poll(POLL_SECONDS):
                 waited += POLL_SECONDS
                 if self.stop:
                     return None
-                if waited >= min(EXPLAIN_SECONDS, limit) and not told:
+                if waited >= min(Waits.explain, limit) and not told:
                     told = True
                     console.warn(
                         f"Importing torch and listing the GPUs has taken {waited:.0f} s. "
@@ -138,12 +139,12 @@ class Supervisor:
             if not decision.restart:
                 return self._give_up(fault, action)
             self._announce_restart(fault, action)
-            self.policy.stalled_step = fault.step if fault.ending is Ending.STALL else None
+            self.limits.stalled_step = fault.step if fault.ending is Ending.STALL else None
             if decision.environment:
                 self.environment, self.unproven_fallback = decision.environment, True
 
     def _is_relaunch(self, watcher: Watcher) -> bool:
-        return not self.stop and watcher.board.orders[Order.STOP] == StopReason.RELAUNCH
+        return not self.stop and watcher.control.flags[Flag.STOP] == StopReason.RELAUNCH
 
     def _end_tracing(self, restarts: RestartPolicy, step: int) -> None:
         message = (
@@ -154,28 +155,28 @@ class Supervisor:
         restarts.traced_step = None
 
     def _attempt(self, world_size: int, number: int, traced_step: int | None) -> Watcher:
-        board = Board.create()
+        control = ControlDir.create()
         environment = self.environment | ({} if traced_step is None else BLOCKING_LAUNCHES)
-        self.nursery.remove_if_orphaned(board.path)
+        self.fork_server.remove_if_orphaned(control.path)
         ranks = list(range(world_size))
-        watcher = Watcher(board, self.folder, board.path.as_posix(), ranks, self.policy)
-        children = {rank: self.nursery.start(_Entry(self.entry)) for rank in ranks}
+        watcher = Watcher(control, self.folder, control.path.as_posix(), ranks, self.limits)
+        children = {rank: self.fork_server.start(_Entry(self.entry)) for rank in ranks}
         try:
             for rank, child in children.items():
-                placement = Placement(rank, world_size, rank, world_size)
+                rank_info = RankInfo(rank, world_size, rank, world_size)
                 with contextlib.suppress(OSError):  # already dead, which the watcher will say
                     child.channel.send(
-                        Assignment(self.job, placement, board, environment, number > 0)
+                        Assignment(self.job, rank_info, control, environment, number > 0)
                     )
             self._watch(watcher, children, traced_step)
         finally:
             for child in children.values():
                 child.close()
-            board.remove()
+            control.remove()
         return watcher
 
     def _watch(self, watcher: Watcher, children: dict[int, Child], traced_step: int | None) -> None:
-        orders, preloaded = watcher.board.orders, False
+        flags, preloaded = watcher.control.flags, False
         while True:
             statuses = {rank: child.poll() for rank, child in children.items()}
             gone = {rank: status for rank, status in statuses.items() if status is not None}
@@ -186,12 +187,12 @@ class Supervisor:
                 return
             if console.is_closed() and not signals.outlives_the_terminal():
                 self.stop = self.stop or StopReason.CONSOLE_CLOSED
-            if orders[Order.STOP] > StopReason.RELAUNCH:
-                self.stop = StopReason(max(self.stop, orders[Order.STOP]))
+            if flags[Flag.STOP] > StopReason.RELAUNCH:
+                self.stop = StopReason(max(self.stop, flags[Flag.STOP]))
             elif traced_step is not None and watcher.views[0].step > traced_step:
-                orders[Order.STOP] = StopReason.RELAUNCH
+                flags[Flag.STOP] = StopReason.RELAUNCH
             if self.stop:
-                orders[Order.STOP] = self.stop
+                flags[Flag.STOP] = self.stop
                 if self.impatient or all(view.phase < Phase.RESTORING for view in watcher.views):
                     return
             if self.unproven_fallback and watcher.views[0].phase > Phase.PROBING:
@@ -201,9 +202,9 @@ class Supervisor:
                     f"failed try. {likely_cause(self.environment)}"
                 )
                 self.folder.events().announce("fallback", 0, message)
-            if not preloaded and (loaded := watcher.board.fetch("modules")):
+            if not preloaded and (loaded := watcher.control.fetch("modules")):
                 preloaded = True
-                self.nursery.preload(loaded["names"])  # so that a restart imports nothing
+                self.fork_server.preload(loaded["names"])  # so that a restart imports nothing
             wait([c.sentinel for rank, c in children.items() if rank not in gone], POLL_SECONDS)
 
     def _request_stop(self, reason: StopReason) -> None:

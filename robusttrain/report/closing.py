@@ -5,7 +5,7 @@ import threading
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.status import update_status
-from robusttrain.watch.board import Ending, Outcome
+from robusttrain.watch.outcome import Ending, Outcome
 
 _REPORT_SECONDS = 20.0
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from robusttrain.report.metrics import Row
 from robusttrain.rundir.events import EventLog
+from robusttrain.watch.waits import Waits
 
 _QUEUE_LENGTH = 10_000
-_STUCK_SECONDS = 3.0
-_CLOSE_SECONDS = 15.0
+_CLOSE_ROUNDS = 5
 
 
 class TensorBoardWriter:
@@ -63,9 +63,9 @@ class QueuedWriter:
     def close(self, step: int) -> None:
         """Wait while the writer makes progress, for a bounded time, then count what is lost."""
         self.rows.put(None)
-        for _ in range(int(_CLOSE_SECONDS / _STUCK_SECONDS)):
+        for _ in range(_CLOSE_ROUNDS):
             before = self.handled
-            self.thread.join(_STUCK_SECONDS)
+            self.thread.join(Waits.writer)
             if not self.thread.is_alive() or self.handled == before:
                 break
         if self.thread.is_alive():

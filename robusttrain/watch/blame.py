@@ -4,19 +4,20 @@ import contextlib
 import signal
 
 from robusttrain.watch import stacks
-from robusttrain.watch.board import Board, Ending, Outcome
+from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.verdict import RankView
-from robusttrain.watch.wording import activity, name_exit
+from robusttrain.watch.messages import activity, name_exit
+from robusttrain.watch.outcome import Ending, Outcome
+from robusttrain.watch.stalls import RankView
 
 _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 
 
-def death(board: Board, view: RankView, status: int | None) -> Outcome:
+def death(control: ControlDir, view: RankView, status: int | None) -> Outcome:
     """The outcome of a rank that left none. `status` is None unless we are its parent."""
     dump = ""
     with contextlib.suppress(OSError):
-        text = board.stack_file(view.pid).read_text(errors="replace")
+        text = control.stack_file(view.pid).read_text(errors="replace")
         dump = "".join(text.rpartition("Fatal Python error")[1:]) if "Fatal Python" in text else ""
     crash_statuses = [-getattr(signal, name) for name in _CRASH_SIGNALS if hasattr(signal, name)]
     crashed = bool(dump) or status in crash_statuses or (status is not None and status >= 0)

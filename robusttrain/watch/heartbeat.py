@@ -64,7 +64,7 @@ _SIZE = _FILE.stop
 
 
 @dataclass(frozen=True)
-class Pulse:
+class HeartbeatReading:
     """One reading of a heartbeat."""
 
     tick: int
@@ -158,13 +158,13 @@ class Heartbeat:
         self._memory[field] = text.encode(errors="replace")[-width:].ljust(width, b"\0")
 
 
-def read_pulse(path: Path) -> Pulse | None:
+def read_heartbeat(path: Path) -> HeartbeatReading | None:
     with contextlib.suppress(OSError, struct.error):
         raw = path.read_bytes()
         numbers = _NUMBERS.unpack_from(raw)
         whole = [int(number) for number in numbers[:_SECONDS]]
         if whole[_PID]:
-            return Pulse(
+            return HeartbeatReading(
                 tick=whole[_TICK],
                 pid=whole[_PID],
                 phase=Phase(whole[_PHASE]),

@@ -12,7 +12,7 @@ from robusttrain.watch.resources import MemoryState, gigabytes, memory_limits, m
 
 _SHARED_MEMORY = "/dev/shm"
 _GIB = 2**30
-_SHED_INTERVAL = 2.0
+_RECYCLE_INTERVAL = 2.0
 _SECONDS_TO_STOP = 3.0
 _SEARCH_INTERVAL = 5.0  # for a cgroup limit that was set after the start
 
@@ -35,7 +35,7 @@ def pressure(state: MemoryState, growth_per_second: float) -> Pressure:
 @dataclass(frozen=True)
 class MemoryAlarm:
     message: str
-    shed: bool = False
+    recycle: bool = False
     stop: bool = False
 
 
@@ -45,7 +45,7 @@ class MemoryGuard:
         self.limits, self.since_search = memory_limits(), 0.0
         self.available: int | None = None
         self.growth = 0.0
-        self.since_shed: float | None = None
+        self.since_recycle: float | None = None
         self.warned: set[str] = set()
 
     def check(self, ranks: dict[int, int], elapsed: float) -> MemoryAlarm | None:
@@ -57,18 +57,18 @@ class MemoryGuard:
         if self.available is not None and elapsed > 0:
             self.growth += 0.3 * ((self.available - state.available) / elapsed - self.growth)
         self.available = state.available
-        if self.since_shed is not None:
-            self.since_shed += elapsed
+        if self.since_recycle is not None:
+            self.since_recycle += elapsed
         level = pressure(state, self.growth)
         if level is Pressure.NONE:
             return self._check_shared_memory()
-        just_shed = self.since_shed is not None and self.since_shed < _SHED_INTERVAL
-        if level is Pressure.LOW and just_shed:
+        just_recycled = self.since_recycle is not None and self.since_recycle < _RECYCLE_INTERVAL
+        if level is Pressure.LOW and just_recycled:
             return None
         holders = _holders(ranks)
         in_workers = sum(size for name, size in holders.items() if "workers" in name)
         # Recycling is worth a try only if the workers hold enough to matter.
-        can_shed = in_workers > 0.05 * state.limit
+        can_recycle = in_workers > 0.05 * state.limit
         listed = sorted(holders.items(), key=lambda holder: -holder[1])
         listed.append(("other processes", state.limit - state.available - sum(holders.values())))
         message = (
@@ -77,11 +77,11 @@ class MemoryGuard:
             + ", ".join(f"{name} {gigabytes(size)}" for name, size in listed if size > 2**20)
             + "."
         )
-        if can_shed and not just_shed:
-            self.since_shed = 0.0
-            return MemoryAlarm(f"{message} Recycling the loader workers.", shed=True)
+        if can_recycle and not just_recycled:
+            self.since_recycle = 0.0
+            return MemoryAlarm(f"{message} Recycling the loader workers.", recycle=True)
         nearly_out = pressure(state, 0) is Pressure.CRITICAL
-        if level is Pressure.CRITICAL and (nearly_out or not can_shed):
+        if level is Pressure.CRITICAL and (nearly_out or not can_recycle):
             fix = "Look for a cache or list that grows, lower data.workers, or allow more memory."
             return MemoryAlarm(
                 f"{message} Saving and stopping before it runs out. {fix}", stop=True

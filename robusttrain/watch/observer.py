@@ -9,9 +9,9 @@ from typing import Any
 import psutil
 
 from robusttrain.watch import stacks
-from robusttrain.watch.board import DUMP_SIGNAL, Board
-from robusttrain.watch.heartbeat import Phase, Pulse, read_pulse
-from robusttrain.watch.verdict import RankView
+from robusttrain.watch.control_dir import DUMP_SIGNAL, ControlDir
+from robusttrain.watch.heartbeat import HeartbeatReading, Phase, read_heartbeat
+from robusttrain.watch.stalls import RankView
 
 _BUSY_SHARE_OF_A_CORE = 0.05
 _DUMP_PATIENCE = 1.0
@@ -41,10 +41,10 @@ def kill(pid: int) -> None:
 
 
 class RankObserver:
-    def __init__(self, board: Board, rank: int) -> None:
-        self.board = board
+    def __init__(self, control: ControlDir, rank: int) -> None:
+        self.control = control
         self.view = RankView(rank, socket.gethostname())
-        self.pulse: Pulse | None = None
+        self.reading: HeartbeatReading | None = None
         self.dumps: dict[str, str] = {}
         self.moved = False
         self._progress: tuple[int, ...] = ()
@@ -52,20 +52,20 @@ class RankObserver:
 
     def update(self, elapsed: float) -> None:
         view = self.view
-        self.pulse = pulse = read_pulse(self.board.rank_beat(view.rank))
+        self.reading = reading = read_heartbeat(self.control.rank_heartbeat(view.rank))
         view.quiet += elapsed
         view.idle += elapsed
         worker = None
-        if pulse:
-            view.pid, view.phase, view.step = pulse.pid, pulse.phase, pulse.step
-            view.warm, view.usual_step_seconds = pulse.warm, pulse.usual_step_seconds
-            view.collective, view.collectives = pulse.collective, pulse.collectives
-            view.worker_pid = pulse.awaited_pid
-            worker = read_pulse(self.board.worker_beat(view.worker_pid))
-            reader = worker or pulse
+        if reading:
+            view.pid, view.phase, view.step = reading.pid, reading.phase, reading.step
+            view.warm, view.usual_step_seconds = reading.warm, reading.usual_step_seconds
+            view.collective, view.collectives = reading.collective, reading.collectives
+            view.worker_pid = reading.awaited_pid
+            worker = read_heartbeat(self.control.worker_heartbeat(view.worker_pid))
+            reader = worker or reading
             view.sample, view.epoch, view.file = reader.sample, reader.epoch, reader.file
         view.worker_starting = bool(view.worker_pid) and (not worker or not worker.phase)
-        progress = (pulse.tick if pulse else -1, worker.tick if worker else -1)
+        progress = (reading.tick if reading else -1, worker.tick if worker else -1)
         self.moved, self._progress = progress != self._progress, progress
         if self.moved:
             self.restart_clock()
@@ -87,7 +87,7 @@ class RankObserver:
     def inspect(self) -> None:
         """Ask the rank, and the worker that it waits for, for their stacks."""
         view = self.view
-        own = self._dump(view.pid) if self.pulse and not view.stopped else ""
+        own = self._dump(view.pid) if self.reading and not view.stopped else ""
         self.dumps = {f"rank {view.rank} (process {view.pid})": own}
         stack = stacks.working_stack(own)
         if view.worker_pid and not view.worker_stopped:
@@ -102,18 +102,22 @@ class RankObserver:
         traced = bool(view.pid) and process_state(view.pid) == psutil.STATUS_TRACING_STOP
         view.debugged = traced or stacks.in_debugger(stack)
         method = "eval" if view.phase in (Phase.EVALUATING, Phase.SCORING) else "train"
-        view.entry_place = self.board.fetch(f"places-{view.rank}").get(method, "")
+        view.entry_place = self.control.fetch(f"places-{view.rank}").get(method, "")
 
     def _gpu_facts(self) -> dict[str, Any]:
         """What the rank has posted of its GPU, unless it has moved since."""
-        facts, pulse = self.board.fetch(f"gpu-{self.view.rank}"), self.pulse
-        return facts if pulse and facts.get("position") == [pulse.tick, pulse.collectives] else {}
+        facts, reading = self.control.fetch(f"gpu-{self.view.rank}"), self.reading
+        return (
+            facts
+            if reading and facts.get("position") == [reading.tick, reading.collectives]
+            else {}
+        )
 
     def _dump(self, pid: int) -> str:
-        file = self.board.stack_file(pid)
-        if DUMP_SIGNAL is None or not self._has_checked_in(pid):
+        file = self.control.stack_file(pid)
+        if DUMP_SIGNAL is None or not self._has_registered(pid):
             return ""
-        self.board.make_room()
+        self.control.make_room()
         try:
             start = size = file.stat().st_size
             send_signal(pid, DUMP_SIGNAL)
@@ -128,11 +132,11 @@ class RankObserver:
         except OSError:
             return ""
 
-    def _has_checked_in(self, pid: int) -> bool:
+    def _has_registered(self, pid: int) -> bool:
         """Until it has, or once it has left, the signal would kill the process."""
         if pid == self.view.pid:
-            return self.board.outcome(self.view.rank) is None
-        return self.board.worker_beat(pid).exists()
+            return self.control.outcome(self.view.rank) is None
+        return self.control.worker_heartbeat(pid).exists()
 
     def _notice_activity(self) -> None:
         now = time.monotonic()

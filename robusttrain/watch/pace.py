@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from robusttrain.watch.heartbeat import Phase, Pulse
+from robusttrain.watch.heartbeat import HeartbeatReading, Phase
 
 _TRAINING = (Phase.FETCHING, Phase.COMPUTING, Phase.COMMITTING, Phase.REPORTING)
 _WINDOW_SECONDS = 20.0
@@ -22,27 +22,29 @@ class Slowness:
 
 class PaceGuard:
     def __init__(self) -> None:
-        self.start: dict[int, Pulse] = {}
+        self.start: dict[int, HeartbeatReading] = {}
         self.told: set[str] = set()
 
     def start_afresh(self) -> None:
         """After a stall, which has been explained, and is no sign of a slow rank."""
         self.start = {}
 
-    def check(self, pulses: dict[int, Pulse], last: bool = False) -> list[Slowness]:
-        if not pulses or not all(pulse.warm for pulse in pulses.values()):
+    def check(self, readings: dict[int, HeartbeatReading], last: bool = False) -> list[Slowness]:
+        if not readings or not all(reading.warm for reading in readings.values()):
             return []
-        if self.start.keys() != pulses.keys():
-            self.start = pulses
-        step = min(pulse.step for pulse in pulses.values())
-        steps = step - min(pulse.step for pulse in self.start.values())
-        seconds = max(self._spent(rank, pulses[rank], *_TRAINING) for rank in pulses)
+        if self.start.keys() != readings.keys():
+            self.start = readings
+        step = min(reading.step for reading in readings.values())
+        steps = step - min(reading.step for reading in self.start.values())
+        seconds = max(self._spent(rank, readings[rank], *_TRAINING) for rank in readings)
         if steps < _WINDOW_STEPS or seconds < (1.0 if last else _WINDOW_SECONDS):
             return []
-        waited = {rank: pulse.waited - self.start[rank].waited for rank, pulse in pulses.items()}
-        fetching = {rank: self._spent(rank, pulses[rank], Phase.FETCHING) for rank in pulses}
-        exchanges = min(p.collectives - self.start[r].collectives for r, p in pulses.items())
-        self.start = pulses
+        waited = {
+            rank: reading.waited - self.start[rank].waited for rank, reading in readings.items()
+        }
+        fetching = {rank: self._spent(rank, readings[rank], Phase.FETCHING) for rank in readings}
+        exchanges = min(p.collectives - self.start[r].collectives for r, p in readings.items())
+        self.start = readings
         slowest = min(waited, key=lambda rank: waited[rank])
         hungriest = max(fetching, key=lambda rank: fetching[rank])
         losses = [
@@ -82,7 +84,7 @@ class PaceGuard:
                 found.append(Slowness(kind, rank, step, message))
         return found
 
-    def _spent(self, rank: int, now: Pulse, *phases: Phase) -> float:
+    def _spent(self, rank: int, now: HeartbeatReading, *phases: Phase) -> float:
         return sum(now.seconds[phase] - self.start[rank].seconds[phase] for phase in phases)
 
 

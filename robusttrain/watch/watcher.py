@@ -5,33 +5,36 @@ from collections.abc import Mapping
 
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch import blame, wording
-from robusttrain.watch.board import INTERRUPT_SIGNAL, Board, Ending, Order, Outcome, StopReason
-from robusttrain.watch.bulletin import Bulletin
-from robusttrain.watch.heartbeat import NO_SAMPLE, Phase, Pulse
+from robusttrain.watch import blame, messages
+from robusttrain.watch.control_dir import INTERRUPT_SIGNAL, ControlDir, Flag
+from robusttrain.watch.heartbeat import NO_SAMPLE, HeartbeatReading, Phase
 from robusttrain.watch.memory import MemoryGuard
 from robusttrain.watch.observer import RankObserver, kill, send_signal
+from robusttrain.watch.outcome import Ending, Outcome, StopReason
 from robusttrain.watch.pace import PaceGuard
-from robusttrain.watch.verdict import Kind, Policy, RankView, Stall, judge
+from robusttrain.watch.stalls import RankView, Stall, StallKind, TimeLimits, find_stall
+from robusttrain.watch.status_writer import StatusWriter
+from robusttrain.watch.waits import Waits
 
 POLL_SECONDS = 0.2
 _PUBLISH_SECONDS = 1.0
-_INSPECT_SECONDS = 10.0
-_INTERRUPT_SECONDS = 3.0
-_SURVIVOR_SECONDS = 10.0
-_EXIT_SECONDS = 45.0
 
 
 class Watcher:
     def __init__(
-        self, board: Board, folder: RunFolder, attempt: str, ranks: list[int], policy: Policy
+        self,
+        control: ControlDir,
+        folder: RunFolder,
+        attempt: str,
+        ranks: list[int],
+        limits: TimeLimits,
     ) -> None:
-        self.board = board
+        self.control = control
         self.folder = folder
-        self.policy = policy
-        self.observers = {rank: RankObserver(board, rank) for rank in ranks}
-        self.bulletin = Bulletin(folder, attempt, ranks[0])
-        self.memory = MemoryGuard(policy.guards.memory_limit_gb)
+        self.limits = limits
+        self.observers = {rank: RankObserver(control, rank) for rank in ranks}
+        self.status_writer = StatusWriter(folder, attempt, ranks[0])
+        self.memory = MemoryGuard(limits.guards.memory_limit_gb)
         self.pace = PaceGuard()
         self.outcomes: dict[int, Outcome] = {}
         self.verdict: Outcome | None = None
@@ -48,8 +51,8 @@ class Watcher:
         return [observer.view for observer in self.observers.values()]
 
     @property
-    def pulses(self) -> dict[int, Pulse]:
-        return {rank: o.pulse for rank, o in self.observers.items() if o.pulse}
+    def readings(self) -> dict[int, HeartbeatReading]:
+        return {rank: o.reading for rank, o in self.observers.items() if o.reading}
 
     @property
     def fault(self) -> Outcome | None:
@@ -62,7 +65,7 @@ class Watcher:
         elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
         self._clock += elapsed
         self._observe(gone, elapsed)
-        self.policy.stopping = self.board.orders[Order.STOP] > StopReason.RELAUNCH
+        self.limits.stopping = self.control.flags[Flag.STOP] > StopReason.RELAUNCH
         present = [view for view in self.views if view.rank not in gone]
         self._follow_up_interrupts()
         if self.fault or any(
@@ -73,7 +76,7 @@ class Watcher:
             self._check_progress()
             self._check_memory(present, elapsed)
         for view in present:
-            if view.ending and view.phase == Phase.EXITING and view.quiet > _EXIT_SECONDS:
+            if view.ending and view.phase == Phase.EXITING and view.quiet > Waits.exit:
                 console.warn(f"Rank {view.rank} has ended but does not exit. Killing it.")
                 self._kill(view)
         if self._clock >= self._next_publish:
@@ -82,20 +85,20 @@ class Watcher:
 
     def write_diagnosis(self, fault: Outcome, action: str = "") -> None:
         parts = [fault.message, action, fault.traceback, fault.evidence]
-        self.bulletin.diagnose("\n\n".join(part.rstrip() for part in parts if part))
-        self.bulletin.flush()
+        self.status_writer.diagnose("\n\n".join(part.rstrip() for part in parts if part))
+        self.status_writer.flush()
 
     def close(self) -> None:
         self._publish(last=True)
-        self.bulletin.close()
+        self.status_writer.close()
 
     def _observe(self, gone: Mapping[int, int | None], elapsed: float) -> None:
         for rank, observer in self.observers.items():
             view = observer.view
             observer.update(elapsed)
-            outcome = self.outcomes.get(rank) or self.board.outcome(rank)
+            outcome = self.outcomes.get(rank) or self.control.outcome(rank)
             if outcome is None and rank in gone and rank not in self._killed:
-                outcome = blame.death(self.board, view, gone[rank])
+                outcome = blame.death(self.control, view, gone[rank])
                 if outcome.ending is Ending.CRASH:
                     self._blame_sample(view, outcome)
             if outcome:
@@ -107,24 +110,24 @@ class Watcher:
             if not observer.view.stopped:
                 observer.view.quiet = min(other.view.quiet for other in building)
                 observer.view.idle = min(other.view.idle for other in building)
-        self.remote = self.bulletin.remote_views(elapsed)
+        self.remote = self.status_writer.remote_views(elapsed)
 
     def _check_progress(self) -> None:
         stall = self._find_stall()
-        if stall is None or stall.kind is not Kind.LINK:
-            self.board.orders[Order.HOLD] += 1
+        if stall is None or stall.kind is not StallKind.LINK:
+            self.control.flags[Flag.EXTEND_DEADLINE] += 1
         if stall:
             self.pace.start_afresh()
-        paused = stall is not None and stall.kind is Kind.PAUSED
+        paused = stall is not None and stall.kind is StallKind.PAUSED
         if stall and paused:
             if not self._paused:
-                self._announce("paused", stall.culprits[0], wording.explain(stall))
+                self._announce("paused", stall.culprits[0], messages.explain(stall))
             for observer in self.observers.values():
                 observer.restart_clock()
         elif stall is None:
             if self._explained_after is not None and not self._interrupted:
                 console.warn("The run is moving again.")
-                self.bulletin.withdraw_diagnosis()
+                self.status_writer.withdraw_diagnosis()
             self._explained_after = None
         elif stall.seconds_left <= 0:
             self._act(stall)
@@ -134,34 +137,36 @@ class Watcher:
 
     def _find_stall(self) -> Stall | None:
         """Judge, with fresh stacks whenever they could change the verdict."""
-        stall = judge(self.views + self.remote, self.policy)
+        stall = find_stall(self.views + self.remote, self.limits)
         if stall is None:
             self._next_inspection = 0.0
             return None
         if self._clock >= self._next_inspection or stall.seconds_left <= 0:
-            self._next_inspection = self._clock + _INSPECT_SECONDS
+            self._next_inspection = self._clock + Waits.inspect
             for observer in self.observers.values():
                 if not observer.view.ending:
                     observer.inspect()
                     observer.update(0)
-            stall = judge(self.views + self.remote, self.policy)
+            stall = find_stall(self.views + self.remote, self.limits)
         return stall
 
     def _explain(self, stall: Stall) -> None:
         self._explained_after = stall.seconds
         busy = all(view.idle < view.quiet / 2 and not view.waiting for view in stall.culprits)
-        limit = self.policy.limit(stall.culprits[0])
+        limit = self.limits.limit(stall.culprits[0])
         left = limit.busy - stall.seconds if busy else stall.seconds_left
         plan = f"{'It is busy, so w' if busy else 'W'}aiting up to {left:.0f} s more."
-        message = f"{wording.explain(stall)}\n{plan} {wording.advice(stall)}"
-        self.bulletin.diagnose(f"{message}\n\n{self._all_stacks()}", provisional=True)
+        message = f"{messages.explain(stall)}\n{plan} {messages.advice(stall)}"
+        self.status_writer.diagnose(f"{message}\n\n{self._all_stacks()}", provisional=True)
         self._announce("stall", stall.culprits[0], f"{message}\n{self._stacks_line()}")
 
     def _act(self, stall: Stall) -> None:
         first = stall.culprits[0]
         fault = Outcome(
-            {Kind.MISMATCH: Ending.FAILED, Kind.LINK: Ending.LINK}.get(stall.kind, Ending.STALL),
-            f"{wording.explain(stall)}\n{wording.advice(stall)}",
+            {StallKind.MISMATCH: Ending.FAILED, StallKind.LINK: Ending.LINK}.get(
+                stall.kind, Ending.STALL
+            ),
+            f"{messages.explain(stall)}\n{messages.advice(stall)}",
             first.step,
             first.rank,
             place=first.place,
@@ -170,15 +175,15 @@ class Watcher:
         )
         if first.stopped:
             fault.ending = Ending.KILLED  # from outside, so no sign that it will happen again
-        elif stall.kind is Kind.LINK and first.phase == Phase.PROBING:
+        elif stall.kind is StallKind.LINK and first.phase == Phase.PROBING:
             fault.ending = Ending.PROBE
         self._explained_after = None
-        loading = stall.kind is Kind.STUCK and all(map(_is_loading, stall.culprits))
+        loading = stall.kind is StallKind.STUCK and all(map(_is_loading, stall.culprits))
         local = [view for view in stall.culprits if view.rank in self.observers]
         if not loading:
             self.verdict = fault
         elif local:
-            self.bulletin.diagnose(f"{fault.message}\n\n{fault.evidence}")
+            self.status_writer.diagnose(f"{fault.message}\n\n{fault.evidence}")
             self._announce("stall", first, f"{fault.message}\n{self._stacks_line()}")
         for view in local:
             self.observers[view.rank].restart_clock()
@@ -195,11 +200,11 @@ class Watcher:
             observer = self.observers[rank]
             if observer.moved or observer.view.ending:
                 del self._interrupted[rank]
-            elif self._clock - since > _INTERRUPT_SECONDS:  # it is stuck outside Python
+            elif self._clock - since > Waits.interrupt:  # it is stuck outside Python
                 del self._interrupted[rank]
                 self._blame_sample(observer.view, fault)
                 self.verdict = self.verdict or fault
-                if not self.policy.supervised:
+                if not self.limits.supervised:
                     console.warn(f"{fault.message}\nRank {rank} does not respond. Killing it.")
                     self.write_diagnosis(fault)
                 self._kill(observer.view)
@@ -209,51 +214,53 @@ class Watcher:
         if view.sample >= 0 and not view.worker_pid:
             split = "val" if view.phase == Phase.EVALUATING else "train"
             details = {"rank": view.rank, "sample": view.sample, "epoch": view.epoch}
-            self.bulletin.record("sample_stalled", view.step, fault.message, split=split, **details)
+            self.status_writer.record(
+                "sample_stalled", view.step, fault.message, split=split, **details
+            )
             fault.ending = Ending.REMEDIED
 
     def _clear_out(self, present: list[RankView]) -> None:
         """After a fault: let the survivors save, and kill those that cannot."""
-        if not self.board.orders[Order.ABORT]:
-            self.board.orders[Order.ABORT] = 1
+        if not self.control.flags[Flag.ABORT]:
+            self.control.flags[Flag.ABORT] = 1
             for observer in self.observers.values():
                 observer.restart_clock()
         for view in present:
-            if view.ending and not self.policy.supervised and view.phase == Phase.EXITING:
+            if view.ending and not self.limits.supervised and view.phase == Phase.EXITING:
                 continue
             if view.phase == Phase.SAVING and not view.stopped:
-                patience = self.policy.long_limit("save_timeout")
-            elif view.phase <= Phase.RESTORING and self.policy.supervised and not view.ending:
+                patience = self.limits.long_limit("save_timeout")
+            elif view.phase <= Phase.RESTORING and self.limits.supervised and not view.ending:
                 patience = POLL_SECONDS  # it has nothing to save
             elif view.waiting or view.stopped:
-                patience = _INTERRUPT_SECONDS
+                patience = Waits.interrupt
             else:
-                patience = max(_SURVIVOR_SECONDS, 3 * view.usual_step_seconds)
+                patience = max(Waits.survivor, 3 * view.usual_step_seconds)
             if view.quiet >= patience:
                 self._kill(view)
 
     def _check_memory(self, present: list[RankView], elapsed: float) -> None:
         processes = {view.rank: view.pid for view in present if view.pid and not view.ending}
-        if not processes or self.policy.stopping:
+        if not processes or self.limits.stopping:
             return
         if alarm := self.memory.check(processes, elapsed):
-            self.board.orders[Order.SHED] += alarm.shed
+            self.control.flags[Flag.RECYCLE_WORKERS] += alarm.recycle
             if alarm.stop:
-                self.board.orders[Order.STOP] = StopReason.MEMORY
-                self.bulletin.diagnose(alarm.message)
+                self.control.flags[Flag.STOP] = StopReason.MEMORY
+                self.status_writer.diagnose(alarm.message)
             self._announce("memory", present[0], alarm.message)
 
     def _publish(self, last: bool = False) -> None:
-        self.bulletin.publish(self.views, self.pulses.get(0))
+        self.status_writer.publish(self.views, self.readings.get(0))
         if not self.fault:
-            for slowness in self.pace.check(self.pulses, last):
+            for slowness in self.pace.check(self.readings, last):
                 self._announce(slowness.kind, self.observers[slowness.rank].view, slowness.message)
 
     def _announce(self, kind: str, view: RankView, message: str) -> None:
         """Whoever reads the message finds the same in `status`, the events and the diagnosis."""
-        self.bulletin.publish(self.views, self.pulses.get(0))
-        self.bulletin.record(kind, view.step, message, rank=view.rank)
-        self.bulletin.flush()
+        self.status_writer.publish(self.views, self.readings.get(0))
+        self.status_writer.record(kind, view.step, message, rank=view.rank)
+        self.status_writer.flush()
         console.warn(message)
 
     def _kill(self, view: RankView) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from robusttrain.engine.precision import cpu_has_bf16
+from robusttrain.optim.precision import cpu_has_bf16
 from robusttrain.rundir.files import write_json
 from robusttrain.watch.resources import usable_cores
 from scripts.benchmark.measures import MEASURES

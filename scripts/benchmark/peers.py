@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 from robusttrain import Summed, load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.data.loader import fitting_workers
-from robusttrain.engine.precision import Precision, resolve_precision
-from robusttrain.launch.allocator import keep_freed_memory
+from robusttrain.optim.precision import Precision, resolve_precision
+from robusttrain.process.allocator import keep_freed_memory
 from scripts.benchmark.stamps import FOLDER_VARIABLE
 
 _SAMPLES_IN_A_PASS = 10_000_000

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from robusttrain import Trainer
-from robusttrain.distributed.team import Team
+from robusttrain.distributed.communicator import Communicator
 from scripts.benchmark.stamps import Stamper, time_after_device
 
 _CLASSES = 3
@@ -103,17 +103,17 @@ class Agreeing(Tiny):
 
     def build_model(self) -> nn.Module:
         self.spent = spent = {"calls": 0.0, "bytes": 0.0, "seconds": 0.0}
-        add_up = Team.add_up
+        all_reduce = Communicator.all_reduce
 
-        def counted(team: Team, tensor: torch.Tensor, name: str) -> None:
+        def counted(comm: Communicator, tensor: torch.Tensor, name: str) -> None:
             started = time.thread_time()
-            add_up(team, tensor, name)
+            all_reduce(comm, tensor, name)
             if self.step:  # the first step also agrees on the counts' names
                 spent["seconds"] += time.thread_time() - started
                 spent["calls"] += 1
                 spent["bytes"] += tensor.nbytes
 
-        Team.add_up = counted  # type: ignore[method-assign, assignment]
+        Communicator.all_reduce = counted  # type: ignore[method-assign, assignment]
         return super().build_model()
 
     def on_step_end(self) -> None:

@@ -9,10 +9,10 @@ from importlib import metadata
 import pytest
 import torch
 
-from robusttrain.launch.doctor import builds, cards, quick
-from robusttrain.launch.doctor.builds import NoBuildFits, choose_build, has_kernels
-from robusttrain.launch.doctor.cards import Card, Machine, find_machine
-from robusttrain.launch.doctor.gpu import require_usable_gpus
+from robusttrain.doctor import builds, cards, quick
+from robusttrain.doctor.builds import NoBuildFits, choose_build, has_kernels
+from robusttrain.doctor.cards import Card, Machine, find_machine
+from robusttrain.doctor.gpu import require_usable_gpus
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses shell scripts as stand-ins")
 
@@ -28,7 +28,7 @@ int nvmlDeviceGetCudaComputeCapability(void* card, int* a, int* b) { *a = 7; *b 
 """
 FIND = """
 import pathlib, sys
-from robusttrain.launch.doctor import cards
+from robusttrain.doctor import cards
 cards._DEVICE_FILES = pathlib.Path(sys.argv[1])
 print(cards.find_machine())
 """

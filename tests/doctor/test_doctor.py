@@ -12,10 +12,10 @@ import psutil
 import pytest
 import torch
 
-from robusttrain.launch.doctor import nccl, quick
-from robusttrain.launch.doctor.examine import all_reduce_result, examine
-from robusttrain.launch.doctor.gpu import kernel_problem, wrong_result
-from robusttrain.launch.doctor.running import Probe
+from robusttrain.doctor import nccl, quick
+from robusttrain.doctor.examine import all_reduce_result, examine
+from robusttrain.doctor.gpu import kernel_problem, wrong_result
+from robusttrain.doctor.running import Probe
 from robusttrain.watch.resources import MemoryState
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux limits and signals")
@@ -43,7 +43,7 @@ def inject(tmp_path, monkeypatch):
 def probes_alive(marker):
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
-        is_probe = "robusttrain.launch.doctor.probe" in (process.info["cmdline"] or [])
+        is_probe = "robusttrain.doctor.probe" in (process.info["cmdline"] or [])
         if is_probe and (process.info["environ"] or {}).get("PYTHONPATH", "").startswith(marker):
             found.append(process)
     return psutil.wait_procs(found, timeout=5)[1]
@@ -153,7 +153,7 @@ def test_the_quick_part_imports_no_torch_and_sees_real_limits(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
 
     script = (
-        "import sys, pathlib; from robusttrain.launch.doctor.quick import host_findings\n"
+        "import sys, pathlib; from robusttrain.doctor.quick import host_findings\n"
         "print(*host_findings(pathlib.Path('not/made/yet'), 2)); assert 'torch' not in sys.modules"
     )
     command = [sys.executable, "-c", script]

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim import lr_scheduler
 
 from robusttrain import ConfigError, TrainingStopped, load_config
-from robusttrain.engine.optimization import default_optimizer, default_scheduler
+from robusttrain.optim.defaults import default_optimizer, default_scheduler
 
 
 class InFloat32(Faulty):

@@ -12,7 +12,7 @@ from robusttrain.engine.totals import add_into
 
 
 def indices(request):
-    return [index for one_pass in request.passes for index in one_pass]
+    return [index for micro_batch in request.micro_batches for index in micro_batch]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -25,12 +25,14 @@ def test_the_ranks_shares_make_up_the_one_rank_batch_from_any_start(seed):
     total, plan = 3 * per_epoch, BatchPlan(batch, ranks, micro)
     sampler, start = Sampler(size, seed, True, total), draw.randrange(total)
     whole = [indices(r) for r in sampler.requests(BatchPlan(batch, 1), 0, range(total))]
-    shares = [sampler.requests(plan, rank, range(start, total)) for rank in range(ranks)]
+    by_rank = [sampler.requests(plan, rank, range(start, total)) for rank in range(ranks)]
 
-    for expected, *step in zip(whole[start:], *shares, strict=True):
+    for expected, *step in zip(whole[start:], *by_rank, strict=True):
         assert [index for request in step for index in indices(request)] == expected
-        assert all(0 < len(one) <= (micro or batch) for r in step for one in r.passes)
-        assert (len({len(request.passes) for request in step}) == 1) == plan.passes_are_equal
+        assert all(0 < len(one) <= (micro or batch) for r in step for one in r.micro_batches)
+        assert (
+            len({len(request.micro_batches) for request in step}) == 1
+        ) == plan.has_equal_micro_batches
     for epoch in np.reshape(whole, (3, -1)):
         assert len(set(epoch)) == per_epoch * batch
 

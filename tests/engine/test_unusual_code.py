@@ -13,7 +13,7 @@ from subjects import Faulty
 from torch.nn.utils.rnn import pack_sequence
 
 from robusttrain import ConfigError
-from robusttrain.data.transport import Parcel, receive
+from robusttrain.data.transport import Payload, receive
 from robusttrain.engine.transfer import moved_by
 
 MINE = """
@@ -105,10 +105,10 @@ def test_a_datasets_mapped_files_are_opened_again_and_not_copied(tmp_path):
     np.save(tmp_path / "all.npy", np.arange(200_000).reshape(400, 500))
     whole = np.load(tmp_path / "all.npy", mmap_mode="r")
     views = [whole, whole[::-3, 7:], np.asarray(whole).T]
-    parcel = Parcel(views, receiver_knows_main=True, is_dataset=True)
-    assert (parcel.file, len(parcel.data) < 2000) == (None, True)
+    payload = Payload(views, receiver_knows_main=True, is_dataset=True)
+    assert (payload.file, len(payload.data) < 2000) == (None, True)
     ours, theirs = multiprocessing.Pipe()
-    parcel.send(ours)
+    payload.send(ours)
     np.testing.assert_equal(receive(theirs), views)
 
 

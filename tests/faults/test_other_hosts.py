@@ -28,8 +28,8 @@ torch.compile = functools.partial(torch.compile, backend=without_a_compiler)
 WITHOUT_FORK = """
 import os, sys
 if "JOB_TAG" in os.environ:
-    from robusttrain.launch import nursery
-    nursery.CAN_FORK = False
+    from robusttrain.process import fork_server
+    fork_server.CAN_FORK = False
 """
 
 

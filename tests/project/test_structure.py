@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = "errors config rundir watch launch distributed data checkpoint report engine vision cli"
+LAYERS = "errors wording config rundir watch process doctor distributed data checkpoint report optim engine launch vision cli"
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; "
 
 

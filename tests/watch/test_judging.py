@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from robusttrain.launch.recovery import RestartPolicy
-from robusttrain.watch.board import Ending, Outcome
-from robusttrain.watch.heartbeat import Heartbeat, Phase, read_pulse
+from robusttrain.launch.restart_policy import RestartPolicy
+from robusttrain.watch.heartbeat import Heartbeat, Phase, read_heartbeat
+from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.pace import PaceGuard
-from robusttrain.watch.verdict import Kind, Policy, RankView, judge
+from robusttrain.watch.stalls import RankView, StallKind, TimeLimits, find_stall
 
 
 def view(rank, seconds, **facts):
@@ -26,24 +26,26 @@ def test_those_who_wait_are_never_blamed(seed):
         view(rank, draw.uniform(31, 900), collective="" if rank in late else "the reduction")
         for rank in range(size)
     ]
-    stall = judge(views, Policy())
-    assert (stall.kind, [culprit.rank for culprit in stall.culprits]) == (Kind.STUCK, late)
+    stall = find_stall(views, TimeLimits())
+    assert (stall.kind, [culprit.rank for culprit in stall.culprits]) == (StallKind.STUCK, late)
 
 
 def test_on_a_gpu_the_rank_that_started_fewest_collectives_is_at_fault():
     views = [view(0, 40, collectives=8), view(1, 40, collectives=7)]
-    assert [culprit.rank for culprit in judge(views, Policy()).culprits] == [1]
+    assert [culprit.rank for culprit in find_stall(views, TimeLimits()).culprits] == [1]
 
 
 def test_a_rank_that_is_blocked_on_its_gpu_is_not_blamed_for_a_slow_one():
-    assert judge([view(0, 900, collectives=8), view(1, 1, collectives=7)], Policy()) is None
+    assert (
+        find_stall([view(0, 900, collectives=8), view(1, 1, collectives=7)], TimeLimits()) is None
+    )
 
 
 def test_ranks_whose_gpus_all_wait_are_not_blamed_however_far_their_hosts_ran():
     views = [view(rank, 40, collectives=8 - rank, gpu_waits=True) for rank in range(2)]
-    assert judge(views, Policy()).kind is Kind.LINK
+    assert find_stall(views, TimeLimits()).kind is StallKind.LINK
     views[0].gpu_waits = False  # it has only just overtaken the other, whose word is out of date
-    assert judge(views, Policy()).kind is Kind.STUCK
+    assert find_stall(views, TimeLimits()).kind is StallKind.STUCK
 
 
 def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
@@ -52,9 +54,9 @@ def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
             view(rank, 40, collectives=count, collective="the gradient reduction")
             for rank, count in enumerate(counts)
         ]
-        return judge(waiting, Policy()).kind
+        return find_stall(waiting, TimeLimits()).kind
 
-    assert (kind(8, 6), kind(8, 8)) == (Kind.MISMATCH, Kind.LINK)
+    assert (kind(8, 6), kind(8, 8)) == (StallKind.MISMATCH, StallKind.LINK)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,9 @@ def test_ranks_that_wait_with_different_counts_of_collectives_are_a_mismatch():
     ],
 )
 def test_the_default_limits(facts, explained_at, acted_on_at):
-    assert judge([view(0, explained_at - 1, **facts)], Policy()) is None
-    assert judge([view(0, explained_at, **facts)], Policy()).seconds_left > 0
-    assert judge([view(0, acted_on_at, **facts)], Policy()).seconds_left == 0
+    assert find_stall([view(0, explained_at - 1, **facts)], TimeLimits()) is None
+    assert find_stall([view(0, explained_at, **facts)], TimeLimits()).seconds_left > 0
+    assert find_stall([view(0, acted_on_at, **facts)], TimeLimits()).seconds_left == 0
 
 
 def test_kills_only_spend_the_budget_and_remedies_do_not():
@@ -100,7 +102,7 @@ def test_the_same_fault_twice_at_one_step_ends_the_run(ending):
 )
 def test_lost_time_is_put_down_to_its_cause(tmp_path, waited, fetching, expected):
     Heartbeat(tmp_path / "beat").set_pace(0.3)
-    start, seconds = read_pulse(tmp_path / "beat"), [0.0] * len(Phase)
+    start, seconds = read_heartbeat(tmp_path / "beat"), [0.0] * len(Phase)
     seconds[Phase.FETCHING], seconds[Phase.COMPUTING] = fetching, 30 - fetching
     later = replace(start, step=100, collectives=5600, seconds=tuple(seconds))
     guard = PaceGuard()

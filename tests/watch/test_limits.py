@@ -5,7 +5,7 @@ import os
 import pytest
 
 from robusttrain.watch import resources
-from robusttrain.watch.board import Board
+from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.memory import MemoryGuard
 
 MIB = 2**20
@@ -73,7 +73,7 @@ def test_a_cpu_quota_limits_the_cores(cgroups, monkeypatch):
 
 def test_the_watchers_files_move_to_memory_when_the_temporary_folder_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-    board = Board.create()
-    board.post("note", {"step": 1})
-    assert (str(board.path.parent), board.fetch("note")) == ("/dev/shm", {"step": 1})
-    board.remove()
+    control = ControlDir.create()
+    control.post("note", {"step": 1})
+    assert (str(control.path.parent), control.fetch("note")) == ("/dev/shm", {"step": 1})
+    control.remove()

@@ -12,8 +12,8 @@ from torch import nn
 from robusttrain.checkpoint.weights import Weights, find_weights, read_weights
 from robusttrain.config.loading import load_config
 from robusttrain.config.locate import import_trainer
+from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
-from robusttrain.launch.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.rundir.console import warn
 from robusttrain.vision.deploy.predictor import Predictor, class_path
 

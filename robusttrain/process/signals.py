@@ -8,8 +8,9 @@ from types import FrameType
 from typing import Any
 
 from robusttrain.errors import EXIT_INTERRUPTED, EXIT_STOPPED, Stalled
-from robusttrain.launch.nursery import STOP_SIGNALS
-from robusttrain.watch.board import INTERRUPT_SIGNAL, StopReason
+from robusttrain.process.fork_server import STOP_SIGNALS
+from robusttrain.watch.control_dir import INTERRUPT_SIGNAL
+from robusttrain.watch.outcome import StopReason
 
 _STOP_WORDS = {
     StopReason.RELAUNCH: "to start again with other settings",

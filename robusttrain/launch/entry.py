@@ -20,22 +20,23 @@ from robusttrain.config.loading import run_dir_of
 from robusttrain.config.locate import import_trainer
 from robusttrain.config.schema import Config
 from robusttrain.distributed import rendezvous
-from robusttrain.engine.launching import INSIDE_A_RANK, Job
-from robusttrain.engine.rank import Rank
 from robusttrain.errors import ConfigError
-from robusttrain.launch.exiting import leave
-from robusttrain.launch.placement import Placement, torchrun_placement
-from robusttrain.launch.recovery import saved_words
+from robusttrain.launch.job import INSIDE_A_RANK, Job
+from robusttrain.launch.rank import Rank
+from robusttrain.launch.restart_policy import saved_words
 from robusttrain.launch.sidecar import Sidecar, await_verdict
 from robusttrain.launch.supervisor import Assignment
+from robusttrain.process.exiting import exit_process
+from robusttrain.process.rank_info import RankInfo, torchrun_rank_info
 from robusttrain.report.closing import close_run
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
-from robusttrain.watch.board import Board, Ending, Outcome
+from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.verdict import Policy
-from robusttrain.watch.wording import PEER_TO_PEER_FIX
+from robusttrain.watch.messages import PEER_TO_PEER_FIX
+from robusttrain.watch.outcome import Ending, Outcome
+from robusttrain.watch.stalls import TimeLimits
 
 if TYPE_CHECKING:
     from robusttrain.engine.trainer import Trainer
@@ -45,105 +46,109 @@ _SIDECAR_SECONDS = 5.0
 
 def supervised_rank(channel: Connection) -> NoReturn:
     assignment: Assignment = channel.recv()
-    job, placement, board = assignment.job, assignment.placement, assignment.board
-    os.environ.update(assignment.environment, **placement.as_environment())
-    rank = Rank(job.command, placement, board, RunFolder(run_dir_of(job.config)), job.config.guards)
+    job, rank_info, control = assignment.job, assignment.rank_info, assignment.control
+    os.environ.update(assignment.environment, **rank_info.as_environment())
+    rank = Rank(
+        job.command, rank_info, control, RunFolder(run_dir_of(job.config)), job.config.guards
+    )
     rank.is_restart = assignment.is_restart
-    outcome = rank.run(_file_store(board), lambda: _rebuild(job))
-    leave(outcome.exit_status, outcome.is_fault)
+    outcome = rank.run(_file_store(control), lambda: _rebuild(job))
+    exit_process(outcome.exit_status, outcome.is_fault)
 
 
-def outside_placement() -> Placement | None:
+def external_rank_info() -> RankInfo | None:
     """This process's place in a job that something else has started."""
-    if (placement := torchrun_placement()) or not dist.is_initialized():
-        return placement
+    if (rank_info := torchrun_rank_info()) or not dist.is_initialized():
+        return rank_info
     rank, size = dist.get_rank(), dist.get_world_size()
-    return Placement(rank, size, rank, size) if size > 1 else None
+    return RankInfo(rank, size, rank, size) if size > 1 else None
 
 
 def run_here(
     command: str, config: Config, make_trainer: "Callable[[], Trainer]", owns_process: bool
 ) -> tuple[Outcome, BaseException | None]:
     """Be one rank, with a watcher beside it. Returns the outcome and this rank's own exception."""
-    placement, folder = outside_placement() or Placement(), RunFolder(run_dir_of(config))
+    rank_info, folder = external_rank_info() or RankInfo(), RunFolder(run_dir_of(config))
     store, attempt = None, secrets.token_hex(8)
-    if placement.world_size > 1:
-        limit = Policy(config.guards).long_limit("startup_timeout")
-        store, attempt = rendezvous.join(placement, limit)
-        _claim_together(folder, store, placement)
+    if rank_info.world_size > 1:
+        limit = TimeLimits(config.guards).long_limit("startup_timeout")
+        store, attempt = rendezvous.join(rank_info, limit)
+        _claim_together(folder, store, rank_info)
     else:
         folder.claim(patience=1)
-    ranks = placement.local_ranks
-    board = _shared_board(store, placement) if store else Board.create()
-    store = store or _file_store(board)
-    rank = Rank(command, placement, board, folder, config.guards)
+    ranks = rank_info.local_ranks
+    control = _shared_control_dir(store, rank_info) if store else ControlDir.create()
+    store = store or _file_store(control)
+    rank = Rank(command, rank_info, control, folder, config.guards)
     rank.owns_process = owns_process
     sidecar = None
-    if placement.local_rank == 0:
-        sidecar = Sidecar(board, folder, attempt, ranks, config.guards)
-    if owns_process and placement.world_size > 1:
+    if rank_info.local_rank == 0:
+        sidecar = Sidecar(control, folder, attempt, ranks, config.guards)
+    if owns_process and rank_info.world_size > 1:
         # When one rank dies, torchrun sends the rest SIGTERM, and they have yet to say why.
         signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         outcome = rank.run(store, make_trainer)
         if outcome.is_fault:
-            outcome = _explained(outcome, board, folder, placement)
-        if owns_process and not board.is_first_to("speak") and not outcome.traceback:
+            outcome = _explained(outcome, control, folder, rank_info)
+        if owns_process and not control.is_first_to("speak") and not outcome.traceback:
             outcome.message = ""  # one rank of each machine says what all of them know
-        rank.team.disconnect(in_order=not outcome.is_fault)
+        rank.comm.disconnect(in_order=not outcome.is_fault)
     finally:
         heartbeat.current().enter(Phase.IDLE)
-        board.check_out()
+        control.unregister()
         if sidecar:
             sidecar.wait(_SIDECAR_SECONDS)
-    if placement.rank == 0 and command == "fit":
+    if rank_info.rank == 0 and command == "fit":
         close_run(folder, outcome, config.log.report)
     console.copy_to(None)
     folder.release()
-    if placement.world_size > 1 and not outcome.is_fault:
-        _part_together(store, placement)
+    if rank_info.world_size > 1 and not outcome.is_fault:
+        _part_together(store, rank_info)
     return outcome, rank.error
 
 
-def _file_store(board: Board) -> dist.Store:
+def _file_store(control: ControlDir) -> dist.Store:
     """A file, so that nothing has to listen for the other ranks. Windows has no HashStore."""
-    store = dist.FileStore(str(board.path / "store"), -1)
+    store = dist.FileStore(str(control.path / "store"), -1)
     store.set_timeout(timedelta(days=1))  # the watcher has the real limit
     return store
 
 
-def _shared_board(store: dist.Store, placement: Placement) -> Board:
-    key = f"board/{placement.local_ranks[0]}"
-    if placement.local_rank == 0:
-        store.set(key, str(Board.create().path))
-    return Board(Path(store.get(key).decode()))
+def _shared_control_dir(store: dist.Store, rank_info: RankInfo) -> ControlDir:
+    key = f"board/{rank_info.local_ranks[0]}"
+    if rank_info.local_rank == 0:
+        store.set(key, str(ControlDir.create().path))
+    return ControlDir(Path(store.get(key).decode()))
 
 
-def _claim_together(folder: RunFolder, store: dist.Store, placement: Placement) -> None:
-    if placement.rank == 0:
+def _claim_together(folder: RunFolder, store: dist.Store, rank_info: RankInfo) -> None:
+    if rank_info.rank == 0:
         try:
             folder.claim(patience=10)
             store.set("refusal", "-")
         except ConfigError as error:
             store.set("refusal", str(error))
-            _part_together(store, placement)
+            _part_together(store, rank_info)
             raise
     elif (refusal := store.get("refusal").decode()) != "-":
-        _part_together(store, placement)
+        _part_together(store, rank_info)
         raise ConfigError(refusal)
 
 
-def _part_together(store: dist.Store, placement: Placement) -> None:
+def _part_together(store: dist.Store, rank_info: RankInfo) -> None:
     """torchrun kills all ranks when one exits with a status, and rank 0 may host the store."""
     with contextlib.suppress(RuntimeError):
-        store.set(f"left/{placement.rank}", "1")
-        others = range(placement.world_size) if placement.rank == 0 else [0]
+        store.set(f"left/{rank_info.rank}", "1")
+        others = range(rank_info.world_size) if rank_info.rank == 0 else [0]
         store.wait([f"left/{rank}" for rank in others], timedelta(seconds=30))
 
 
-def _explained(outcome: Outcome, board: Board, folder: RunFolder, placement: Placement) -> Outcome:
+def _explained(
+    outcome: Outcome, control: ControlDir, folder: RunFolder, rank_info: RankInfo
+) -> Outcome:
     """The watcher's account, where this rank saw only the effects."""
-    verdict = await_verdict(board)
+    verdict = await_verdict(control)
     if verdict and outcome.ending in (Ending.LINK, Ending.PROBE, Ending.STALL):
         outcome.message = verdict.message
         if verdict.ending is Ending.REFUSED:
@@ -153,7 +158,7 @@ def _explained(outcome: Outcome, board: Board, folder: RunFolder, placement: Pla
     if outcome.ending is not Ending.REFUSED:
         again = (
             "with --max-restarts, torchrun resumes it"
-            if placement.world_size > 1
+            if rank_info.world_size > 1
             else "a new start resumes it"
         )
         details = folder.shown(folder.diagnosis)

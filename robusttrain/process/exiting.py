@@ -10,12 +10,12 @@ from typing import NoReturn
 
 from robusttrain.rundir import console
 from robusttrain.watch import stacks
+from robusttrain.watch.waits import Waits
 
-_PATIENCE = 20.0
 _PATIENCE_AFTER_A_FAULT = 2.0
 
 
-def leave(status: int, is_fault: bool) -> NoReturn:
+def exit_process(status: int, is_fault: bool) -> NoReturn:
     """Give threads and atexit handlers their turn, but not for ever."""
     main = threading.current_thread()
     waiting_for: list[threading.Thread] = []
@@ -35,13 +35,13 @@ def leave(status: int, is_fault: bool) -> NoReturn:
 
     helper = threading.Thread(target=wind_down, daemon=True)
     helper.start()
-    helper.join(_PATIENCE_AFTER_A_FAULT if is_fault else _PATIENCE)
+    helper.join(_PATIENCE_AFTER_A_FAULT if is_fault else Waits.exit_handlers)
     if helper.is_alive() and not is_fault:
         frame = sys._current_frames().get([*waiting_for, helper][0].ident or 0)
         place = stacks.place(stacks.from_summary(traceback.extract_stack(frame)))
         console.warn(
             f"The work is done, but rank {os.environ.get('RANK', 0)} has been stuck while exiting "
-            f"for {_PATIENCE:.0f} s{', ' + place if place else ''}. Leaving without it."
+            f"for {Waits.exit_handlers:.0f} s{', ' + place if place else ''}. Leaving without it."
         )
     console.flush()
     os._exit(status)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from robusttrain.config.schema import OptimConfig
-from robusttrain.engine.module_names import modules_named
+from robusttrain.optim.module_names import modules_named
 
 _LONGEST_AUTO_WARMUP = 500
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robusttrain.launch.doctor.cards import Machine
+from robusttrain.doctor.cards import Machine
 
 # By CUDA's major version, from NVIDIA's "CUDA Compatibility" guide.
 LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}

@@ -18,11 +18,11 @@ from robusttrain.distributed import nccl
 from robusttrain.distributed.monitor import Monitor
 from robusttrain.distributed.stopwatch import Stopwatch
 from robusttrain.errors import PeerLost, TrainingFailed
-from robusttrain.launch.placement import Placement
+from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch import heartbeat
-from robusttrain.watch.board import Board, Order
+from robusttrain.watch.control_dir import ControlDir, Flag
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.verdict import Policy
+from robusttrain.watch.stalls import TimeLimits
 
 Value = TypeVar("Value")
 
@@ -43,16 +43,16 @@ def is_link_error(error: BaseException) -> bool:
     return network or (isinstance(error, RuntimeError) and bool(_LINK_ERROR.search(str(error))))
 
 
-def choose_device(placement: Placement) -> tuple[torch.device, bool]:
+def choose_device(rank_info: RankInfo) -> tuple[torch.device, bool]:
     """This rank's device, and whether its machine has a GPU for each rank."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:
         return torch.device("cpu"), False
-    index = placement.local_rank % gpus if placement.world_size > 1 else torch.cuda.current_device()
-    return torch.device("cuda", index), placement.local_size <= gpus
+    index = rank_info.local_rank % gpus if rank_info.world_size > 1 else torch.cuda.current_device()
+    return torch.device("cuda", index), rank_info.local_size <= gpus
 
 
-class Team:
+class Communicator:
     """Gradients, SyncBN and control each have a group. The default group is left to the user, so
     a stray collective can only stall, and never pairs with one of ours.
 
@@ -60,17 +60,17 @@ class Team:
     NCCL can deadlock when two communicators run at once.
     """
 
-    def __init__(self, placement: Placement, board: Board, policy: Policy) -> None:
-        self.placement = placement
-        self.rank, self.size = placement.rank, placement.world_size
-        self.board = board
-        self.policy = policy
+    def __init__(self, rank_info: RankInfo, control: ControlDir, limits: TimeLimits) -> None:
+        self.rank_info = rank_info
+        self.rank, self.world_size = rank_info.rank, rank_info.world_size
+        self.control = control
+        self.limits = limits
         self.device = torch.device("cpu")
         self.backend = "gloo"
         self.store: Any = None
-        self.control: Any = None
-        self.gradients: Any = None
-        self.sync_bn: Any = None
+        self.control_group: Any = None
+        self.gradient_group: Any = None
+        self.sync_bn_group: Any = None
         self.monitor = Monitor(self.device, uses_nccl=False)
         self.stopwatch = Stopwatch(self.device)
         self._in_flight: list[tuple[Any, str]] = []
@@ -79,14 +79,14 @@ class Team:
 
     def connect(self, store: dist.Store) -> None:
         self.store = store
-        self.device, has_own_gpu = choose_device(self.placement)
+        self.device, has_own_gpu = choose_device(self.rank_info)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         store.set(f"gpu/{self.rank}", str(int(has_own_gpu and dist.is_nccl_available())))
-        if all(store.get(f"gpu/{rank}") == b"1" for rank in range(self.size)):
+        if all(store.get(f"gpu/{rank}") == b"1" for rank in range(self.world_size)):
             self.backend = "nccl"
             nccl.take_over_error_handling()
-        if self.placement.local_size == self.size:
+        if self.rank_info.local_size == self.world_size:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if os.name == "posix" else ():
                 os.environ.setdefault(name, loopback)
@@ -96,14 +96,14 @@ class Team:
                 "cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo",
                 store=store,
                 rank=self.rank,
-                world_size=self.size,
+                world_size=self.world_size,
                 timeout=_BACKEND_TIMEOUT,
             )
             sys.excepthook = hook  # torch's own would put the rank before every line
             self._owns_default_group = True
-        if self.size == 1:
+        if self.world_size == 1:
             return
-        self.control, self.gradients, self.sync_bn = (
+        self.control_group, self.gradient_group, self.sync_bn_group = (
             dist.new_group(backend=backend, timeout=_BACKEND_TIMEOUT)
             for backend in ("gloo", self.backend, self.backend)
         )
@@ -115,7 +115,11 @@ class Team:
 
     def disconnect(self, in_order: bool) -> None:
         self.monitor.close()
-        groups = [group for group in (self.control, self.gradients, self.sync_bn) if group]
+        groups = [
+            group
+            for group in (self.control_group, self.gradient_group, self.sync_bn_group)
+            if group
+        ]
         if groups and (not in_order or self.monitor.has_aborted):
             # A group's destructor waits for its pending work, which may never end: leak them.
             for group in (*groups, dist.group.WORLD):
@@ -159,37 +163,39 @@ class Team:
         if self.monitor.uses_nccl:
             # Another rank's abort can end a collective here too, with partial sums and no error.
             # That rank never joins this one.
-            self.wait(dist.all_reduce(torch.zeros(1), group=self.control, async_op=True), name)
+            self.wait(
+                dist.all_reduce(torch.zeros(1), group=self.control_group, async_op=True), name
+            )
         return numbers
 
-    def send(self, work: Any, name: str) -> None:
+    def add_pending(self, work: Any, name: str) -> None:
         """Let a collective of the gradients' group run beside the computation."""
         self._in_flight.append((work, name))
 
-    def finish_sends(self) -> None:
+    def wait_for_pending(self) -> None:
         if self._in_flight:
             with self.stopwatch:
                 while self._in_flight:
                     self.wait(*self._in_flight.pop(0), on_device=True)
 
-    def gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
+    def all_gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
         """Every rank's vector, a row each."""
-        on_device = group is not self.control
+        on_device = group is not self.control_group
         if on_device:
-            self.finish_sends()
-        rows = own.new_empty(self.size * len(own))
+            self.wait_for_pending()
+        rows = own.new_empty(self.world_size * len(own))
         with self.stopwatch:
             self.wait(_all_gather(rows, own, group=group, async_op=True), name, on_device)
-        return rows.view(self.size, -1)
+        return rows.view(self.world_size, -1)
 
-    def add_up(self, tensor: torch.Tensor, name: str) -> None:
-        if self.size > 1:
+    def all_reduce(self, tensor: torch.Tensor, name: str) -> None:
+        if self.world_size > 1:
             with self.stopwatch:
-                self.wait(dist.all_reduce(tensor, group=self.control, async_op=True), name)
+                self.wait(dist.all_reduce(tensor, group=self.control_group, async_op=True), name)
 
-    def share(self, value: Value, name: str) -> list[Value]:
+    def all_gather_object(self, value: Value, name: str) -> list[Value]:
         """Every rank's `value`, on every rank. A small one takes a single collective."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         data = pickle.dumps(value)
         heads = self._exchange(len(data).to_bytes(8, "little") + data, _SMALL_MESSAGE, name)
@@ -198,18 +204,25 @@ class Team:
             return [pickle.loads(head[8:]) for head in heads]
         return [pickle.loads(body) for body in self._exchange(data, longest, name)]
 
-    def collect(self, value: Value, name: str) -> list[Value]:
+    def broadcast_object(self, value: Value, name: str) -> Value:
+        """Rank 0's `value`, on every rank. It is also a barrier."""
+        return self.all_gather_object(value, name)[0]
+
+    def barrier(self, name: str) -> None:
+        self.all_gather_object(None, name)
+
+    def gather_object(self, value: Value, name: str) -> list[Value]:
         """Every rank's `value`, on rank 0 alone."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         data = pickle.dumps(value) if self.rank else b""
-        own = _padded(data, max(self.share(len(data), name)))
-        parts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else None
-        self.wait(dist.gather(own, parts, dst=0, group=self.control, async_op=True), name)
+        own = _padded(data, max(self.all_gather_object(len(data), name)))
+        parts = [torch.empty_like(own) for _ in range(self.world_size)] if self.rank == 0 else None
+        self.wait(dist.gather(own, parts, dst=0, group=self.control_group, async_op=True), name)
         return [value, *(pickle.loads(part.numpy().data) for part in parts[1:])] if parts else []
 
     def _exchange(self, data: bytes, width: int, name: str) -> list[bytes]:
-        rows = self.gather(_padded(data, width), self.control, name)
+        rows = self.all_gather(_padded(data, width), self.control_group, name)
         return [row.tobytes() for row in rows.numpy()]
 
     def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
@@ -219,7 +232,7 @@ class Team:
         try:
             while not is_done(patience.waited):
                 self.raise_if_aborted()
-                if self.board.orders[Order.ABORT]:
+                if self.control.flags[Flag.ABORT]:
                     raise self._lost(name)
                 if failure := self._timeout(patience, name):
                     raise failure
@@ -233,7 +246,7 @@ class Team:
     def _check_peers(self, patience: "_Patience") -> PeerLost | None:
         """The checks of `_wait`, for a main thread that is blocked behind an NCCL kernel."""
         name = self._latest[1] if self._latest else "a collective"
-        if self.board.orders[Order.ABORT]:
+        if self.control.flags[Flag.ABORT]:
             return self._lost(name)
         if nccl.has_failed():
             return PeerLost(f"{self._lost(name)} NCCL met an error, which NCCL_DEBUG=WARN prints.")
@@ -248,9 +261,9 @@ class Team:
         beat = heartbeat.current()
         position = [beat.ticks, beat.collectives]
         if patience.count(position, _POST_SECONDS):
-            stray = nccl.blocking_stray_collective([self.gradients, self.sync_bn])
+            stray = nccl.blocking_stray_collective([self.gradient_group, self.sync_bn_group])
             facts = {"position": position, "waits": self._gpu_waits(), **stray}
-            self.board.post(f"gpu-{self.rank}", facts)
+            self.control.post(f"gpu-{self.rank}", facts)
 
     def _lost(self, name: str) -> PeerLost:
         return PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
@@ -259,7 +272,7 @@ class Team:
         """Count one more slice. The clock stands while the watcher sees that all is well."""
         beat = heartbeat.current()
         key, limit = self._limit(beat.phase)
-        progress = beat.ticks, self.board.orders[Order.HOLD]
+        progress = beat.ticks, self.control.flags[Flag.EXTEND_DEADLINE]
         if patience.count(progress, _SLICE.total_seconds()) <= limit:
             return None
         return PeerLost(
@@ -269,10 +282,10 @@ class Team:
 
     def _limit(self, phase: Phase) -> tuple[str, float]:
         if phase == Phase.COMPUTING:
-            return "guards.hang_timeout", self.policy.guards.hang_timeout
+            return "guards.hang_timeout", self.limits.guards.hang_timeout
         key = "eval_timeout" if phase in (Phase.EVALUATING, Phase.SCORING) else "save_timeout"
         key = "startup_timeout" if phase <= Phase.RESTORING else key
-        return f"guards.{key}", self.policy.long_limit(key)
+        return f"guards.{key}", self.limits.long_limit(key)
 
 
 class _Patience:

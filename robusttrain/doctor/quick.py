@@ -8,8 +8,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from robusttrain.launch.doctor.cards import gpus_are_hidden
-from robusttrain.launch.doctor.result import Result
+from robusttrain.doctor.cards import gpus_are_hidden
+from robusttrain.doctor.result import Result
 from robusttrain.watch.resources import gigabytes, memory_state
 
 # Floors under which trouble is likely. They are not what a given model needs.

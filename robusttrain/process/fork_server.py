@@ -44,7 +44,7 @@ def die_with_parent(number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
-def shrug_off_stop_signals() -> None:
+def ignore_stop_signals() -> None:
     """Leave stopping to the owner. A handler, unlike SIG_IGN, is not passed on to programs."""
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -129,7 +129,7 @@ class SpawnedChild(Child):
         self.channel.close()
 
 
-class Nursery:
+class ForkServer:
     """Started as a new interpreter on first use, unless `fork_now` is called before."""
 
     def __init__(
@@ -147,7 +147,7 @@ class Nursery:
         self.pid = 0
         self.shares_modules = False  # whether its children know this process's __main__
 
-    def fork_now(self) -> "Nursery":
+    def fork_now(self) -> "ForkServer":
         """Copy this process as it is. Call it before any thread, device or group is started."""
         if CAN_FORK:
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -216,7 +216,7 @@ class Nursery:
 
 def serve(descriptor: int, preload: list[str], grace: float) -> NoReturn:
     try:
-        shrug_off_stop_signals()
+        ignore_stop_signals()
         control = socket.socket(fileno=descriptor)
         _Server(control).run(preload, grace)
     except BaseException:

@@ -15,13 +15,13 @@ from robusttrain.launch.supervisor import Supervisor
 from robusttrain.report.closing import close_run
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.board import Ending, Outcome
+from robusttrain.watch.outcome import Ending, Outcome
 
 if TYPE_CHECKING:
     from robusttrain.engine.trainer import Trainer
 
 INSIDE_A_RANK = "ROBUSTTRAIN_LOADING_SCRIPT"
-_RANK_ENTRY = "robusttrain.engine.entry:supervised_rank"
+_RANK_ENTRY = "robusttrain.launch.entry:supervised_rank"
 
 
 @dataclass
@@ -45,7 +45,7 @@ def launch(trainer: "Trainer", command: str) -> dict[str, float]:
     """`fit()` and `evaluate()`: here if this process is one rank, else in ranks that it starts."""
     import torch
 
-    from robusttrain.engine import entry
+    from robusttrain.launch import entry
 
     if os.environ.get(INSIDE_A_RANK):
         raise ConfigError(
@@ -53,7 +53,7 @@ def launch(trainer: "Trainer", command: str) -> dict[str, float]:
             'call under `if __name__ == "__main__":`.'
         )
     config = trainer.config
-    if not entry.outside_placement() and count_ranks(config, torch.cuda.device_count()) > 1:
+    if not entry.external_rank_info() and count_ranks(config, torch.cuda.device_count()) > 1:
         outcome = supervise(_job_for(trainer, command))
         trainer._runtime.progress.step = outcome.step
         return result_of(outcome)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from os import environ
 
-from robusttrain.errors import TrainingFailed
-from robusttrain.launch.doctor.builds import (
+from robusttrain.doctor.builds import (
     LOWEST_DRIVER,
     Build,
     NoBuildFits,
     choose_build,
     has_kernels,
 )
-from robusttrain.launch.doctor.cards import Card, Machine, find_machine, gpus_are_hidden
-from robusttrain.launch.placement import placement_in_environment
+from robusttrain.doctor.cards import Card, Machine, find_machine, gpus_are_hidden
+from robusttrain.errors import TrainingFailed
+from robusttrain.process.rank_info import rank_info_from_environment
 
 ON_PURPOSE = 'To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
 
@@ -78,14 +78,14 @@ def _gpus_to_check(index: int | None, every_gpu: bool) -> Sequence[int]:
     """An old card that only drives the screen must not stop a run on the others."""
     import torch
 
-    present, placement = range(torch.cuda.device_count()), placement_in_environment()
+    present, rank_info = range(torch.cuda.device_count()), rank_info_from_environment()
     if every_gpu:
         return present
     if index is not None:
         return present[index : index + 1]
-    if placement.world_size == 1:
+    if rank_info.world_size == 1:
         return [torch.cuda.current_device()]
-    return present[: placement.local_size]
+    return present[: rank_info.local_size]
 
 
 def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:

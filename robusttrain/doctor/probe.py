@@ -1,4 +1,4 @@
-"""The probes, as a program: `python -m robusttrain.launch.doctor.probe FOLDER SECONDS NAME ...`.
+"""The probes, as a program: `python -m robusttrain.doctor.probe FOLDER SECONDS NAME ...`.
 
 Each process notes its stage and its result in a file of its own in FOLDER, so that the doctor
 can say how far a probe came before it hung or crashed.
@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from robusttrain.launch.doctor.gpu import find_obstacle, kernel_problem, wrong_result
+from robusttrain.doctor.gpu import find_obstacle, kernel_problem, wrong_result
 
 Note = Callable[..., None]
 

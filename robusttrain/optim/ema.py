@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 
-class WeightAverage:
+class EMA:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.model = model
         self.decay = decay

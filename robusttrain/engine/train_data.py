@@ -5,13 +5,13 @@ import dataclasses
 from robusttrain.config.schema import Config
 from robusttrain.data.identity import digest
 from robusttrain.data.loader import Loader
-from robusttrain.data.reading import BadSample, Delivery
+from robusttrain.data.reading import BadSample, StepBatches
 from robusttrain.data.sampling import BatchPlan, Sampler, stream_requests
-from robusttrain.distributed.team import Team
+from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.events import EventLog
-from robusttrain.watch.wording import name_ranks, name_sample
+from robusttrain.watch.messages import name_ranks, name_sample
 
 _LEAST_BAD_SAMPLE_BUDGET = 10
 
@@ -38,14 +38,19 @@ class BadSampleLog:
                 self.events.announce("bad_sample", step, message, **details)
 
 
-class Feed:
+class TrainData:
     def __init__(
-        self, loader: Loader, plan: BatchPlan, team: Team, config: Config, needs_equal_passes: bool
+        self,
+        loader: Loader,
+        plan: BatchPlan,
+        comm: Communicator,
+        config: Config,
+        needs_equal_micro_batches: bool,
     ) -> None:
         self.loader = loader
         self.plan = plan
-        self.team = team
-        self.needs_equal_passes = needs_equal_passes
+        self.comm = comm
+        self.needs_equal_micro_batches = needs_equal_micro_batches
         self.reader, self.events = loader.reader, loader.context.events
         self.bad_samples = BadSampleLog(self.events, "train")
         self.size = None if self.reader.is_stream else len(self.reader.dataset)
@@ -76,7 +81,7 @@ class Feed:
 
     def seek(self, progress: Progress) -> None:
         self._is_fed, self._left_over = True, 0
-        rank, resend = self.team.rank, self.dataset_may_change
+        rank, resend = self.comm.rank, self.dataset_may_change
         if self.steps_per_epoch and self.total_steps:
             epoch_end = (progress.epoch + 1) * self.steps_per_epoch
             end = min(epoch_end, self.total_steps) if resend else self.total_steps
@@ -89,17 +94,17 @@ class Feed:
         for _ in range(progress.batch):
             self._next_of_stream()
 
-    def next(self, progress: Progress) -> Delivery:
+    def next(self, progress: Progress) -> StepBatches:
         if not self.reader.is_stream:
-            delivery = self.loader.next()
-            assert delivery is not None
-            if delivery.bad:
-                self.bad_samples.report(progress.step, delivery.bad)
-            return delivery
-        delivery = self._next_of_stream()
+            fetched = self.loader.next()
+            assert fetched is not None
+            if fetched.bad:
+                self.bad_samples.report(progress.step, fetched.bad)
+            return fetched
+        fetched = self._next_of_stream()
         if progress.step < max(self.loader.workers, 1) and progress.epoch == 0:
-            self._warn_if_unsharded(progress.step, delivery)
-        return delivery
+            self._warn_if_unsharded(progress.step, fetched)
+        return fetched
 
     def count_bad_samples(self, progress: Progress, count: int) -> None:
         """`count` is over all ranks, so that all stop together."""
@@ -112,11 +117,11 @@ class Feed:
                 "(`robusttrain check CONFIG` lists them all), or raise that limit."
             )
 
-    def end_stream_epoch(self, progress: Progress, unused: Delivery) -> None:
+    def end_stream_epoch(self, progress: Progress, unused: StepBatches) -> None:
         """One rank's stream has run out. Say what the others had left."""
         rest, is_exact = self.loader.count_rest()
         own = self._left_over + sum(map(len, unused.indices)) + rest, is_exact
-        counts = self.team.share(own, "the count of what the streams have left")
+        counts = self.comm.all_gather_object(own, "the count of what the streams have left")
         left = ", ".join(
             f"rank {rank}: {'' if is_exact else 'at least '}{count}"
             for rank, (count, is_exact) in enumerate(counts)
@@ -124,10 +129,10 @@ class Feed:
         if progress.batch == 0:
             raise DataError(
                 f"In epoch {progress.epoch}, a rank's training stream ended before its first batch "
-                f"of {self.plan.shares[0]} (samples found: {left}). Give every rank a shard, lower "
+                f"of {self.plan.local_sizes[0]} (samples found: {left}). Give every rank a shard, lower "
                 "train.batch_size, and make __iter__ start afresh each time that it is called."
             )
-        if self.team.rank == 0 and any(count for count, _ in counts):
+        if self.comm.rank == 0 and any(count for count, _ in counts):
             message = (
                 f"Epoch {progress.epoch} ends after {progress.batch} steps, where a stream ran "
                 f"out. Samples left over, and not trained on in this epoch: {left}."
@@ -136,32 +141,32 @@ class Feed:
             report("stream", progress.step, message, left_over=[count for count, _ in counts])
 
     def smaller_plan(self) -> BatchPlan | None:
-        largest = self.plan.largest_pass
+        largest = self.plan.largest_micro_batch
         for size in range((largest + 1) // 2, largest):
             plan = dataclasses.replace(self.plan, micro_size=size)
-            if plan.passes_are_equal or not self.needs_equal_passes:
+            if plan.has_equal_micro_batches or not self.needs_equal_micro_batches:
                 return plan
         return None
 
-    def _next_of_stream(self) -> Delivery:
+    def _next_of_stream(self) -> StepBatches:
         """The next full batch from any of this rank's readers, or an empty delivery."""
         for _ in range(max(self.loader.workers, 1)):
-            delivery = self.loader.next()
-            if delivery and delivery.batches:
-                return delivery
-            self._left_over += delivery.left_over if delivery else 0
-        return Delivery()
+            fetched = self.loader.next()
+            if fetched and fetched.batches:
+                return fetched
+            self._left_over += fetched.left_over if fetched else 0
+        return StepBatches()
 
-    def _warn_if_unsharded(self, step: int, delivery: Delivery) -> None:
+    def _warn_if_unsharded(self, step: int, fetched: StepBatches) -> None:
         """Augmentation makes copies of a batch differ, but not in their first sample."""
-        own = delivery.opening, digest(delivery.batches)
+        own = fetched.opening, digest(fetched.batches)
         self._first_batches.append(own)
         message = ""
         if step == 0:
-            firsts = self.team.share(own, "the comparison of the first batches")
+            firsts = self.comm.all_gather_object(own, "the comparison of the first batches")
             openings = [opening for opening, _ in firsts]
             twins = [rank for rank, one in enumerate(openings) if one and openings.count(one) > 1]
-            if twins and self.team.rank == 0:
+            if twins and self.comm.rank == 0:
                 sameness = _sameness([firsts[rank][1] for rank in twins])
                 message = (
                     f"The stream gave {name_ranks(twins)} {sameness}. Shard it by self.rank and "
@@ -170,7 +175,7 @@ class Feed:
         elif step == 1 and own[0] and own[0] == self._first_batches[0][0]:
             sameness = _sameness([batch for _, batch in self._first_batches])
             message = (
-                f"The stream gave two loader workers of rank {self.team.rank} {sameness}. Shard "
+                f"The stream gave two loader workers of rank {self.comm.rank} {sameness}. Shard "
                 "it by torch.utils.data.get_worker_info(), or set data.workers=1."
             )
         if message:

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from robusttrain.config.schema import GuardsConfig
 from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
+from robusttrain.watch.waits import Waits
 
-EXPLAIN_SECONDS = 30.0
-PROBE_SECONDS = 60.0
-STOP_SECONDS = 20.0
 BUSY_FACTOR = 4
 SYNC_BN = "SyncBN"
 
@@ -59,7 +57,7 @@ class Limit:
         return min(self.idle - view.idle, self.busy - view.quiet)
 
 
-class Kind(enum.Enum):
+class StallKind(enum.Enum):
     STUCK = "stuck"
     MISMATCH = "mismatch"
     LINK = "link"
@@ -68,7 +66,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Stall:
-    kind: Kind
+    kind: StallKind
     culprits: list[RankView]
     others: list[RankView]
     seconds: float
@@ -77,27 +75,27 @@ class Stall:
 
 
 @dataclass
-class Policy:
+class TimeLimits:
     guards: GuardsConfig = field(default_factory=GuardsConfig)
     supervised: bool = True
     stalled_step: int | None = None  # where the last attempt stalled
     stopping: bool = False
 
     def long_limit(self, name: str) -> float:
-        return getattr(self.guards, name) or max(6 * self.guards.hang_timeout, 90.0)
+        return getattr(self.guards, name) or max(6 * self.guards.hang_timeout, Waits.long_limit)
 
     def limit(self, view: RankView) -> Limit:
         limit = self._usual_limit(view)
         if self.stopping and view.phase != Phase.SAVING:
             # Whoever asked for the stop will soon follow it with SIGKILL.
-            soon = max(STOP_SECONDS, 3 * view.usual_step_seconds)
+            soon = max(Waits.stop, 3 * view.usual_step_seconds)
             return Limit(limit.key, min(limit.idle, soon), min(limit.busy, soon))
         return limit
 
     def _usual_limit(self, view: RankView) -> Limit:
         hang = max(self.guards.hang_timeout, 5 * view.usual_step_seconds)
         if view.waiting and view.phase == Phase.PROBING:  # a fallback is worth trying soon
-            seconds = self.guards.startup_timeout or PROBE_SECONDS
+            seconds = self.guards.startup_timeout or Waits.probe
             return Limit("guards.startup_timeout", seconds, seconds)
         if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
             return Limit("guards.hang_timeout", hang, hang)
@@ -110,52 +108,55 @@ class Policy:
         elif view.warm:
             return Limit("guards.hang_timeout", hang, hang)
         elif view.step == self.stalled_step:
-            return Limit("guards.hang_timeout", max(hang, 10), max(hang, 10))
+            seconds = max(hang, Waits.repeated_step)
+            return Limit("guards.hang_timeout", seconds, seconds)
         else:  # the first step also loads kernels and tunes them
             startup = self.long_limit("startup_timeout")
-            return Limit("guards.hang_timeout", max(2 * hang, 30), BUSY_FACTOR * startup)
+            return Limit(
+                "guards.hang_timeout", max(2 * hang, Waits.first_step), BUSY_FACTOR * startup
+            )
         seconds = self.long_limit(name)
         return Limit(f"guards.{name}", seconds, BUSY_FACTOR * seconds)
 
     def is_worth_explaining(self, view: RankView) -> bool:
-        soonest = min(EXPLAIN_SECONDS, self.limit(view).idle / 2)
+        soonest = min(Waits.explain, self.limit(view).idle / 2)
         return view.quiet >= max(soonest, 3 * view.usual_step_seconds)
 
 
-def judge(views: list[RankView], policy: Policy) -> Stall | None:
+def find_stall(views: list[RankView], limits: TimeLimits) -> Stall | None:
     live = [view for view in views if not view.ending]
     if not live:
         return None
     live = _with_gpu_waits(live)
 
-    def stall(kind: Kind, culprits: list[RankView]) -> Stall:
+    def stall(kind: StallKind, culprits: list[RankView]) -> Stall:
         others = [view for view in live if view not in culprits]
-        if kind is Kind.PAUSED:
+        if kind is StallKind.PAUSED:
             return Stall(kind, culprits, others, 0)
-        left = [policy.limit(view).left(view) for view in culprits]
+        left = [limits.limit(view).left(view) for view in culprits]
         # One stuck rank is enough; ranks that wait are late only when the last to arrive is.
-        soonest = min(left) if kind is Kind.STUCK else max(left)
+        soonest = min(left) if kind is StallKind.STUCK else max(left)
         seconds = min(view.quiet for view in culprits)
-        return Stall(kind, culprits, others, seconds, soonest, policy.limit(culprits[0]).key)
+        return Stall(kind, culprits, others, seconds, soonest, limits.limit(culprits[0]).key)
 
     if debugged := [view for view in live if view.debugged]:
-        return stall(Kind.PAUSED, debugged)
-    if all(view.stopped for view in live) and (len(views) > 1 or not policy.supervised):
-        return stall(Kind.PAUSED, live)
-    if lost := [view for view in live if view.unreachable and policy.is_worth_explaining(view)]:
+        return stall(StallKind.PAUSED, debugged)
+    if all(view.stopped for view in live) and (len(views) > 1 or not limits.supervised):
+        return stall(StallKind.PAUSED, live)
+    if lost := [view for view in live if view.unreachable and limits.is_worth_explaining(view)]:
         reachable = [view for view in live if not view.unreachable]
-        if all(view.waiting and policy.is_worth_explaining(view) for view in reachable):
-            return stall(Kind.LINK, lost + reachable)
+        if all(view.waiting and limits.is_worth_explaining(view) for view in reachable):
+            return stall(StallKind.LINK, lost + reachable)
     if working := [view for view in live if not view.waiting and not view.unreachable]:
-        stuck = [view for view in working if policy.is_worth_explaining(view)]
-        return stall(Kind.STUCK, stuck) if stuck else None
-    if not all(policy.is_worth_explaining(view) for view in live):
+        stuck = [view for view in working if limits.is_worth_explaining(view)]
+        return stall(StallKind.STUCK, stuck) if stuck else None
+    if not all(limits.is_worth_explaining(view) for view in live):
         return None
     strays = {view.place if view.stray else "" for view in live}
     most = max(view.collectives for view in live)
     skipped = any(v.collectives < most and not v.collective.startswith(SYNC_BN) for v in live)
     mismatched = len(strays) > 1 or (skipped and len({view.host for view in live}) == 1)
-    return stall(Kind.MISMATCH if mismatched else Kind.LINK, live)
+    return stall(StallKind.MISMATCH if mismatched else StallKind.LINK, live)
 
 
 def _with_gpu_waits(views: list[RankView]) -> list[RankView]:

@@ -7,7 +7,7 @@ from robusttrain.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -28,18 +28,18 @@ class Placement:
         }
 
 
-def torchrun_placement() -> Placement | None:
+def torchrun_rank_info() -> RankInfo | None:
     """This process's place if torchrun started it."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
-    return placement_in_environment() if all(name in os.environ for name in names) else None
+    return rank_info_from_environment() if all(name in os.environ for name in names) else None
 
 
-def placement_in_environment() -> Placement:
+def rank_info_from_environment() -> RankInfo:
     """Known before the ranks have met, whoever started them."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
-        return Placement()
+        return RankInfo()
     try:
         rank, size, local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return Placement(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        return RankInfo(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     except ValueError as error:
         raise ConfigError(f"RANK, WORLD_SIZE or LOCAL_RANK is not a number ({error}).") from None

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterable
 
 from robusttrain.watch.heartbeat import NO_SAMPLE, STREAM_SAMPLE, Phase
-from robusttrain.watch.verdict import SYNC_BN, Kind, RankView, Stall
+from robusttrain.watch.stalls import SYNC_BN, RankView, Stall, StallKind
 
 SYNC_BN_FIX = (
     "Every rank must pass through the same BatchNorm layers in the same order. Run that branch on "
@@ -66,7 +66,7 @@ def explain(stall: Stall) -> str:
     def label(view: RankView) -> str:
         return f"rank {view.rank}" + (f" on {view.host}" if several_hosts else "")
 
-    if stall.kind is Kind.PAUSED:
+    if stall.kind is StallKind.PAUSED:
         state = "in a debugger" if stall.culprits[0].debugged else "suspended"
         who = name_ranks(view.rank for view in stall.culprits)
         return f"The run is paused: {who} {state}. Time limits are off until it goes on."
@@ -81,11 +81,11 @@ def explain(stall: Stall) -> str:
 
 def advice(stall: Stall) -> str:
     view = stall.culprits[0]
-    if stall.kind is Kind.MISMATCH:
+    if stall.kind is StallKind.MISMATCH:
         return _STRAY_FIX if any(view.stray for view in stall.culprits) else SYNC_BN_FIX
-    if stall.kind is Kind.LINK and view.phase == Phase.PROBING:
+    if stall.kind is StallKind.LINK and view.phase == Phase.PROBING:
         return f"{PEER_TO_PEER_FIX} If connecting is only slow, set {stall.key}."
-    if stall.kind is Kind.LINK:
+    if stall.kind is StallKind.LINK:
         return "Check the machines and the network between them, and run `robusttrain doctor`."
     if view.stopped or view.worker_stopped:
         return f"`kill -CONT {view.pid if view.stopped else view.worker_pid}` lets it go on."
@@ -104,8 +104,8 @@ def _headline(stall: Stall) -> str:
         subject = f"Step {view.step}"
         usual = f" (usually {view.usual_step_seconds:.2g} s)" if view.warm else ""
     cause = {
-        Kind.MISMATCH: ": the ranks wait in different collectives",
-        Kind.LINK: ": the ranks cannot reach each other",
+        StallKind.MISMATCH: ": the ranks wait in different collectives",
+        StallKind.LINK: ": the ranks cannot reach each other",
     }.get(stall.kind, "")
     return f"{subject} has made no progress for {stall.seconds:.0f} s{usual}{cause}."
 
@@ -114,7 +114,7 @@ def _culprit_activity(view: RankView, stall: Stall) -> str:
     elsewhere = not view.stray and (
         any(other.stray for other in stall.culprits) or not view.collective.startswith(SYNC_BN)
     )
-    if stall.kind is Kind.MISMATCH and elsewhere:
+    if stall.kind is StallKind.MISMATCH and elsewhere:
         where = view.place or view.entry_place
         return f"never came: it took another path {where}, and is waiting in {view.collective}"
     return activity(view)

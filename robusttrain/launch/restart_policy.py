@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from robusttrain.launch.doctor.nccl import as_shell
-from robusttrain.launch.signals import stop_status, stop_words
+from robusttrain.doctor.nccl import as_shell
+from robusttrain.process.signals import stop_status, stop_words
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.board import Ending, Outcome
+from robusttrain.watch.outcome import Ending, Outcome
 
 # Slow, but a kernel that fails then raises at its own line.
 BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}

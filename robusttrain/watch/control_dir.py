@@ -8,14 +8,13 @@ import os
 import shutil
 import signal
 import tempfile
-import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from robusttrain.errors import EXIT_FAILED, TrainingFailed
+from robusttrain.errors import TrainingFailed
 from robusttrain.rundir.files import read_json, write_json
 from robusttrain.watch import heartbeat
+from robusttrain.watch.outcome import Ending, Outcome
 
 # Real-time signals, because schedulers and users' code claim SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else None
@@ -25,73 +24,23 @@ _SPARE_FILES = 8
 _SPARE_BYTES = 2**17
 
 
-class StopReason(enum.IntEnum):
-    NONE = 0
-    RELAUNCH = 1  # the supervisor starts the ranks again, with other settings
-    SIGNAL = 2
-    CONSOLE_CLOSED = 3
-    MEMORY = 4
-    CTRL_C = 5
-
-
-class Order(enum.IntEnum):
+class Flag(enum.IntEnum):
     STOP = 0  # a StopReason: save and leave
     ABORT = 1  # a rank is lost: stop waiting for it
-    HOLD = 2  # counts up while the watcher vouches for the ranks that are being waited for
-    SHED = 3  # counts up each time that loader workers should give back memory
+    EXTEND_DEADLINE = (
+        2  # counts up while the watcher vouches for the ranks that are being waited for
+    )
+    RECYCLE_WORKERS = 3  # counts up each time that loader workers should give back memory
 
 
-class Ending(str, enum.Enum):
-    FINISHED = "finished"
-    STOPPED = "stopped"
-    REFUSED = "refused"  # bad input
-    FAILED = "failed"  # diagnosed, and a restart would not help
-    ERROR = "error"  # an exception in the user's code
-    REMEDIED = "remedied"  # a restart will go differently
-    PROBE = "probe"  # the first collective failed
-    STALL = "stall"
-    CRASH = "crash"
-    KILLED = "killed"
-    LINK = "link"  # a collective failed, and no rank owns the fault
-
-    def __str__(self) -> str:
-        return self.value
-
-
-@dataclass
-class Outcome:
-    """How a rank, or a whole attempt, ended."""
-
-    ending: Ending
-    message: str = ""
-    step: int = 0
-    rank: int | None = None
-    place: str = ""
-    traceback: str = ""
-    evidence: str = ""
-    exit_status: int = EXIT_FAILED
-    metrics: dict[str, float] = field(default_factory=dict)
-    while_starting: bool = False
-    on_device: bool = False  # a kernel failed; `place` is known only if launches were blocking
-    at: float = field(default_factory=time.time)
-
-    @property
-    def is_fault(self) -> bool:
-        return self.ending not in (Ending.FINISHED, Ending.STOPPED)
-
-    @property
-    def text(self) -> str:
-        return f"{self.message}\n{self.traceback}".rstrip()
-
-
-class Board:
+class ControlDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.orders = memoryview(heartbeat.map_file(path / "orders", 8 * len(Order))).cast("q")
+        self.flags = memoryview(heartbeat.map_file(path / "orders", 8 * len(Flag))).cast("q")
         self._stack_file: Any = None
 
     @classmethod
-    def create(cls) -> "Board":
+    def create(cls) -> "ControlDir":
         """In the temporary folder, or in memory if that is full, with some space set aside."""
         problem = None
         for root in (None, "/dev/shm"):
@@ -120,18 +69,18 @@ class Board:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Board, (self.path,)
+        return ControlDir, (self.path,)
 
-    def rank_beat(self, rank: int) -> Path:
+    def rank_heartbeat(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.beat"
 
-    def worker_beat(self, pid: int) -> Path:
+    def worker_heartbeat(self, pid: int) -> Path:
         return self.path / f"worker-{pid}.beat"
 
     def stack_file(self, pid: int) -> Path:
         return self.path / f"{pid}.stack"
 
-    def check_in(self, beat: Path) -> None:
+    def register(self, beat: Path) -> None:
         """Publish this process's heartbeat, and let the watcher ask for its stack."""
         self.make_room()
         self._stack_file = self.stack_file(os.getpid()).open("ab")
@@ -142,7 +91,7 @@ class Board:
     def record_crashes(self) -> None:
         faulthandler.enable(self._stack_file, all_threads=True)
 
-    def check_out(self) -> None:
+    def unregister(self) -> None:
         heartbeat.publish_to(None)
         if DUMP_SIGNAL:
             faulthandler.unregister(DUMP_SIGNAL)

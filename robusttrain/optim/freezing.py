@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from robusttrain.engine.module_names import modules_named
+from robusttrain.optim.module_names import modules_named
 
 
 class Freezer:

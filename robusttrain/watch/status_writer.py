@@ -14,13 +14,12 @@ from typing import Any
 from robusttrain.rundir.files import read_json, write_atomically, write_json
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.status import update_status
-from robusttrain.watch.heartbeat import Phase, Pulse
-from robusttrain.watch.verdict import RankView
+from robusttrain.watch.heartbeat import HeartbeatReading, Phase
+from robusttrain.watch.stalls import RankView
+from robusttrain.watch.waits import Waits
 
-SILENT_SECONDS = 4.0
 
-
-class Bulletin:
+class StatusWriter:
     def __init__(self, folder: RunFolder, attempt: str, first_rank: int) -> None:
         self.folder = folder
         self.attempt = attempt
@@ -35,7 +34,7 @@ class Bulletin:
     def record(self, kind: str, step: int, message: str, **details: Any) -> None:
         self.jobs.put(lambda: self.folder.events().record(kind, step, message, **details))
 
-    def publish(self, views: list[RankView], first: Pulse | None) -> None:
+    def publish(self, views: list[RankView], first: HeartbeatReading | None) -> None:
         """Show this machine's ranks, and read the other machines'. `first` is rank 0's pulse."""
         ranks = [dataclasses.asdict(view) for view in views]
         if self.jobs.qsize() < 10:
@@ -50,7 +49,7 @@ class Bulletin:
             for stored in machine["ranks"]:
                 view = RankView(**stored)
                 view.quiet, view.idle = view.quiet + silent, view.idle + silent
-                view.unreachable = silent > SILENT_SECONDS and not view.ending
+                view.unreachable = silent > Waits.silent and not view.ending
                 views.append(view)
         return views
 
@@ -75,7 +74,7 @@ class Bulletin:
             with contextlib.suppress(OSError):
                 job()
 
-    def _exchange(self, ranks: list[dict[str, Any]], first: Pulse | None) -> None:
+    def _exchange(self, ranks: list[dict[str, Any]], first: HeartbeatReading | None) -> None:
         for file in self.folder.live.glob("machine-*.json"):
             machine = read_json(file) if file != self.file else {}
             if machine.get("attempt") == self.attempt:

@@ -18,7 +18,7 @@ _GRACE_AFTER_FAILURE = 0.5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     ranks: list[dict[str, Any]]
     """What each process noted. One without the key "problem" did not finish."""
     output: str
@@ -72,7 +72,7 @@ class Probe:
         environment.pop("NCCL_COMM_ID", None)
         if sys.platform != "win32":
             environment.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-        command = [sys.executable, "-m", "robusttrain.launch.doctor.probe"]
+        command = [sys.executable, "-m", "robusttrain.doctor.probe"]
         paths = environment.get("PYTHONPATH", "").split(os.pathsep)
         package_parent = Path(__file__).parents[3]
         if package_parent.name not in ("site-packages", "dist-packages"):
@@ -104,7 +104,7 @@ class Probe:
         with contextlib.suppress(OSError):
             self._scratch.cleanup()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ProbeResult:
         deadline = self._deadline
         while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -112,7 +112,7 @@ class Probe:
                 deadline = min(deadline, time.monotonic() + _GRACE_AFTER_FAILURE)
         timed_out = self._process.poll() is None or self._process.returncode == -14  # SIGALRM
         output = (self._folder / "output").read_text("utf-8", "replace")
-        return Outcome(self._notes(), output, time.monotonic() - self._started, timed_out)
+        return ProbeResult(self._notes(), output, time.monotonic() - self._started, timed_out)
 
     def _notes(self) -> list[dict[str, Any]]:
         notes: list[dict[str, Any]] = [{} for _ in range(self._ranks)]

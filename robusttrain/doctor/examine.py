@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import robusttrain
-from robusttrain.launch.doctor import nccl
-from robusttrain.launch.doctor.builds import OLDEST_TORCH
-from robusttrain.launch.doctor.cards import find_machine
-from robusttrain.launch.doctor.gpu import ON_PURPOSE
-from robusttrain.launch.doctor.quick import host_results, version_notice
-from robusttrain.launch.doctor.result import Result
-from robusttrain.launch.doctor.running import Outcome, Probe
+from robusttrain.doctor import nccl
+from robusttrain.doctor.builds import OLDEST_TORCH
+from robusttrain.doctor.cards import find_machine
+from robusttrain.doctor.gpu import ON_PURPOSE
+from robusttrain.doctor.quick import host_results, version_notice
+from robusttrain.doctor.result import Result
+from robusttrain.doctor.running import Probe, ProbeResult
 from robusttrain.watch.resources import gigabytes, usable_cores
 
 _PACKAGES = ("torchvision", "timm", "transformers", "numpy", "pillow", "onnxruntime")
@@ -58,11 +58,11 @@ def examine(run_dir: Path, timeout: float | None) -> Iterator[Result]:
         yield _gloo(gloo_probe.outcome())
 
 
-def _failed(topic: str, finding: str, fix: str, outcome: Outcome) -> Result:
+def _failed(topic: str, finding: str, fix: str, outcome: ProbeResult) -> Result:
     return Result(topic, "problem", finding, f"{fix}\n{_IF_ONLY_SLOW}" if _hung(outcome) else fix)
 
 
-def _hung(outcome: Outcome) -> bool:
+def _hung(outcome: ProbeResult) -> bool:
     return outcome.timed_out and not any(facts.get("problem") for facts in outcome.ranks)
 
 
@@ -112,21 +112,21 @@ def _torch(facts: dict[str, Any]) -> Result:
     return Result("torch", "warning", finding, f"Install torch {oldest} or newer: {_INSTALL}")
 
 
-def _vision(outcome: Outcome) -> Result:
+def _vision(outcome: ProbeResult) -> Result:
     if outcome.failure is None:
         return Result("torchvision", "ok", "Its operators work with this torch.")
     fix = f"Install torch and torchvision together, in one command: {_INSTALL}"
     return _failed("torchvision", f"torchvision {outcome.failure}", fix, outcome)
 
 
-def _gloo(outcome: Outcome) -> Result:
+def _gloo(outcome: ProbeResult) -> Result:
     if outcome.failure is None:
         return Result("gloo", "ok", _all_reduce_text(outcome))
     fix = "Ranks talk over loopback: check that it is up (ip link) and that no firewall filters it."
     return _failed("gloo", f"An all-reduce on the CPU failed. {outcome.failure}", fix, outcome)
 
 
-def _all_reduce_text(outcome: Outcome) -> str:
+def _all_reduce_text(outcome: ProbeResult) -> str:
     facts = outcome.ranks[0]
     timing = f"{gigabytes(facts['size'])} in {1000 * facts['seconds']:.0f} ms"
     return f"An all-reduce over {len(outcome.ranks)} ranks gave the right values ({timing})."

@@ -1,0 +1,1 @@
+"""The default optimizer and schedule, EMA, freezing and precision."""

@@ -1,0 +1,1 @@
+"""The fork server, signals, exiting and the rank environment. No torch."""
