@@ -1,15 +1,49 @@
-"""What a release stored opens in every later one. Never make `format-1` again: add another."""
+"""What a release stored opens in every later one. Never make a fixture again: add another."""
 
+import importlib
 import json
+import lzma
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
-from harness import PYTHON
+from harness import PYTHON, assert_close
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 from robusttrain.checkpoint.weights import read_weights
+from robusttrain.vision import Boxes, Predictor
 
 STORED = Path(__file__).with_name("format-1")
+RELEASE = Path(__file__).with_name("release-0.1")
+CLASSES = {"masks": ["0", "100", "200"], "boxes": ["apple", "pear"]}
+
+
+def unpack(name, folder):
+    shutil.copytree(RELEASE / name, folder, dirs_exist_ok=True)
+    for packed in list(folder.rglob("*.xz")):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
+
+
+def header_of(folder):
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        return json.loads(file.metadata()["robusttrain"])
+
+
+def rows_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_holds(actual, expected):
+    """A later version may store more keys."""
+    if not isinstance(expected, dict):
+        assert actual == expected
+        return
+    assert expected.keys() <= actual.keys()
+    for key, value in expected.items():
+        assert_holds(actual[key], value)
 
 
 def test_a_stopped_run_of_format_1_resumes_to_todays_result(space, clean):
@@ -29,3 +63,75 @@ def test_what_a_later_release_stored_is_refused_and_left_alone(space):
     (space.run / "run.json").write_text(json.dumps({"version": 2}))
     assert "newer robusttrain" in space.launch([*PYTHON, "fit", "run"]).finish(2)
     assert checkpoint.exists()
+
+
+def test_checkpoints_and_run_json_keep_their_keys(clean):
+    old, new = (torch.load(max(run.glob("checkpoints/*.pt"))) for run in (STORED, clean.run))
+    assert old.keys() <= new.keys()
+    for part in ("progress", "average"):
+        assert old[part].keys() <= new[part].keys()
+    old, new = (json.loads((run / "run.json").read_text()) for run in (STORED, clean.run))
+    assert_holds(new["first_start"], old["first_start"])
+    assert old["experiment"].keys() <= new["experiment"].keys()
+
+
+def test_tasks_that_a_checkpoint_names_as_pending_run_after_the_resume(space):
+    shutil.copytree(STORED, space.run)
+    for file in (space.run / "config.yaml", space.run / "run.json"):
+        file.write_text(file.read_text().replace("SIGTERM@step:4:0", "sleep0@hook:5"))
+    (checkpoint,) = space.run.glob("checkpoints/*")
+    stored = torch.load(checkpoint)
+    stored["progress"]["owed"] = ["hook", "evaluate", "log", "save"]
+    torch.save(stored, checkpoint)
+    assert "Resuming from step 5" in space.launch([*PYTHON, "fit", "run"]).finish()
+    assert (space.folder / "spent-sleep0@hook:5-5").exists(), "the hook did not run"
+    assert "val/accuracy" in [row for row in space.rows() if row["step"] == 5][-1]
+
+
+@pytest.mark.parametrize("model", ["deeplab", "fcos", "retinanet", "faster_rcnn", "rtdetr"])
+def test_the_weights_of_each_recipe_load_and_predict(tmp_path, monkeypatch, model):
+    monkeypatch.chdir(RELEASE / "data")
+    unpack(f"{model}/finished", tmp_path)
+    header = header_of(tmp_path)
+    predictor = Predictor.load(tmp_path / "model.safetensors", device="cpu")
+    assert predictor.classes == CLASSES[header["options"]["data"]]
+    assert_close(predictor.model.state_dict(), load_file(tmp_path / "model.safetensors"), 0)
+    result = predictor("boxes/0.png", threshold=0)
+    assert result.shape == (64, 64) if model == "deeplab" else isinstance(result, Boxes)
+    # The name in the header is what a config, or `--trainer`, must still find.
+    module, name = header["trainer"].split(":")
+    recipe = getattr(importlib.import_module(module), name)
+    assert f"{recipe.__module__}:{recipe.__qualname__}" == header["trainer"]
+    assert recipe({"options": header["options"]}).options.data == header["options"]["data"]
+
+
+@pytest.mark.parametrize(("model", "step"), [("deeplab", 4), ("fcos", 3)])
+def test_a_stopped_recipe_run_resumes_with_its_split_and_classes(space, model, step):
+    unpack("data", space.folder)
+    unpack(model, space.folder)
+    assert f"Resuming from step {step}" in space.launch([*PYTHON, "fit", "run"]).finish()
+    finished = space.folder / "finished"
+    evaluation = json.loads((space.run / "evaluation.json").read_text())
+    assert {Path(example["name"]).stem for example in evaluation["examples"]} == {"1", "8"}
+    for key in ("version", "trainer", "options", "description", "step"):
+        assert_holds(header_of(space.run)[key], header_of(finished)[key])
+    # The stored result is in float32, from another CPU.
+    assert_close(space.weights(), load_file(finished / "model.safetensors"), 1e-4)
+    for row, expected in zip(space.rows(), rows_of(finished), strict=True):
+        assert row.keys() >= expected.keys()
+        assert row["train/loss"] == pytest.approx(expected["train/loss"], abs=1e-4)
+
+
+def test_a_stopped_run_keeps_its_micro_batch_planned_skip_and_replaced_sample(space):
+    unpack("remedies", space.folder)
+    # No fault happens again, so only what the run remembers can give the stored result.
+    for fault in json.loads((space.run / "run.json").read_text())["experiment"]["options.faults"]:
+        (space.folder / f"spent-{fault}-{fault.split(':')[1]}").touch()
+    output = space.launch([*PYTHON, "fit", "run"]).finish()
+    assert "Resuming from step 5" in output
+    assert "Keeping train.micro_batch_size=2" in output
+    assert [row["step"] for row in space.rows() if row.get("skipped")] == [6]
+    assert (len(space.events("restart")), len(space.events("sample_stalled"))) == (3, 2)
+    finished = space.folder / "finished"
+    assert_close(space.weights(), load_file(finished / "model.safetensors"), 1e-9)
+    assert_close(space.rows(), rows_of(finished), 1e-9)

@@ -1,0 +1,1 @@
+<annotation><filename>0.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>30</xmin><ymin>23</ymin><xmax>51</xmax><ymax>44</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>10</xmin><ymin>11</ymin><xmax>24</xmax><ymax>25</ymax></bndbox></object></annotation>

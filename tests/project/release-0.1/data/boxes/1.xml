@@ -1,0 +1,1 @@
+<annotation><filename>1.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>3</xmin><ymin>1</ymin><xmax>19</xmax><ymax>17</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>29</xmin><ymin>23</ymin><xmax>55</xmax><ymax>49</ymax></bndbox></object></annotation>

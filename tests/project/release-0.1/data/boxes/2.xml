@@ -1,0 +1,1 @@
+<annotation><filename>2.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>18</xmin><ymin>22</ymin><xmax>45</xmax><ymax>49</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>26</xmin><ymin>23</ymin><xmax>47</xmax><ymax>44</ymax></bndbox></object></annotation>

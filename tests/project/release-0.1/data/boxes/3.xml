@@ -1,0 +1,1 @@
+<annotation><filename>3.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>20</xmin><ymin>33</ymin><xmax>37</xmax><ymax>50</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>29</xmin><ymin>24</ymin><xmax>43</xmax><ymax>38</ymax></bndbox></object></annotation>

@@ -1,0 +1,1 @@
+<annotation><filename>4.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>14</xmin><ymin>31</ymin><xmax>35</xmax><ymax>52</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>2</xmin><ymin>27</ymin><xmax>26</xmax><ymax>51</ymax></bndbox></object></annotation>

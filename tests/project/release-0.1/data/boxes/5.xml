@@ -1,0 +1,1 @@
+<annotation><filename>5.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>30</xmin><ymin>7</ymin><xmax>45</xmax><ymax>22</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>31</xmin><ymin>1</ymin><xmax>52</xmax><ymax>22</ymax></bndbox></object></annotation>

@@ -1,0 +1,1 @@
+<annotation><filename>6.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>3</xmin><ymin>11</ymin><xmax>23</xmax><ymax>31</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>15</xmin><ymin>15</ymin><xmax>29</xmax><ymax>29</ymax></bndbox></object></annotation>

@@ -1,0 +1,1 @@
+<annotation><filename>7.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>1</xmin><ymin>5</ymin><xmax>15</xmax><ymax>19</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>24</xmin><ymin>19</ymin><xmax>47</xmax><ymax>42</ymax></bndbox></object></annotation>

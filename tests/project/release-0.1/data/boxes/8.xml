@@ -1,0 +1,1 @@
+<annotation><filename>8.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>10</xmin><ymin>22</ymin><xmax>34</xmax><ymax>46</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>14</xmin><ymin>17</ymin><xmax>41</xmax><ymax>44</ymax></bndbox></object></annotation>

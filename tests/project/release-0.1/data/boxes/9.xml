@@ -1,0 +1,1 @@
+<annotation><filename>9.png</filename><size><width>64</width><height>64</height></size><object><name>pear</name><bndbox><xmin>29</xmin><ymin>35</ymin><xmax>48</xmax><ymax>54</ymax></bndbox></object><object><name>apple</name><bndbox><xmin>24</xmin><ymin>34</ymin><xmax>47</xmax><ymax>57</ymax></bndbox></object></annotation>
