@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from warm import launching
 
 pytest.register_assert_rewrite("harness")
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,8 +23,37 @@ for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every job as a new interpreter")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cold: its jobs are new interpreters, not warm forks")
     config.addinivalue_line("markers", "simulated: runs on simulated GPUs (set by the fixture)")
+    launching.launch_only_on_request()
+    if not config.getoption("--cold"):
+        launching.turn_on()
+
+
+def pytest_unconfigure():
+    launching.close_servers()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_sessionstart(session):
+    """xdist starts its workers here. As forks, they and their jobs share one import of torch."""
+    has_a_gpu = Path("/dev/nvidiactl").exists()
+    if has_a_gpu or not session.config.pluginmanager.has_plugin("dsession"):
+        return (yield)
+    with launching.warm():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_cold = item.get_closest_marker("cold") or item.get_closest_marker("gpu")
+    with launching.cold() if is_cold else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects the tests
@@ -59,15 +89,16 @@ def shared_data():
 @pytest.fixture
 def cli(tmp_path):
     def run(*arguments, cwd=tmp_path, timeout=300):
-        return subprocess.run(
-            [sys.executable, "-m", "robusttrain", *map(str, arguments)],
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=timeout,
-        )
+        with launching.warm():
+            return subprocess.run(
+                [sys.executable, "-m", "robusttrain", *map(str, arguments)],
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                timeout=timeout,
+            )
 
     return run
 
@@ -103,9 +134,8 @@ def gpus(tmp_path_factory, simulator):
 
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
-    """An undisturbed two-rank run, which disturbed ones must equal bit for bit."""
-    from harness import Workspace
+    """An undisturbed two-rank run, started cold. Disturbed runs must equal it bit for bit."""
+    from harness import shared_run
 
-    with contextlib.closing(Workspace(tmp_path_factory.mktemp("clean"))) as workspace:
-        workspace.fit()
-        return workspace
+    with launching.cold():
+        return shared_run(tmp_path_factory, "clean")

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 import torch
+from once import made_once
 from safetensors.torch import load_file
+from warm import launching
 
 STEPS = 10
 CONFIG = f"""\
@@ -35,6 +37,11 @@ def faults(*specs):
     return f"options.faults={json.dumps(specs)}"
 
 
+def waits(**seconds):
+    """The environment that shortens some of the product's fixed waits."""
+    return {"ROBUSTTRAIN_WAITS": ",".join(f"{name}={value}" for name, value in seconds.items())}
+
+
 def wait_until(condition, what, timeout=180):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -48,9 +55,9 @@ class Job:
 
     def __init__(self, folder, command, **options):
         self.folder = folder
-        self.tag = secrets.token_hex(8)
+        self.tag = secrets.token_hex(launching.TAG_LENGTH // 2)
         self.log = folder / f"output-{self.tag}.txt"
-        environment = {**os.environ, "JOB_TAG": self.tag, **options.pop("env", {})}
+        environment = {**os.environ, launching.TAG: self.tag, **options.pop("env", {})}
         with self.log.open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
             self.process = subprocess.Popen(
@@ -69,7 +76,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("JOB_TAG") == self.tag:
+                if process.environ().get(launching.TAG) == self.tag:
                     found.append(process)
         return found
 
@@ -124,11 +131,13 @@ class Workspace:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.run = folder / "run"
         self.jobs = []
-        (folder / "config.yaml").write_text(CONFIG)
+        if not (folder / "config.yaml").exists():
+            self.write("config.yaml", CONFIG)
 
     def launch(self, command, env=None, **options):
         environment = self.environment | (env or {})
-        self.jobs.append(Job(self.folder, command, env=environment, **options))
+        with launching.warm(os.environ | self.environment):
+            self.jobs.append(Job(self.folder, command, env=environment, **options))
         return self.jobs[-1]
 
     def start(self, *overrides, **options):
@@ -173,6 +182,16 @@ class Workspace:
             job.kill()
         violations = self.take_violations()
         assert not violations, violations
+
+
+def shared_run(tmp_path_factory, name, *overrides, environment=None):
+    """The workspace of a finished `fit`, which is made once for all tests. Only read it."""
+
+    def fit(folder):
+        with contextlib.closing(Workspace(folder, environment=environment)) as workspace:
+            workspace.fit(*overrides)
+
+    return Workspace(made_once(tmp_path_factory, name, fit)[0])
 
 
 def assert_close(actual, expected, tolerance):

@@ -1,11 +1,10 @@
 """SyncBN against torch's BatchNorm over the whole batch, and the order of its backward pass."""
 
-import contextlib
 import random
 
 import pytest
 import torch
-from harness import STEPS, Workspace, assert_close
+from harness import STEPS, assert_close, shared_run
 from simulator import records
 
 from robusttrain.distributed.backward_plan import Graph
@@ -39,11 +38,10 @@ class Mine(Toy):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     """One rank, where each layer is torch's own and nothing is sent."""
-    with contextlib.closing(Workspace(tmp_path_factory.mktemp("alone"))) as workspace:
-        workspace.fit(ODD, "run.devices=1")
-        assert workspace.weights()["for_none.norm.weight"].eq(1).all()
-        assert workspace.weights()["for_some.norm.weight"].ne(1).all()
-        return workspace
+    workspace = shared_run(tmp_path_factory, "alone", ODD, "run.devices=1")
+    assert workspace.weights()["for_none.norm.weight"].eq(1).all()
+    assert workspace.weights()["for_some.norm.weight"].ne(1).all()
+    return workspace
 
 
 def test_odd_layers_and_unequal_graphs_on_three_cpu_ranks(space, alone):

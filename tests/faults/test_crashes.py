@@ -8,6 +8,7 @@ from harness import assert_close, faults
 from safetensors.torch import load_file
 
 
+@pytest.mark.cold
 def test_any_rank_may_be_killed_anywhere(space, clean):
     specs = ["SIGKILL@step:1:0", "SIGKILL@eval:3:1", "SIGKILL@score:6:0", "SIGKILL@hook:8:0"]
     output = space.fit(faults(*specs, "SIGSEGV@step:9:1"), "data.workers=1")

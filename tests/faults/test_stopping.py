@@ -119,6 +119,7 @@ def test_a_terminal_gets_one_bar_and_closing_it_saves(space):
     assert space.saved_steps()[-1] >= 5
 
 
+@pytest.mark.cold
 def test_a_killed_launcher_leaves_a_checkpoint_and_no_process(space, clean):
     job = space.start(GATE, "data.workers=1")
     job.wait_at_gate()

@@ -1,13 +1,12 @@
 """The promises on two simulated GPUs, where a host runs ahead and blocks far from the cause."""
 
-import contextlib
 import os
 import re
 import signal
 import time
 
 import pytest
-from harness import PYTHON, Workspace, assert_close, faults, line_of, torchrun
+from harness import PYTHON, assert_close, faults, line_of, shared_run, torchrun
 from safetensors.torch import load_file
 
 DEEP = "trainer=deep_subjects:Deep"
@@ -27,16 +26,14 @@ def short_queue(gpus):
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory, simulator):
-    folder = tmp_path_factory.mktemp("undisturbed")
-    with contextlib.closing(Workspace(folder, environment=simulator)) as workspace:
-        workspace.fit(DEEP)
-        return workspace
+    return shared_run(tmp_path_factory, "undisturbed", DEEP, environment=simulator)
 
 
 def resumed_from(workspace):
     return [event["step"] for event in workspace.events("resume")]
 
 
+@pytest.mark.cold
 def test_the_survivor_of_a_kill_saves_the_last_step(gpus, undisturbed):
     late = ["sleep6@forward:2:1", "SIGKILL@forward:2:1"]  # by then, the other's queue is full
     specs = faults(*late, "SIGKILL@step:4:0", "SIGKILL@backward:7:0")
