@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"version": _FORMAT_VERSION, "ok": True, **result}, indent=2))
     else:
-        from robusttrain.vision.deploy.check.presenting import as_text
+        from robusttrain.vision.deploy.check.formatting import as_text
 
         encoding = sys.stdout.encoding or "utf-8"
         print(as_text(result).encode(encoding, "backslashreplace").decode(encoding))
@@ -54,8 +54,8 @@ def _check(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"--samples is {arguments.samples}, but must be at least 1.")
     config = config_from(arguments)
 
+    from robusttrain.vision.deploy.check.formatting import as_json
     from robusttrain.vision.deploy.check.inspection import inspect_data
-    from robusttrain.vision.deploy.check.presenting import as_json
     from robusttrain.vision.deploy.check.sheet import contact_sheet
     from robusttrain.vision.deploy.loading import without_downloads
 

@@ -37,13 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"Export needs the onnx extra: pip install {' '.join(_REQUIRED)}")
     target = _target(arguments.weights, arguments.output)
 
-    from robusttrain.vision.deploy.examples import example_pictures
+    from robusttrain.vision.deploy.examples import example_images
 
     run_dir = arguments.weights if arguments.weights.is_dir() else arguments.weights.parent
-    pictures, origin = example_pictures(arguments.image, run_dir)
+    pictures, origin = example_images(arguments.image, run_dir)
 
     from robusttrain.vision.deploy.exporting import export_onnx
-    from robusttrain.vision.deploy.loading import load_predictor
+    from robusttrain.vision.deploy.predictor import load_predictor
 
     predictor, weights = load_predictor(arguments.weights, "cpu", arguments.trainer)
     say(f"Exporting {weights.path} (step {weights.step}).")
@@ -55,21 +55,21 @@ def run(arguments: argparse.Namespace) -> int:
         problem = f"{target}: cannot be written ({error.strerror}). Give another --output."
         raise ConfigError(problem) from None
 
-    agreement = exported.agreement
+    comparison = exported.comparison
     if exported.fallback:
         warn(f"The file takes one input shape only, since others failed ({exported.fallback}).")
     say("\n".join(f"  {line}" for line in [*exported.signature, str(predictor.input_note)]))
     checked = (
-        f"{len(agreement.shapes)} inputs of {len(set(agreement.shapes))} shape(s), from {origin}"
+        f"{len(comparison.shapes)} inputs of {len(set(comparison.shapes))} shape(s), from {origin}"
     )
-    if agreement.boxes == 0:
+    if comparison.boxes == 0:
         warn(f"Neither PyTorch nor onnxruntime found any box in {checked}.")
         warn("That proves little: export again with --image, and a picture that has objects.")
     else:
-        boxes = f"{agreement.matched_boxes} of {agreement.boxes} boxes match, " * bool(
-            agreement.boxes
+        boxes = f"{comparison.matched_boxes} of {comparison.boxes} boxes match, " * bool(
+            comparison.boxes
         )
-        difference = f"largest difference {agreement.largest_difference:.1e}"
+        difference = f"largest difference {comparison.largest_difference:.1e}"
         say(f"onnxruntime agrees with PyTorch on {checked}: {boxes}{difference}.")
     say(f"Wrote {target} ({target.stat().st_size / 2**20:.1f} MB).")
     return EXIT_FINISHED

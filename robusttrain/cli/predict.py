@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     require_weights(arguments.weights)
     inputs = find_inputs(arguments.input, arguments.output)
 
-    from robusttrain.vision.deploy.loading import load_predictor
     from robusttrain.vision.deploy.outputs import predict_files
+    from robusttrain.vision.deploy.predictor import load_predictor
 
     predictor, weights = load_predictor(arguments.weights, arguments.device, arguments.trainer)
     origin = f"{weights.path} (step {weights.step})"

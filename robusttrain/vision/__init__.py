@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from robusttrain.vision.audit import Audit, Finding
     from robusttrain.vision.boxes import Boxes
+    from robusttrain.vision.datasets.audit import Audit, Finding
     from robusttrain.vision.deploy.predictor import BoxPredictor, MaskPredictor, Predictor
     from robusttrain.vision.detection.augmentation import BoxAugmentation
     from robusttrain.vision.detection.batch import BoxBatch, collate_boxes
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from robusttrain.vision.detection.sizing import Sizing
     from robusttrain.vision.drawing import draw_labels
     from robusttrain.vision.evaluation import record_evaluation
-    from robusttrain.vision.segmentation.augment import MaskAugmentation
+    from robusttrain.vision.segmentation.augmentation import MaskAugmentation
     from robusttrain.vision.segmentation.data import SegmentationData
     from robusttrain.vision.segmentation.dataset import SegmentationDataset
     from robusttrain.vision.segmentation.deeplab import DeepLabV3Plus
+    from robusttrain.vision.segmentation.description import describe_segmenter
     from robusttrain.vision.segmentation.losses import SegmentationLoss
-    from robusttrain.vision.segmentation.predictor import describe_segmenter
     from robusttrain.vision.segmentation.scoring import score_masks, summarize_masks
 
 __all__ = [
@@ -57,7 +57,7 @@ __all__ = [
 
 # Loaded on first use: segmentation should not pay for importing the detectors, nor the reverse.
 _HOMES = {
-    "Audit": "audit",
+    "Audit": "datasets.audit",
     "BoxAugmentation": "detection.augmentation",
     "BoxBatch": "detection.batch",
     "BoxPredictor": "deploy.predictor",
@@ -67,8 +67,8 @@ _HOMES = {
     "DetectionDataset": "detection.dataset",
     "DetectionModel": "detection.models.base",
     "DetrCheckpoint": "detection.models.detr_checkpoint",
-    "Finding": "audit",
-    "MaskAugmentation": "segmentation.augment",
+    "Finding": "datasets.audit",
+    "MaskAugmentation": "segmentation.augmentation",
     "MaskPredictor": "deploy.predictor",
     "Predictor": "deploy.predictor",
     "SegmentationData": "segmentation.data",
@@ -77,7 +77,7 @@ _HOMES = {
     "Sizing": "detection.sizing",
     "build_torchvision_detector": "detection.models.torchvision_builder",
     "collate_boxes": "detection.batch",
-    "describe_segmenter": "segmentation.predictor",
+    "describe_segmenter": "segmentation.description",
     "draw_labels": "drawing",
     "record_evaluation": "evaluation",
     "score_detections": "detection.scoring",

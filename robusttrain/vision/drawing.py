@@ -35,7 +35,7 @@ def draw_labels(
 
     Mask values that are no class index are ignored pixels, and are hatched.
     """
-    picture = as_picture(image)
+    picture = as_rgb(image)
     if isinstance(labels, Boxes):
         return _draw_boxes(picture, labels, classes, colors)
     if isinstance(labels, str):
@@ -45,7 +45,7 @@ def draw_labels(
     return _draw_mask(picture, as_array(labels), classes, colors)
 
 
-def as_picture(image: Any) -> np.ndarray:
+def as_rgb(image: Any) -> np.ndarray:
     """HxWx3 uint8 from a Pillow image, array or tensor. Other dtypes are stretched to be seen."""
     if isinstance(image, Image.Image):
         return np.array(image.convert("RGB"))
@@ -81,7 +81,7 @@ def class_colors(count: int, colors: Colors | None = None) -> np.ndarray:
 
 def shrink(image: Any, labels: Any, longest: int) -> tuple[np.ndarray, Any]:
     """The picture and its labels with the longer side brought to `longest`, to be drawn sharp."""
-    picture = as_picture(image)
+    picture = as_rgb(image)
     height, width = picture.shape[:2]
     scale = longest / max(height, width)
     size = max(1, round(width * scale)), max(1, round(height * scale))

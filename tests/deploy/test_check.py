@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from robusttrain.vision.deploy.check.copies import image_findings
+from robusttrain.vision.deploy.check.duplicates import image_findings
 
 PLAIN = """
 import torch

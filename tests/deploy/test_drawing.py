@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from robusttrain.vision import Boxes, draw_labels
-from robusttrain.vision.drawing import as_picture, class_colors, shrink
+from robusttrain.vision.drawing import as_rgb, class_colors, shrink
 
 GREY = np.full((60, 80, 3), 100, np.uint8)
 
@@ -42,9 +42,9 @@ def test_colours_are_distinct_and_greys_are_not_used_for_overlays():
 
 def test_tensors_of_any_range_become_pictures():
     normalised = torch.linspace(-2, 2, 3 * 8 * 9).reshape(3, 8, 9)
-    picture = as_picture(normalised)
+    picture = as_rgb(normalised)
     assert (picture.shape, picture.min(), picture.max()) == ((8, 9, 3), 0, 255)
-    assert as_picture(torch.full((1, 8, 9), 0.5, dtype=torch.bfloat16))[0, 0].tolist() == [128] * 3
+    assert as_rgb(torch.full((1, 8, 9), 0.5, dtype=torch.bfloat16))[0, 0].tolist() == [128] * 3
 
 
 def test_shrinking_keeps_labels_in_place():

@@ -8,11 +8,11 @@ from PIL import Image
 
 from robusttrain.errors import RobustTrainError
 from robusttrain.vision import MaskPredictor, Predictor
-from robusttrain.vision.deploy.agreement import Agreement, Disagreement
+from robusttrain.vision.deploy.comparison import Comparison, Mismatch
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from robusttrain.vision.deploy.examples import example_pictures  # noqa: E402
+from robusttrain.vision.deploy.examples import example_images  # noqa: E402
 from robusttrain.vision.deploy.exporting import export_onnx  # noqa: E402
 
 
@@ -43,7 +43,7 @@ class Sly(torch.nn.Module):
 
 def export(function, path):
     predictor = MaskPredictor(Sly(function), {"classes": list("rgb")})
-    return export_onnx(predictor, example_pictures([], path.parent)[0], path, {})
+    return export_onnx(predictor, example_images([], path.parent)[0], path, {})
 
 
 def test_a_graph_that_bakes_in_a_value_is_not_written(tmp_path, monkeypatch):
@@ -69,9 +69,9 @@ def test_a_graph_that_bakes_in_a_size_is_fixed_to_that_size(tmp_path):
 def test_boxes_agree_in_any_order_but_not_when_moved_relabelled_or_lost():
     corners = np.random.default_rng(0).uniform(0, 100, (20, 4))
     scores, labels = np.linspace(0.9, 0.1, 20), np.arange(20) % 3
-    agreement = Agreement()
-    agreement.add_boxes([corners, scores, labels], [corners[::-1], scores[::-1], labels[::-1]])
-    assert agreement.matched_boxes == 20
+    comparison = Comparison()
+    comparison.add_boxes([corners, scores, labels], [corners[::-1], scores[::-1], labels[::-1]])
+    assert comparison.matched_boxes == 20
     for wrong in (
         [corners + 1, scores, labels],
         [corners, scores * 0.9, labels],
@@ -80,15 +80,15 @@ def test_boxes_agree_in_any_order_but_not_when_moved_relabelled_or_lost():
         [corners[:0], scores[:0], labels[:0]],
         [corners * np.nan, scores, labels],
     ):
-        with pytest.raises(Disagreement):
-            Agreement().add_boxes([corners, scores, labels], wrong)
+        with pytest.raises(Mismatch):
+            Comparison().add_boxes([corners, scores, labels], wrong)
 
 
 def test_tensors_disagree_on_shape_value_and_nan():
     right = np.ones((2, 3), np.float32)
     for wrong in (right[:1], right * 1.01, right * np.nan):
-        with pytest.raises(Disagreement):
-            Agreement().add_tensors([right], [wrong])
+        with pytest.raises(Mismatch):
+            Comparison().add_tensors([right], [wrong])
 
 
 def test_the_output_cannot_replace_the_weights(segmenter, command):

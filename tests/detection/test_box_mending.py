@@ -21,7 +21,7 @@ from PIL import Image
 
 from robusttrain.errors import DataError
 from robusttrain.vision import DetectionData
-from robusttrain.vision.files.images import read_image
+from robusttrain.vision.datasets.images import read_image
 
 # What a camera does to the upright scene before it stores it under each EXIF tag.
 STORING = {

@@ -15,7 +15,7 @@ from tiny_detectors import SMALL, save_tiny_checkpoint
 from robusttrain import load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.vision import Predictor
-from robusttrain.vision.detection.demo import demo_folder
+from robusttrain.vision.datasets.boxes.demo import demo_folder
 
 MODELS = ["fcos", "retinanet", "faster_rcnn", "rtdetr"]
 QUICK = ["data.workers=0", "log.every_steps=1", "log.tensorboard=false", "train.precision=fp32"]

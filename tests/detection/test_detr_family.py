@@ -8,9 +8,9 @@ from torchvision.ops import box_convert
 
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision import DetrCheckpoint, Sizing, collate_boxes
+from robusttrain.vision.datasets.images import read_image
+from robusttrain.vision.deploy.predictor import DetectionPredictor
 from robusttrain.vision.detection.models import detr_checkpoint
-from robusttrain.vision.detection.predictor import DetectionPredictor
-from robusttrain.vision.files.images import read_image
 
 transformers = pytest.importorskip("transformers")
 FAMILY = ["rt_detr", "rt_detr_v2", "d_fine", "detr", "conditional_detr", "deformable_detr"]

@@ -6,10 +6,10 @@ from box_sets import as_read, counts
 
 from robusttrain.errors import DataError
 from robusttrain.vision import DetectionData
-from robusttrain.vision.detection.findings import Findings
-from robusttrain.vision.detection.formats.folder import DataFolder
-from robusttrain.vision.detection.formats.recognition import read_labels
-from robusttrain.vision.files.walk import list_files
+from robusttrain.vision.datasets.boxes.findings import Findings
+from robusttrain.vision.datasets.boxes.folder import DataFolder
+from robusttrain.vision.datasets.boxes.formats import read_labels
+from robusttrain.vision.datasets.walk import list_files
 
 YOLO_BOXES = {"1": [("label_2", 0, 2, 4, 4), ("label_4", 3, 3, 5, 6)]}
 TREES = {

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from robusttrain import DataError
-from robusttrain.vision.files.cache import Scan, cached_scan
-from robusttrain.vision.files.packed import PackedStrings
-from robusttrain.vision.files.progress import map_with_progress
-from robusttrain.vision.files.split import hold_out
-from robusttrain.vision.files.walk import list_files
+from robusttrain.vision.datasets.cache import Scan, cached_scan
+from robusttrain.vision.datasets.packed import PackedStrings
+from robusttrain.vision.datasets.progress import map_with_progress
+from robusttrain.vision.datasets.split import hold_out
+from robusttrain.vision.datasets.walk import list_files
 
 
 def touch(root, *names):
@@ -95,8 +95,8 @@ def test_an_unusable_cache_folder_is_replaced_or_done_without(data, tmp_path, mo
 def test_one_process_scans_and_the_others_wait_for_it(data, tmp_path):
     script = """
 import os, pathlib, sys, time
-from robusttrain.vision.files.cache import Scan, cached_scan
-from robusttrain.vision.files.walk import list_files
+from robusttrain.vision.datasets.cache import Scan, cached_scan
+from robusttrain.vision.datasets.walk import list_files
 
 def scan():
     while len(list(arrived.iterdir())) < 3:
@@ -144,8 +144,8 @@ def test_both_sides_of_the_split_get_an_image(count, fraction, held):
 
 
 def test_making_one_demo_set_leaves_the_other_alone():
-    from robusttrain.vision.detection import demo as boxes
-    from robusttrain.vision.segmentation import demo as masks
+    from robusttrain.vision.datasets.boxes import demo as boxes
+    from robusttrain.vision.datasets.masks import demo as masks
 
     first, second = masks.demo_folder(), boxes.demo_folder()
     assert (first / "classes.txt").exists()

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from robusttrain import DataError
-from robusttrain.vision.files import images
-from robusttrain.vision.files.images import inspect_image, read_header, read_image
+from robusttrain.vision.datasets import images
+from robusttrain.vision.datasets.images import inspect_image, read_header, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GREY = RGB[..., 0]

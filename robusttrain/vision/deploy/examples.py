@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 
 from robusttrain.rundir.files import read_json
-from robusttrain.vision.files.images import read_image
+from robusttrain.vision.datasets.images import read_image
 
 _FROM_THE_RUN = 2
 
 
-def example_pictures(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarray], str]:
+def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarray], str]:
     """The pictures, and where they came from."""
     pictures, origin = [read_image(file) for file in files], "your pictures"
     if not pictures:

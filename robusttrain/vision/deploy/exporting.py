@@ -22,7 +22,7 @@ import robusttrain
 from robusttrain.errors import RobustTrainError
 from robusttrain.rundir import console
 from robusttrain.rundir.files import write_atomically
-from robusttrain.vision.deploy.agreement import Agreement, Disagreement
+from robusttrain.vision.deploy.comparison import Comparison, Mismatch
 from robusttrain.vision.deploy.predictor import BoxPredictor, Predictor
 
 FORMAT_VERSION = 1
@@ -35,7 +35,7 @@ _AXES = {0: "batch", 2: "height", 3: "width"}
 @dataclass(frozen=True)
 class Exported:
     signature: list[str]
-    agreement: Agreement
+    comparison: Comparison
     fallback: str | None
     """Why the file takes one size only, though the model takes any."""
 
@@ -72,13 +72,13 @@ def export_onnx(
                 _declare_fixed_sizes(model, expected)
                 _add_metadata(model, predictor, source)
                 content = model.SerializeToString()
-                agreement = _check(content, predictor, checked, expected)
+                comparison = _check(content, predictor, checked, expected)
             except Exception as error:
                 failures.append(f"{'torch.export' if use_dynamo else 'tracing'}: {_gist(error)}")
                 continue
             write_atomically(path, content)
             fallback = failures[0] if free_axes != plans[0][0] else None
-            return Exported(_signature(model), agreement, fallback)
+            return Exported(_signature(model), comparison, fallback)
     tried = "".join(f"\n  {failure}" for failure in dict.fromkeys(failures))
     raise RobustTrainError(
         f"No ONNX file that agrees with PyTorch could be made, so none was written.{tried}\n"
@@ -222,21 +222,23 @@ def _check(
     predictor: Predictor,
     inputs: list[torch.Tensor],
     expected: list[list[np.ndarray]],
-) -> Agreement:
+) -> Comparison:
     onnx.checker.check_model(content)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    agreement = Agreement()
-    compare = agreement.add_boxes if isinstance(predictor, BoxPredictor) else agreement.add_tensors
+    comparison = Comparison()
+    compare = (
+        comparison.add_boxes if isinstance(predictor, BoxPredictor) else comparison.add_tensors
+    )
     for batch, wanted in zip(inputs, expected, strict=True):
         try:
             compare(wanted, session.run(None, {INPUT_NAME: batch.numpy()}))
-        except Disagreement as error:
-            raise Disagreement(f"on an input of {list(batch.shape)}, {error}") from None
-        agreement.shapes.append(tuple(batch.shape))
-    return agreement
+        except Mismatch as error:
+            raise Mismatch(f"on an input of {list(batch.shape)}, {error}") from None
+        comparison.shapes.append(tuple(batch.shape))
+    return comparison
 
 
 def _gist(error: Exception) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.console import warn
 from robusttrain.rundir.files import read_json
-from robusttrain.vision.files.images import is_image_name
-from robusttrain.vision.files.walk import list_files
+from robusttrain.vision.datasets.images import is_image_name
+from robusttrain.vision.datasets.walk import list_files
 
 INDEX_NAME = "predictions.json"
 INDEX_FORMAT = "robusttrain-predictions"

@@ -1,64 +1,35 @@
-"""Rebuild a predictor from a weights file, importing only code that the caller chose."""
+"""Rebuild a network from a weights file, importing only code that the caller chose."""
 
 import dataclasses
-from collections.abc import Mapping
-from importlib import import_module
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from robusttrain.checkpoint.weights import Weights, find_weights, read_weights
+from robusttrain.checkpoint.weights import Weights
 from robusttrain.config.loading import load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
 from robusttrain.rundir.console import warn
-from robusttrain.vision.deploy.predictor import Predictor, class_path
+from robusttrain.vision.weights import class_path
 
-# A file picks one of these by its "task". No other name in it is ever imported.
-_BUILT_IN = {
-    "segmentation": ("robusttrain.vision.segmentation.predictor", "SegmentationPredictor"),
-    "detection": ("robusttrain.vision.detection.predictor", "DetectionPredictor"),
-}
+BuildModel = Callable[[Mapping[str, Any]], nn.Module | None]
 
 
-def load_predictor(
-    path: Path, device: str | torch.device, trainer: type | str | None
-) -> tuple[Predictor, Weights]:
-    target = _device(device)
-    weights = read_weights(find_weights(path.expanduser()))
-    description = weights.description or {}
-    if not isinstance(description, Mapping):
-        raise DataError(f"{weights.path}: its description is damaged. Copy the file again.")
-    trainer_class = _import(trainer) if isinstance(trainer, str) else trainer
-    kind = getattr(trainer_class, "Predictor", None) or _built_in(description)
-    if kind is None and trainer_class is None:
-        raise _needs_code(weights, "was not trained by a recipe")
-    if not (isinstance(kind, type) and issubclass(kind, Predictor)):
-        raise ConfigError(
-            f"{getattr(trainer_class, '__name__', trainer)} does not say how to predict. Give it a "
-            "nested `class Predictor(vision.Predictor)`, as in docs/deploying.md."
-        )
-    # Building a network draws random numbers, which are the caller's.
-    with torch.random.fork_rng(devices=[]):
-        model = _model(kind, weights, description, trainer_class)
-    return kind(model, description, target), weights
-
-
-def _model(
-    kind: type[Predictor], weights: Weights, description: Mapping[str, Any], trainer_class: Any
+def load_model(
+    build: BuildModel, weights: Weights, description: Mapping[str, Any], trainer_class: Any
 ) -> nn.Module:
-    if trainer_class is None:
-        return _from_description(kind, weights, description)
-    if not kind.build_model.__module__.startswith("robusttrain.vision."):
-        return _from_description(kind, weights, description)
+    """The network with its weights. `build` is a predictor's `build_model`."""
+    if trainer_class is None or not build.__module__.startswith("robusttrain.vision."):
+        return _from_description(build, weights, description)
     try:
         model = _from_trainer(trainer_class, weights)
     except (RobustTrainError, OSError) as error:  # it usually wants data that is not here
         try:
-            model = _from_description(kind, weights, description)
+            model = _from_description(build, weights, description)
         except DataError:
             raise ConfigError(
                 f"{trainer_class.__name__}.build_model() cannot run here: {error}\nTo do without "
@@ -75,18 +46,18 @@ def _model(
 
 
 def _from_description(
-    kind: type[Predictor], weights: Weights, description: Mapping[str, Any]
+    build: BuildModel, weights: Weights, description: Mapping[str, Any]
 ) -> nn.Module:
     try:
-        model = kind.build_model(description)
+        model = build(description)
     except DataError as error:
-        raise _needs_code(weights, f"cannot be rebuilt ({str(error).rstrip('.')})") from None
+        raise needs_code(weights, f"cannot be rebuilt ({str(error).rstrip('.')})") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _needs_code(weights, f"does not describe its network in full ({error!r})") from None
+        raise needs_code(weights, f"does not describe its network in full ({error!r})") from None
     if model is None or description.get("model_class", class_path(model)) != class_path(model):
-        raise _needs_code(weights, f"holds a network of its own, {description.get('model_class')}")
+        raise needs_code(weights, f"holds a network of its own, {description.get('model_class')}")
     if mismatch := _load_into(model, weights):
-        raise _needs_code(weights, f"does not fit the network that it describes ({mismatch})")
+        raise needs_code(weights, f"does not fit the network that it describes ({mismatch})")
     return model
 
 
@@ -119,15 +90,7 @@ def _load_into(model: nn.Module, weights: Weights) -> str | None:
     return "; ".join(differences) or None
 
 
-def _built_in(description: Mapping[str, Any]) -> type[Predictor] | None:
-    task = description.get("task")
-    if not isinstance(task, str) or task not in _BUILT_IN or "model_class" not in description:
-        return None
-    module, name = _BUILT_IN[task]
-    return getattr(import_module(module), name)
-
-
-def _needs_code(weights: Weights, reason: str) -> DataError:
+def needs_code(weights: Weights, reason: str) -> DataError:
     name = str(weights.trainer)
     is_plain = all(letter.isalnum() or letter in "_.:" for letter in name)  # safe to paste
     name = name if is_plain and not name.startswith("__main__") else "module:Class"
@@ -138,7 +101,7 @@ def _needs_code(weights: Weights, reason: str) -> DataError:
     )
 
 
-def _import(name: str) -> type:
+def import_trainer_class(name: str) -> type:
     module, _, class_name = name.rpartition(":")
     if not module or not class_name:
         raise ConfigError(f"--trainer is {name!r}. Write module:Class, such as trainer:MyTrainer.")
@@ -152,7 +115,7 @@ def _import(name: str) -> type:
     return import_trainer(config)
 
 
-def _device(name: str | torch.device) -> torch.device:
+def choose_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         require_usable_gpus(warn)
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -15,10 +15,10 @@ from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.console import warn
 from robusttrain.rundir.files import write_atomically
 from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.deploy.inputs import INDEX_FORMAT, INDEX_NAME, MASKS, OVERLAYS, Input
 from robusttrain.vision.deploy.predictor import MaskPredictor, Predictor
 from robusttrain.vision.drawing import class_colors
-from robusttrain.vision.files.images import read_image
 
 FORMAT_VERSION = 1
 _IN_FLIGHT = 2

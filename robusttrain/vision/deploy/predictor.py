@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,17 +11,14 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 
+from robusttrain.checkpoint.weights import Weights, find_weights, read_weights
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.boxes import Boxes
-from robusttrain.vision.deploy import settings
-from robusttrain.vision.drawing import as_picture, draw_labels
-from robusttrain.vision.files.images import read_image
+from robusttrain.vision.datasets.images import read_image
+from robusttrain.vision.deploy import loading, settings
+from robusttrain.vision.drawing import as_rgb, draw_labels
+from robusttrain.vision.segmentation.inference import Scaling, best_classes, class_scores, upsample
 from robusttrain.vision.tiling import blended_bands, detect_in_tiles
-
-
-def class_path(model: object) -> str:
-    """What `describe()` stores as "model_class", so that another network is never rebuilt."""
-    return f"{type(model).__module__}.{type(model).__qualname__}"
 
 
 class Predictor:
@@ -53,8 +51,6 @@ class Predictor:
         Code that the file names is never imported. A model of your own needs `trainer`: your
         Trainer subclass, or its "module:Class".
         """
-        from robusttrain.vision.deploy.loading import load_predictor
-
         return load_predictor(Path(run_or_weights), device, trainer)[0]
 
     @classmethod
@@ -88,7 +84,7 @@ class Predictor:
         `overlap` of their side. Boxes that score under `threshold` are left out.
         """
         settings.validate(tile, overlap, threshold)
-        picture = upright_picture(image)
+        picture = upright_image(image)
         with torch.no_grad():
             if tile is not None and max(picture.shape[:2]) > tile:
                 result = self._predict_tiles(picture, tile, overlap, threshold)
@@ -101,7 +97,7 @@ class Predictor:
     def draw(self, image: Any, prediction: Any) -> np.ndarray:
         """The picture with the prediction on it."""
         colors = self.description.get("colors")
-        return draw_labels(upright_picture(image), prediction, self.classes, colors)
+        return draw_labels(upright_image(image), prediction, self.classes, colors)
 
     def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
         raise ConfigError("Tiling needs a model that gives masks or boxes. Leave out the tile.")
@@ -149,21 +145,114 @@ class BoxPredictor(Predictor):
         return detect_in_tiles(detect, image, size, overlap)
 
 
+# The recipes' predictors import their tasks late, since timm and torchvision take seconds to load.
+
+
+class SegmentationPredictor(MaskPredictor):
+    @classmethod
+    def build_model(cls, description: Mapping[str, Any]) -> nn.Module | None:
+        from robusttrain.vision.segmentation.description import build_segmenter
+
+        return build_segmenter(description)
+
+    @cached_property
+    def sizing(self) -> Scaling:
+        """A trainer of the user's own may describe no sizing: then pictures pass as they are."""
+        return Scaling(**self.description.get("sizing", vars(Scaling(0, False, 2**31))))
+
+    @property
+    def input_note(self) -> str:  # type: ignore[override]
+        size, tile = self.sizing.image_size, self.sizing.tile_size
+        scale = (
+            f"The picture scaled (bilinear, antialiased) to {size} px on its shorter side, or to "
+            f"{4 * size} px on its longer side if that is smaller"
+        )
+        scale = scale if self.sizing.resize else "The picture at its own size"
+        return f"{scale}. Beyond {tile} px, robusttrain blends tiles of that size."
+
+    def prepare(self, image: np.ndarray) -> torch.Tensor:
+        return super().prepare(np.asarray(self.sizing.to_working_size(Image.fromarray(image))))
+
+    def logits(self, image: np.ndarray) -> torch.Tensor:
+        return upsample(self._scores(image), image.shape[:2])
+
+    def predict(self, image: np.ndarray) -> np.ndarray:
+        return best_classes(self._scores(image), image.shape[:2]).cpu().numpy()
+
+    def _scores(self, image: np.ndarray) -> torch.Tensor:
+        pixels = self.prepare(image)[0].to(self.device)
+        return class_scores(self.model, pixels, self.sizing.tile_size)
+
+
+class DetectionPredictor(BoxPredictor):
+    model: Any  # a DetectionModel
+
+    @classmethod
+    def build_model(cls, description: Mapping[str, Any]) -> nn.Module:
+        from robusttrain.vision.detection.inference import build_detector
+
+        return build_detector(description)
+
+    @property
+    def input_note(self) -> str:
+        return self.model.spec.sizing.describe()
+
+    def prepare(self, image: np.ndarray) -> torch.Tensor:
+        return self.model.spec.sizing.resize(image)[None]
+
+    def exported(self) -> nn.Module:
+        from robusttrain.vision.detection.inference import SingleImageDetector
+
+        return SingleImageDetector(self.model).eval()
+
+
+# A weights file chooses one of these by its "task". No name in the file is ever imported.
+_BUILT_IN = {"segmentation": SegmentationPredictor, "detection": DetectionPredictor}
+
+
+def load_predictor(
+    path: Path, device: str | torch.device, trainer: type | str | None
+) -> tuple[Predictor, Weights]:
+    target = loading.choose_device(device)
+    weights = read_weights(find_weights(path.expanduser()))
+    description = weights.description or {}
+    if not isinstance(description, Mapping):
+        raise DataError(f"{weights.path}: its description is damaged. Copy the file again.")
+    trainer_class = loading.import_trainer_class(trainer) if isinstance(trainer, str) else trainer
+    kind = getattr(trainer_class, "Predictor", None) or _built_in(description)
+    if kind is None and trainer_class is None:
+        raise loading.needs_code(weights, "was not trained by a recipe")
+    if not (isinstance(kind, type) and issubclass(kind, Predictor)):
+        raise ConfigError(
+            f"{getattr(trainer_class, '__name__', trainer)} does not say how to predict. Give it a "
+            "nested `class Predictor(vision.Predictor)`, as in docs/deploying.md."
+        )
+    # Building a network draws random numbers, which are the caller's.
+    with torch.random.fork_rng(devices=[]):
+        model = loading.load_model(kind.build_model, weights, description, trainer_class)
+    return kind(model, description, target), weights
+
+
+def _built_in(description: Mapping[str, Any]) -> type[Predictor] | None:
+    task = description.get("task")
+    return _BUILT_IN.get(task) if isinstance(task, str) and "model_class" in description else None
+
+
 def _best_class(scores: torch.Tensor) -> np.ndarray:
     # `max` is several times faster than `argmax` over the leading dimension on a CPU.
     indices = scores.max(dim=0).indices
     return indices.to(torch.uint8 if len(scores) <= 256 else torch.int32).cpu().numpy()
 
 
-def upright_picture(image: Any) -> np.ndarray:
+def upright_image(image: Any) -> np.ndarray:
     """The picture as training would have read it."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image))
     if isinstance(image, Image.Image):
-        return as_picture(ImageOps.exif_transpose(image))
+        return as_rgb(ImageOps.exif_transpose(image))
     if "uint8" not in str(getattr(image, "dtype", "")):
         raise DataError(
             f"A predictor takes a path, a Pillow image or a uint8 RGB array, not "
             f"{getattr(image, 'dtype', type(image).__name__)}. It does its own normalising."
         )
-    return as_picture(image)
+    return as_rgb(image)

@@ -7,7 +7,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from robusttrain.vision.boxes import Boxes
-from robusttrain.vision.detection.annotations import CROWD, DIFFICULT, Annotations
+from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, Annotations
 from robusttrain.watch.heartbeat import note_progress
 
 _THRESHOLDS, _RECALLS, _SIZES = 10, 101, 4

@@ -3,13 +3,13 @@
 import numpy as np
 
 from robusttrain.vision.boxes import Boxes
-from robusttrain.vision.detection.annotations import CROWD, PLAIN, Annotations
+from robusttrain.vision.datasets.boxes.annotations import CROWD, PLAIN, Annotations
 from robusttrain.watch.heartbeat import note_progress
 
 _LEAST_IOU = 0.5
 
 
-def telling_threshold(truth: Annotations, scores: np.ndarray) -> float:
+def break_even_threshold(truth: Annotations, scores: np.ndarray) -> float:
     """The score above which there are as many detections as objects.
 
     Models differ too much in their scores for one fixed threshold to be fair to all.

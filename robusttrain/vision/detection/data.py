@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.audit import Finding
-from robusttrain.vision.deploy.predictor import class_path
-from robusttrain.vision.detection.annotations import Annotations
-from robusttrain.vision.detection.demo import demo_folder
-from robusttrain.vision.detection.formats.recognition import locate
-from robusttrain.vision.detection.scan import ScanSettings, Source, scan
-from robusttrain.vision.files.cache import cached_scan
-from robusttrain.vision.files.walk import list_files
+from robusttrain.vision.datasets.audit import Finding
+from robusttrain.vision.datasets.boxes.annotations import Annotations
+from robusttrain.vision.datasets.boxes.demo import demo_folder
+from robusttrain.vision.datasets.boxes.formats import locate
+from robusttrain.vision.datasets.boxes.scan import LabelSource, ScanSettings, scan
+from robusttrain.vision.datasets.cache import cached_scan
+from robusttrain.vision.datasets.walk import list_files
+from robusttrain.vision.weights import class_path
 
 _SCAN_KIND = "detection-1"
 
@@ -97,6 +97,6 @@ class DetectionData:
         }
 
 
-def _source(data: str | Path) -> Source:
+def _source(data: str | Path) -> LabelSource:
     root, chosen = locate(data)
-    return Source(list_files(root), chosen)
+    return LabelSource(list_files(root), chosen)

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from robusttrain.vision.audit import Audit
+from robusttrain.vision.datasets.audit import Audit
+from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.detection.augmentation import BoxAugmentation
 from robusttrain.vision.detection.batch import BoxSample
 from robusttrain.vision.detection.data import DetectionData
 from robusttrain.vision.detection.sizing import Sizing
 from robusttrain.vision.drawing import draw_labels
-from robusttrain.vision.files.images import read_image
 
 
 class DetectionDataset(Dataset[BoxSample]):

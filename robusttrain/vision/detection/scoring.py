@@ -9,12 +9,12 @@ import numpy as np
 
 from robusttrain.rundir.files import replacing
 from robusttrain.vision.boxes import Boxes
-from robusttrain.vision.detection.annotations import Annotations
+from robusttrain.vision.datasets.boxes.annotations import Annotations
+from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.detection.average_precision import Detections, average_precision
-from robusttrain.vision.detection.confusion import count_confusions, telling_threshold
+from robusttrain.vision.detection.confusion import break_even_threshold, count_confusions
 from robusttrain.vision.detection.data import DetectionData
 from robusttrain.vision.evaluation import record_evaluation
-from robusttrain.vision.files.images import read_image
 from robusttrain.watch.heartbeat import note_progress
 
 RESULTS_FILE = "detections.json"
@@ -42,7 +42,7 @@ def score_detections(
     except OSError as error:
         trainer.notify(f"{RESULTS_FILE} could not be written: {error}", kind="warning")
 
-    threshold = telling_threshold(truth, found.scores)
+    threshold = break_even_threshold(truth, found.scores)
     matrix, image_scores = count_confusions(truth, per_image, len(data.classes), threshold)
 
     def example(index: int) -> tuple[str, np.ndarray, Boxes, Boxes]:

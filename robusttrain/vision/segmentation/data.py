@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from robusttrain.errors import ConfigError
-from robusttrain.vision.audit import Audit, Finding
-from robusttrain.vision.files.packed import PackedStrings
-from robusttrain.vision.files.split import hold_out
-from robusttrain.vision.files.walk import FileList, list_files
-from robusttrain.vision.segmentation.augment import MaskAugmentation
-from robusttrain.vision.segmentation.classes import read_classes
+from robusttrain.vision.datasets.audit import Audit, Finding
+from robusttrain.vision.datasets.masks.classes import read_classes
+from robusttrain.vision.datasets.masks.decoding import COLOR_CODES
+from robusttrain.vision.datasets.masks.demo import demo_folder
+from robusttrain.vision.datasets.masks.findings import file_findings, mask_turns
+from robusttrain.vision.datasets.masks.histogram import codes_of_rows
+from robusttrain.vision.datasets.masks.scan import SPLITS, FolderScan, scan_folder
+from robusttrain.vision.datasets.masks.split_lists import UNLISTED
+from robusttrain.vision.datasets.masks.stats import MaskStats, listed
+from robusttrain.vision.datasets.packed import PackedStrings
+from robusttrain.vision.datasets.split import hold_out
+from robusttrain.vision.datasets.walk import FileList, list_files
+from robusttrain.vision.segmentation.augmentation import MaskAugmentation
 from robusttrain.vision.segmentation.dataset import SegmentationDataset
-from robusttrain.vision.segmentation.demo import demo_folder
-from robusttrain.vision.segmentation.evidence import Evidence, listed
-from robusttrain.vision.segmentation.findings import file_findings, mask_turns
-from robusttrain.vision.segmentation.inference import Sizing
-from robusttrain.vision.segmentation.masks import COLOR_CODES
-from robusttrain.vision.segmentation.scan import SPLITS, FolderScan, scan_folder
-from robusttrain.vision.segmentation.split_lists import UNLISTED
-from robusttrain.vision.segmentation.tally import codes_of_rows
+from robusttrain.vision.segmentation.inference import Scaling
 
 _AUTO_IMAGE_SIZES = range(64, 513, 32)
 
@@ -55,7 +55,7 @@ class SegmentationData:
         given = (one.name for one in fields(_Settings) if hasattr(options, one.name))
         self._settings = settings = _Settings(**{name: getattr(options, name) for name in given})
         self._files, self._scan, findings = _read_folders(settings)
-        evidence = Evidence(self._scan, self._files, settings)
+        evidence = MaskStats(self._scan, self._files, settings)
         self._codebook, reading = read_classes(evidence)
         self._turns, rotations = mask_turns(self._scan, self._files.root, settings.mask_frame)
         self._findings = [*findings, *evidence.findings, *rotations]
@@ -142,14 +142,14 @@ class SegmentationData:
         lopsided = not held.any() or held.mean() > (1 + fraction) / 2
         return hold_out(names, fraction, seed) if lopsided else held
 
-    def _choose_sizing(self) -> Sizing:
+    def _choose_sizing(self) -> Scaling:
         settings, pairs = self._settings, self._scan.pairs
         size = settings.image_size
         if isinstance(size, str):
             typical = float(np.median(np.minimum(pairs["width"], pairs["height"])))
             size = min(_AUTO_IMAGE_SIZES, key=lambda candidate: abs(candidate - typical))
         tile = 2 * size if isinstance(settings.tile_size, str) else settings.tile_size
-        return Sizing(size, settings.resize, tile)
+        return Scaling(size, settings.resize, tile)
 
     def _count_pixels(self, split: str) -> np.ndarray:
         rows = self._scan.values[np.isin(self._scan.values["pair"], self._members[split])]

@@ -10,15 +10,15 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
-from robusttrain.vision.audit import Audit
+from robusttrain.vision.datasets.audit import Audit
+from robusttrain.vision.datasets.images import open_rgb, turn_upright
+from robusttrain.vision.datasets.masks import labelme
+from robusttrain.vision.datasets.masks.class_table import ClassTable
+from robusttrain.vision.datasets.masks.decoding import read_mask
+from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.drawing import draw_labels
-from robusttrain.vision.files.images import open_rgb, turn_upright
-from robusttrain.vision.files.packed import PackedStrings
-from robusttrain.vision.segmentation import labelme
-from robusttrain.vision.segmentation.augment import MaskAugmentation
-from robusttrain.vision.segmentation.codebook import Codebook
-from robusttrain.vision.segmentation.inference import Sizing
-from robusttrain.vision.segmentation.masks import read_mask
+from robusttrain.vision.segmentation.augmentation import MaskAugmentation
+from robusttrain.vision.segmentation.inference import Scaling
 
 Sample = tuple[torch.Tensor, torch.Tensor, int]
 
@@ -35,8 +35,8 @@ class SegmentationDataset(Dataset[Sample]):
     images: PackedStrings
     masks: PackedStrings
     turns: np.ndarray
-    codebook: Codebook
-    sizing: Sizing
+    codebook: ClassTable
+    sizing: Scaling
     augmentation: MaskAugmentation | None
     summary: Audit
 

@@ -15,7 +15,7 @@ _UPSAMPLED_SCORES_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
-class Sizing:
+class Scaling:
     """The scale at which the network sees a picture, and the most that it sees at once."""
 
     image_size: int

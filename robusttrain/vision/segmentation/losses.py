@@ -6,7 +6,7 @@ import torch
 
 from robusttrain.engine.losses import Summed
 from robusttrain.errors import ConfigError
-from robusttrain.vision.segmentation.codebook import IGNORE
+from robusttrain.vision.datasets.masks.class_table import IGNORE
 
 _DICE_SMOOTHING = 1.0
 

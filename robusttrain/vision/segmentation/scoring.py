@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from robusttrain.vision.datasets.masks.class_table import IGNORE
 from robusttrain.vision.evaluation import record_evaluation
-from robusttrain.vision.segmentation.codebook import IGNORE
 from robusttrain.vision.segmentation.data import SegmentationData
 from robusttrain.vision.segmentation.inference import best_classes, class_scores
 

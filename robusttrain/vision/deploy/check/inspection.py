@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.vision.audit import Audit, Finding
+from robusttrain.vision.datasets.audit import Audit, Finding
 from robusttrain.vision.deploy.check import samples
-from robusttrain.vision.deploy.check.copies import image_findings
+from robusttrain.vision.deploy.check.duplicates import image_findings
 
 _SAMPLES_WHEN_AUDITED, _SAMPLES_OTHERWISE = 64, 2000
 _IMBALANCE = 50

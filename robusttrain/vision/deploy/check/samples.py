@@ -16,7 +16,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from robusttrain.vision.boxes import as_array
-from robusttrain.vision.drawing import as_picture, draw_labels, shrink
+from robusttrain.vision.drawing import as_rgb, draw_labels, shrink
 
 _MOST_PARTS = 12
 _MOST_CLASSES = 1000
@@ -143,7 +143,7 @@ def draw_plain(sample: Any, dataset: Any, side: int) -> np.ndarray | None:
     """The sample's first picture, with its mask or its class if it seems to have one."""
     for _, array in _arrays(sample, "sample"):
         with contextlib.suppress(ValueError):
-            picture = as_picture(array)
+            picture = as_rgb(array)
             if min(picture.shape[:2]) >= _SMALLEST_PICTURE:
                 break
     else:

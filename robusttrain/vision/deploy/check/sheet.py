@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from robusttrain.vision.deploy.check import samples
-from robusttrain.vision.drawing import as_picture, draw_caption, shrink
+from robusttrain.vision.drawing import as_rgb, draw_caption, shrink
 
 _COLUMNS, _ROWS = 5, 4
 _SIDE, _GAP, _CAPTION = 320, 8, 20
@@ -23,7 +23,7 @@ def contact_sheet(dataset: Any, seed: int) -> bytes | None:
             continue
         if hasattr(dataset, "draw_sample") and not isinstance(dataset, IterableDataset):
             samples.seed_sample(seed, index)
-            picture: np.ndarray | None = as_picture(dataset.draw_sample(index))
+            picture: np.ndarray | None = as_rgb(dataset.draw_sample(index))
         else:
             picture = samples.draw_plain(sample, dataset, _SIDE)
         if picture is not None:

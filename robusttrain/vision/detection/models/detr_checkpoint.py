@@ -17,7 +17,7 @@ from robusttrain.vision.detection.models.base import IMAGENET_MEAN, IMAGENET_STD
 from robusttrain.vision.detection.models.detr import REAL_TIME_TYPES, DetrDetector, class_layers
 from robusttrain.vision.detection.models.fine_tuning import (
     load_fitting,
-    loading_account,
+    loading_summary,
     outputs_for,
 )
 from robusttrain.vision.detection.sizing import Sizing
@@ -110,7 +110,7 @@ class DetrCheckpoint:
         detector = build_untrained(spec)
         if self.pretrained and load:
             new = self._load_into(detector.network, keep_head=bool(kept))
-            notify(loading_account(self.name, detector.network, new, bool(kept)), kind="data")
+            notify(loading_summary(self.name, detector.network, new, bool(kept)), kind="data")
         return detector
 
     def _load_into(self, network: Any, keep_head: bool) -> set[str]:

@@ -46,7 +46,7 @@ def load_fitting(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[
     return untouched
 
 
-def loading_account(source: str, model: nn.Module, new: Collection[str], head_kept: bool) -> str:
+def loading_summary(source: str, model: nn.Module, new: Collection[str], head_kept: bool) -> str:
     names = [name for name in model.state_dict() if not name.endswith("num_batches_tracked")]
     new = set(new).intersection(names)
     account = f"Loaded {len(names) - len(new):,} of {len(names):,} tensors from {source}."

@@ -14,7 +14,7 @@ from robusttrain.vision.detection.models.assembly import COCO_ARCHITECTURES, ass
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec
 from robusttrain.vision.detection.models.fine_tuning import (
     load_fitting,
-    loading_account,
+    loading_summary,
     outputs_for,
 )
 from robusttrain.vision.detection.sizing import Sizing
@@ -69,7 +69,7 @@ def build_torchvision_detector(
             )
         new = {name for name in detector.state_dict() if not name.startswith("backbone.body.")}
         new |= {f"backbone.body.{name}" for name in missed}
-        notify(loading_account(source, detector, new, head_kept=False), kind="data")
+        notify(loading_summary(source, detector, new, head_kept=False), kind="data")
     return detector
 
 
@@ -127,7 +127,7 @@ def _from_coco(
             f"tensors, such as {missed[0]}. Check options.model. To start from the weights of an "
             "earlier run, use train.init_from."
         )
-    notify(loading_account(source, detector, new, head_kept=bool(kept)), kind="data")
+    notify(loading_summary(source, detector, new, head_kept=bool(kept)), kind="data")
     return detector
 
 

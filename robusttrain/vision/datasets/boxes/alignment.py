@@ -1,0 +1,123 @@
+"""Work out which picture the boxes were drawn on: upright or as stored, at which size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes.findings import Findings
+from robusttrain.vision.datasets.boxes.records import Record
+from robusttrain.vision.datasets.images import ImageFacts
+
+_ENOUGH_TO_JUDGE = 20
+_SURELY_RESIZED, _PERHAPS_RESIZED = 0.25, 0.05  # shares of the boxes that miss the real image
+
+
+@dataclass(slots=True)
+class LabelledImage:
+    """A record with its image. Its corners are scaled by `scale`, then turned by `turn`."""
+
+    record: Record
+    facts: ImageFacts
+    turn: int = 1
+    scale: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the image, lying as it did when it was labelled."""
+        upright = self.facts.width, self.facts.height
+        return upright[::-1] if self.turn >= 5 else upright
+
+    def boxes_beyond(self, size: Sequence[float]) -> int:
+        width, height = (1.02 * side + 1 for side in size)
+        return sum(box[2] > width or box[3] > height for box in self.record.boxes)
+
+
+def resolve_orientations(
+    frames: list[LabelledImage], choice: str, root: Path, findings: Findings
+) -> None:
+    """Most tools show a photograph upright. Some ignore its EXIF tag, and label it as stored."""
+    turned = [frame for frame in frames if frame.facts.orientation != 1 and frame.record.boxes]
+    verdicts = [_drawn_on(frame) if choice == "auto" else choice for frame in turned]
+    known = {verdict: frame for verdict, frame in zip(verdicts, turned, strict=True) if verdict}
+    for frame, verdict in zip(turned, verdicts, strict=True):
+        if verdict is None and len(known) > 1:
+            raise DataError(
+                f"{root / str(frame.record.image)}: has an EXIF rotation, and its labels do not "
+                f"show which way up they were drawn. {known['upright'].record.image} was labelled "
+                f"upright, but {known['stored'].record.image} as stored. Set options.exif_boxes "
+                "to upright or stored."
+            )
+        verdict = verdict or next(iter(known), "assumed")
+        findings.add(f"exif_{verdict}", str(frame.record.image))
+        frame.turn = frame.facts.orientation if verdict == "stored" else 1
+
+
+def _drawn_on(frame: LabelledImage) -> str | None:
+    upright = frame.size
+    if frame.record.relative or frame.facts.orientation < 5 or upright[0] == upright[1]:
+        return None
+    declared = frame.record.declared_size
+    if declared and min(declared) > 0 and sorted(declared) != sorted(upright):
+        same_way = (declared[0] > declared[1]) == (upright[0] > upright[1])
+        return None if declared[0] == declared[1] else "upright" if same_way else "stored"
+    misses = frame.boxes_beyond(upright), frame.boxes_beyond(upright[::-1])
+    if misses[0] != misses[1]:
+        return "upright" if misses[0] < misses[1] else "stored"
+    return "upright" if declared == upright else "stored" if declared == upright[::-1] else None
+
+
+def resolve_scales(
+    frames: list[LabelledImage], choice: str, root: Path, findings: Findings
+) -> list[LabelledImage]:
+    """The frames that can be used. A wrong size is a wrong tag, or the image was resized since."""
+    usable, resized = [], []
+    for frame in frames:
+        record, size = frame.record, frame.size
+        declared = record.declared_size or size
+        if record.relative:
+            frame.scale = size
+        elif declared == size[::-1] != size and choice == "auto":
+            if frame.boxes_beyond(size) > frame.boxes_beyond(declared):
+                findings.add("turned_image", str(record.image))
+                continue
+            findings.add("size_mismatch", str(record.image), frame.facts.orientation < 5)
+        elif min(declared) <= 1:
+            findings.add("size_mismatch", str(record.image), declared != size)
+        elif declared != size:
+            resized.append((frame, declared))
+        usable.append(frame)
+    rescale = choice == "rescale" or (choice == "auto" and _were_resized(resized, root))
+    for frame, declared in resized:
+        findings.add("rescaled" if rescale else "size_mismatch", str(frame.record.image))
+        if rescale:
+            frame.scale = frame.size[0] / declared[0], frame.size[1] / declared[1]
+    return usable
+
+
+def _were_resized(suspects: list[tuple[LabelledImage, tuple[float, float]]], root: Path) -> bool:
+    """One verdict for the whole set, since a single image may have too few boxes to tell."""
+    total = sum(len(frame.record.boxes) for frame, _ in suspects)
+    beyond_declared = sum(frame.boxes_beyond(declared) for frame, declared in suspects)
+    if not total or beyond_declared > _PERHAPS_RESIZED * total:
+        return False
+    beyond_real = sum(frame.boxes_beyond(frame.size) for frame, _ in suspects) / total
+    if beyond_real >= _SURELY_RESIZED:
+        return True
+    # Boxes that all keep to the declared corner of a larger image were hardly drawn on that image.
+    confined = sum(
+        len(frame.record.boxes)
+        for frame, declared in suspects
+        if frame.size[0] * frame.size[1] > 1.2 * declared[0] * declared[1]
+    )
+    if confined >= _ENOUGH_TO_JUDGE or (
+        total >= _ENOUGH_TO_JUDGE and beyond_real > _PERHAPS_RESIZED
+    ):
+        frame, declared = suspects[0]
+        raise DataError(
+            f"{root / frame.record.source}: declares {declared[0]:g}x{declared[1]:g}, but "
+            f"{frame.record.image} is {frame.size[0]}x{frame.size[1]} ({len(suspects):,} images "
+            "differ), and the boxes could be in either size. Set options.declared_size=rescale if "
+            "the images were resized after labelling, or options.declared_size=ignore if not."
+        )
+    return False

@@ -1,0 +1,73 @@
+"""The boxes of many images in a few arrays, which worker processes share without growing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.datasets.packed import PackedStrings
+
+PLAIN, DIFFICULT, CROWD = 0, 1, 2
+_ARRAYS = ("id_is_number", "sizes", "offsets", "boxes", "labels", "areas", "flags")
+
+
+@dataclass
+class Annotations:
+    """Image `i` has the boxes from `offsets[i]` to `offsets[i + 1]`."""
+
+    files: PackedStrings
+    ids: PackedStrings
+    id_is_number: np.ndarray
+    sizes: np.ndarray  # height and width of the upright image
+    offsets: np.ndarray
+    boxes: np.ndarray  # corners in its pixels; float64, so that scoring sees the file's own values
+    labels: np.ndarray
+    areas: np.ndarray  # COCO sorts objects into sizes by their masks' areas
+    flags: np.ndarray  # PLAIN, DIFFICULT or CROWD
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def image_id(self, index: int) -> int | str:
+        """The data's own id for the image."""
+        return int(self.ids[index]) if self.id_is_number[index] else self.ids[index]
+
+    def rows(self, index: int) -> slice:
+        return slice(self.offsets[index], self.offsets[index + 1])
+
+    def objects(self, index: int) -> Boxes:
+        """The image's single objects: every box but the crowds."""
+        rows = self.rows(index)
+        return Boxes(self.boxes[rows], self.labels[rows])[self.flags[rows] != CROWD]
+
+    def image_of_each_box(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def select(self, indices: np.ndarray) -> "Annotations":
+        """Those images, in that order."""
+        counts = np.diff(self.offsets)[indices]
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.repeat(self.offsets[indices] - offsets[:-1], counts) + np.arange(offsets[-1])
+        files, ids = list(self.files), list(self.ids)
+        return Annotations(
+            PackedStrings(files[index] for index in indices),
+            PackedStrings(ids[index] for index in indices),
+            self.id_is_number[indices],
+            self.sizes[indices],
+            offsets,
+            *(column[rows] for column in (self.boxes, self.labels, self.areas, self.flags)),
+        )
+
+    def to_arrays(self, name: str) -> dict[str, np.ndarray]:
+        arrays = {f"{name}_{key}": getattr(self, key) for key in _ARRAYS}
+        return arrays | self.files.to_arrays(f"{name}_files") | self.ids.to_arrays(f"{name}_ids")
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any], name: str) -> "Annotations":
+        return cls(
+            PackedStrings.from_arrays(arrays, f"{name}_files"),
+            PackedStrings.from_arrays(arrays, f"{name}_ids"),
+            *(arrays[f"{name}_{key}"] for key in _ARRAYS),
+        )

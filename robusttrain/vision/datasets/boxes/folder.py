@@ -1,0 +1,172 @@
+"""A data folder's files, and the image that a label file means."""
+
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes.findings import Findings
+from robusttrain.vision.datasets.boxes.records import Record, split_named_in
+from robusttrain.vision.datasets.images import is_image_name
+from robusttrain.vision.datasets.walk import FileList
+
+_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+_ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
+
+
+def folded(path: str) -> str:
+    """A path as Windows and macOS compare it, without leading dots and drive letters."""
+    parts = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").split("/")
+    return "/".join(part for part in parts if part not in ("", ".", "..") and part[-1] != ":")
+
+
+def without_suffix(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def image_key(reference: str) -> str:
+    """What names an image whatever its extension. A bare "scan.2" keeps its ".2"."""
+    return folded(without_suffix(reference) if is_image_name(reference) else reference)
+
+
+def endings(path: str) -> Iterator[str]:
+    """a/b/c, then b/c, then c."""
+    while path:
+        yield path
+        path = path.partition("/")[2]
+
+
+class DataFolder:
+    def __init__(self, files: FileList, findings: Findings) -> None:
+        self.root: Path = files.root
+        self.findings = findings
+        self.names = files.names
+        self.images = [name for name in files.names if is_image_name(name)]
+        self._at: dict[str, list[str]] = defaultdict(list)
+        self._ending_in: dict[str, list[str]] = defaultdict(list)
+        for name in self.images:
+            key = image_key(name)
+            self._at[key].append(name)
+            for ending in endings(key):
+                self._ending_in[ending].append(name)
+        self._split_of = cache(split_named_in)
+        self._image_splits = {self._split_of(posixpath.dirname(name)) for name in self.images}
+        self._usual_folders = cache(_usual_image_folders)
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(suffixes)]
+
+    def has_image_named_like(self, label_file: str) -> bool:
+        return image_key(without_suffix(posixpath.basename(label_file))) in self._ending_in
+
+    def note_if_foreign(self, reference: str, source: str) -> None:
+        if _ABSOLUTE.match(reference) and not reference.startswith(str(self.root)):
+            self.findings.add("foreign_path", source)
+
+    def image_for(self, label_file: str, declared: str = "") -> str | None:
+        """The image of a one-image label file: that of the same name, or else the one it names.
+
+        People rename both files and leave the name inside stale, so the file's own name leads.
+        """
+        own = without_suffix(posixpath.basename(label_file))
+        declared_name = posixpath.basename(declared.replace("\\", "/"))
+        if image_key(declared_name) == image_key(own):
+            return self.find_image(declared_name, label_file)
+        if image := self.find_image(own, label_file):
+            self.findings.add("stale_name", label_file, bool(declared))
+            return image
+        return self.find_image(declared, label_file) if declared else None
+
+    def find_image(self, reference: str, source: str, split: str | None = None) -> str | None:
+        """The image that `source` calls `reference`, which may be a path on another machine."""
+        key, home = image_key(reference), posixpath.dirname(source)
+        split = split or self._split_of(home)
+        for folder in self._usual_folders(home):
+            if found := self._at.get(folder + key):
+                return self._nearest(found, reference, source, split)
+        split = self._split_of(posixpath.dirname(key)) or split
+        # The label's own folders come first: they tell clip7/0001.jpg from a thousand namesakes.
+        for ending in endings(folded(f"{home}/{key}")):
+            found = self._ending_in.get(ending, [])
+            # val/1.jpg must not stand in for a train/1.jpg that is missing.
+            if split and split in self._image_splits:
+                allowed = (split, None, "trainval")
+                found = [n for n in found if self._split_of(posixpath.dirname(n)) in allowed]
+            if found:
+                return self._nearest(found, reference, source, split)
+        return None
+
+    def _nearest(
+        self, found: list[str], reference: str, source: str, split: str | None
+    ) -> str | None:
+        if len(found) == 1:
+            return found[0]
+        file_name = posixpath.basename(reference.replace("\\", "/"))
+        words = set(re.findall(r"[^\W_]+", folded(without_suffix(source))))
+
+        def closeness(name: str) -> tuple[int, ...]:
+            folder, base = posixpath.split(folded(name))
+            parts = folder.split("/")
+            return (
+                self._split_of(folder) == split,
+                len(posixpath.commonpath([folder, folded(source)])),
+                len(words.intersection(re.findall(r"[^\W_]+", folder))),
+                any(part in _IMAGE_FOLDERS for part in parts),
+                base == folded(file_name),
+                posixpath.basename(name).startswith(without_suffix(file_name)),
+            )
+
+        first, second = sorted(found, key=closeness, reverse=True)[:2]
+        if closeness(first) == closeness(second):
+            if self._labelled_elsewhere(first, source) and self._labelled_elsewhere(second, source):
+                return None
+            raise DataError(
+                f"{self.root / source}: its image {reference!r} could be {first} or {second}. "
+                "Remove one of them, or set options.data to a folder that holds only one."
+            )
+        return first
+
+    def _labelled_elsewhere(self, image: str, source: str) -> bool:
+        """Whether the image has a label file like `source`, in a sibling of that file's folder."""
+        above, name = posixpath.dirname(posixpath.dirname(source)), posixpath.basename(source)
+        sibling = posixpath.join(above, posixpath.basename(posixpath.dirname(image)), name)
+        return sibling != source and (self.root / sibling).is_file()
+
+    def one_record_per_image(self, records: Sequence[Record]) -> None:
+        """Where two label files lead to one image, the nearer keeps it. Equals are refused."""
+        claims = defaultdict(list)
+        for record in records:
+            if record.image is not None:
+                claims[record.image].append(record)
+        for image, rivals in claims.items():
+            if len(rivals) > 1:
+                rivals.sort(key=lambda record: _kinship(record.source, image), reverse=True)
+                first, second = (record.source for record in rivals[:2])
+                if _kinship(first, image) == _kinship(second, image):
+                    raise DataError(
+                        f"{self.root / image}: is labelled by both {first} and {second}. Remove "
+                        "one of them, or set options.data to a folder that holds only one."
+                    )
+                for record in rivals[1:]:
+                    record.image = None
+
+
+def _usual_image_folders(label_folder: str) -> list[str]:
+    """Beside the labels, or where one part of their path is swapped for "images"."""
+    parts = folded(label_folder).split("/") if label_folder else []
+    swapped = [
+        [*parts[:place], word, *parts[place + 1 :]]
+        for place in reversed(range(len(parts)))
+        if split_named_in(parts[place]) is None
+        for word in _IMAGE_FOLDERS
+    ]
+    return ["".join(f"{part}/" for part in option) for option in [parts, *swapped]]
+
+
+def _kinship(label_file: str, image: str) -> tuple[bool, int]:
+    label_parts, image_parts = (folded(without_suffix(n)).split("/") for n in (label_file, image))
+    return label_parts[-1] == image_parts[-1], len(set(label_parts) & set(image_parts))

@@ -1,0 +1,262 @@
+"""From a folder to packed training and validation annotations, with an account of how."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes.alignment import (
+    LabelledImage,
+    resolve_orientations,
+    resolve_scales,
+)
+from robusttrain.vision.datasets.boxes.annotations import Annotations
+from robusttrain.vision.datasets.boxes.findings import Findings
+from robusttrain.vision.datasets.boxes.folder import DataFolder
+from robusttrain.vision.datasets.boxes.formats import read_labels
+from robusttrain.vision.datasets.boxes.records import SPLITS, Labels, Record, class_name
+from robusttrain.vision.datasets.boxes.repair import pack
+from robusttrain.vision.datasets.cache import Scan
+from robusttrain.vision.datasets.images import ImageFacts, inspect_image
+from robusttrain.vision.datasets.progress import map_with_progress
+from robusttrain.vision.datasets.split import hold_out
+from robusttrain.vision.datasets.walk import FileList
+
+_ENOUGH_TO_JUDGE = 20
+
+
+@dataclass
+class ScanSettings:
+    """The recipe's options of these names. docs/detection.md explains each."""
+
+    format: str = "auto"
+    classes: list[str] | None = None
+    train_split: str | None = None
+    val_split: str | None = None
+    val_fraction: float = 0.2
+    split_seed: int = 0
+    unlabelled: str = "auto"
+    declared_size: str = "auto"
+    exif_boxes: str = "auto"
+
+
+@dataclass
+class LabelSource:
+    """A folder's listing, and the label file or data.yaml in it that was asked for."""
+
+    files: FileList
+    chosen: Path | None
+
+
+@dataclass
+class _Part:
+    """The records that one side of the split is taken from."""
+
+    root: Path
+    labels: Labels
+    records: list[Record] = field(default_factory=list)
+    name: str = ""
+
+
+def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings) -> Scan:
+    findings = Findings()
+    labels = _read(data, settings, findings)
+    train, val = (_Part(data.files.root, labels) for _ in range(2))
+    if val_data is not None:
+        # YOLO's numbers mean what they do in training, unless this folder has names of its own.
+        is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
+        names = settings.classes or (list(labels.classes) if is_named else None)
+        val = _Part(
+            val_data.files.root, _read(val_data, replace(settings, classes=names), findings)
+        )
+    _choose_splits(train, val, settings, findings)
+    classes = _choose_classes(train, val, settings, findings)
+
+    frames = _open_images(train, settings, findings)
+    if val.records:
+        val_frames = _open_images(val, settings, findings)
+        trained = {train.root / str(frame.record.image) for frame in frames}
+        for name in (str(frame.record.image) for frame in val_frames):
+            findings.add("in_both_splits", name, val.root / name in trained)
+        split_note = f"Split: {train.name} for training, {val.name} for validation."
+    else:
+        frames, val_frames, split_note = _hold_out(frames, train.name, settings)
+    packed = {
+        "train": pack(frames, classes, train.root, findings),
+        "val": pack(val_frames, classes, val.root, findings),
+    }
+    _check_boxes(list(packed.values()), classes, train.root, findings)
+
+    for name, split in packed.items():
+        findings.add("split_without_boxes", name, len(split) > 0 and len(split.boxes) == 0)
+
+    own_ids = val.labels.classes
+    if val_frames:
+        own_ids = own_ids | val.labels.ids_by_source.get(val_frames[0].record.source, {})
+    counts = "; ".join(f"{k} {len(v):,} images, {len(v.boxes):,} boxes" for k, v in packed.items())
+    shown = ", ".join(classes[:12]) + (
+        f" and {len(classes) - 12} more" if len(classes) > 12 else ""
+    )
+    facts = {
+        "classes": classes,
+        "category_ids": [(labels.classes | own_ids).get(name, name) for name in classes],
+        "notes": [
+            f"Read {train.root} as {labels.format}: {counts}.",
+            split_note,
+            f"Classes ({len(classes)}): {shown}.",
+        ],
+        "findings": findings.as_json(),
+    }
+    return Scan(facts, packed["train"].to_arrays("train") | packed["val"].to_arrays("val"))
+
+
+def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> Labels:
+    folder = DataFolder(source.files, findings)
+    for skipped in source.files.skipped:
+        findings.add("skipped_path", skipped)
+    names = [class_name(name) for name in settings.classes or ()]
+    labels = read_labels(folder, source.chosen, settings.format, names, settings.unlabelled)
+    read = sum(record.source != record.image for record in labels.records)
+    if len(labels.refused) > read:
+        raise DataError(
+            f"{folder.root}: {len(labels.refused):,} of {len(labels.refused) + read:,} label "
+            f"files cannot be read. The first is {findings.first('unreadable_labels')}"
+        )
+    if not labels.records:
+        raise DataError(f"{folder.root}: its {labels.format} labels list no images. Export again.")
+    return labels
+
+
+def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: Findings) -> None:
+    """Leaves `val` empty where the data has no validation split."""
+    splits, apart = train.labels.splits, val.labels is not train.labels
+    for key, part in (("train_split", train), ("val_split", val)):
+        if (asked := getattr(settings, key)) and asked not in part.labels.splits:
+            have = ", ".join(name for name in SPLITS if name in part.labels.splits) or "none"
+            raise DataError(
+                f"options.{key}: {part.root} has no labelled {asked} split (it has {have})."
+            )
+    named = settings.train_split or next((s for s in ("train", "trainval") if s in splits), None)
+    held = settings.val_split or _validation_split(val.labels.splits, named)
+    assigned = {id(record) for members in splits.values() for record in members}
+    loose = [record for record in train.labels.records if id(record) not in assigned]
+    if named is None and not apart and not settings.val_split and not loose:
+        held = None  # only "val" or "test": it must serve for training too
+    if held or apart:
+        val.name = str(val.root) if apart else f"its {held} split"
+        val.records = val.labels.splits[held] if held else val.labels.records
+    train.name = f"its {named} split" if named else "the rest" if held and not apart else "all"
+    train.records = (
+        splits[named] if named else loose if held and not apart else train.labels.records
+    )
+    if not apart and not settings.train_split and named != "train":
+        taken = {record.image for record in val.records}
+        train.records = [record for record in train.records if record.image not in taken]
+    listed = {record.image for members in splits.values() for record in members} | {None}
+    for record in loose if named else []:
+        findings.add("no_split", str(record.image), record.image not in listed)
+
+
+def _validation_split(splits: dict[str, list[Record]], trained: str | None) -> str | None:
+    if "val" in splits and trained != "val":
+        return "val"
+    # Test sets are often published without their boxes.
+    is_labelled = any(record.boxes for record in splits.get("test", []))
+    return "test" if is_labelled and trained != "test" else None
+
+
+def _choose_classes(
+    train: _Part, val: _Part, settings: ScanSettings, findings: Findings
+) -> list[str]:
+    found = list(train.labels.classes | val.labels.classes)
+    if settings.classes:
+        chosen = list(dict.fromkeys(class_name(name) for name in settings.classes))
+        if not set(chosen) & set(found):
+            raise DataError(
+                f"options.classes: none of them is in {train.root}, whose classes are "
+                f"{', '.join(found[:30])}."
+            )
+        return chosen
+    spellings = defaultdict(list)
+    for name in found:
+        spellings[re.sub(r"[\s_-]", "", name.casefold()) if len(name) > 1 else name].append(name)
+    for alike in spellings.values():
+        findings.add("similar_classes", " / ".join(alike), len(alike) > 1)
+    return found
+
+
+def _open_images(part: _Part, settings: ScanSettings, findings: Findings) -> list[LabelledImage]:
+    present: dict[str, Record] = {}
+    for record in part.records:
+        if record.image is None:
+            findings.add("missing_image", f"{record.source} ({record.wanted or record.id})")
+        elif (other := present.setdefault(record.image, record)) is not record:
+            raise DataError(
+                f"{part.root}: {other.source} and {record.source} both label {record.image}. Set "
+                "options.data to the file to train on, and options.val_data to the one to score on."
+            )
+    if part.records and not present:
+        raise DataError(
+            f"{part.root}: none of the {len(part.records):,} labelled images is there, such as "
+            f"{part.records[0].wanted or part.records[0].id} of {part.records[0].source}. "
+            "Set options.data to a folder that holds both the images and their labels."
+        )
+
+    def inspect(name: str) -> ImageFacts | str:
+        try:
+            return inspect_image(part.root / name)
+        except DataError as error:
+            return str(error).removeprefix(f"{part.root}/")
+
+    frames = []
+    names = sorted(present)
+    for name, facts in zip(
+        names, map_with_progress(inspect, names, "Scanning images"), strict=True
+    ):
+        if isinstance(facts, str):
+            findings.add("unreadable", facts)
+        else:
+            frames.append(LabelledImage(present[name], facts))
+    if names and not frames:
+        raise DataError(f"{part.root}: no image can be read. {findings.first('unreadable')}")
+    resolve_orientations(frames, settings.exif_boxes, part.root, findings)
+    return resolve_scales(frames, settings.declared_size, part.root, findings)
+
+
+def _hold_out(
+    frames: list[LabelledImage], taken_from: str, settings: ScanSettings
+) -> tuple[list[LabelledImage], list[LabelledImage], str]:
+    if settings.val_fraction >= 1:
+        return [], frames, "Split: every image is for validation."
+    # By name without the extension, so that the same images split alike in every format.
+    names = [Path(str(frame.record.image)).stem for frame in frames]
+    copies = [frame.facts.digest for frame in frames]
+    held = hold_out(names, settings.val_fraction, settings.split_seed, copies)
+    train, val = ([frames[index] for index in np.flatnonzero(side)] for side in (~held, held))
+    if not val:
+        return train, val, "Split: no image is held out, so there is no validation."
+    note = (
+        f"Split: {len(val):,} of {len(frames):,} images ({taken_from}) are held out with seed "
+        f"{settings.split_seed}, as the data has no train and val pair (options.val_fraction)."
+    )
+    return train, val, note
+
+
+def _check_boxes(
+    splits: list[Annotations], classes: list[str], root: Path, findings: Findings
+) -> None:
+    labels = np.concatenate([split.labels for split in splits])
+    outside = findings.count("outside_box")
+    if outside > len(labels) and (outside >= _ENOUGH_TO_JUDGE or not len(labels)):
+        raise DataError(
+            f"{root}: {outside:,} of {outside + len(labels):,} boxes lie outside their images, as "
+            f"in {findings.first('outside_box')}. The labels belong to images of another size: "
+            "restore those, or state that size in the labels."
+        )
+    if not classes:
+        raise DataError(f"{root}: no image has a box, so there are no classes. Label some first.")
+    for label in np.flatnonzero(np.bincount(labels, minlength=len(classes)) == 0):
+        findings.add("unused_class", classes[label])

@@ -1,0 +1,146 @@
+"""Keep a folder's scan in the user's cache folder, so that one process makes it, once."""
+
+import getpass
+import hashlib
+import io
+import json
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from robusttrain import __version__
+from robusttrain.rundir.console import warn
+from robusttrain.vision.datasets.walk import FileList
+from robusttrain.watch.heartbeat import note_progress
+
+FORMAT_VERSION = 1
+_KEPT_SCANS = 64
+_HEADER = "__header__"
+
+
+@dataclass
+class Scan:
+    facts: dict[str, Any]  # anything that JSON holds; it always comes back as JSON would give it
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def cached_scan(kind: str, files: FileList, settings: Any, scan: Callable[[], Scan]) -> Scan:
+    """The result of `scan()`, made again only when a file, `settings` or `kind` has changed.
+
+    `kind` names the reader and the version of its result. An exception is not cached.
+    """
+    question = json.dumps([kind, str(files.root.resolve()), settings], sort_keys=True, default=str)
+    stamp = [FORMAT_VERSION, __version__, files.fingerprint]
+    try:
+        folder = cache_folder("scans")
+    except OSError as error:
+        warn(f"The scan cannot be cached ({error}). Set ROBUSTTRAIN_CACHE to a writable folder.")
+        return _through_json(scan())
+    path = folder / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.npz"
+    if found := _load(path, stamp):
+        return found
+    with one_at_a_time(path.with_suffix(".lock")):
+        if found := _load(path, stamp):
+            return found
+        result = _through_json(scan())
+        try:
+            _store(path, stamp, result)
+            _forget_oldest(folder)
+        except OSError as error:
+            warn(f"The scan cannot be cached ({error}). Set ROBUSTTRAIN_CACHE to another folder.")
+        return result
+
+
+def cache_folder(name: str) -> Path:
+    """A writable folder of that name: in the user's cache, or else among the temporary files."""
+    try:
+        return _made_writable(_cache_home() / name)
+    except (OSError, RuntimeError) as error:
+        user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+        spare = Path(tempfile.gettempdir()) / f"robusttrain-{user}"
+        spare.mkdir(mode=0o700, exist_ok=True)
+        if isinstance(user, int) and spare.lstat().st_uid != user:
+            raise PermissionError(f"{spare} belongs to another user") from None
+        warn(f"The cache folder cannot be used ({error}), so {spare} is. Set ROBUSTTRAIN_CACHE.")
+        return _made_writable(spare / name)
+
+
+@contextmanager
+def one_at_a_time(lock_path: Path) -> Iterator[None]:
+    """Wait for whoever holds the lock. Waiting counts as progress: the holder is watched too."""
+    lock = FileLock(lock_path)
+    while True:
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            note_progress()
+            continue
+        except (OSError, NotImplementedError):
+            pass  # A file system without locks costs only repeated work: writes are atomic.
+        break
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _cache_home() -> Path:
+    if chosen := os.environ.get("ROBUSTTRAIN_CACHE"):
+        return Path(chosen).expanduser()
+    if base := os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"):
+        return Path(base) / "robusttrain"
+    return (
+        Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "robusttrain"
+    )
+
+
+def _made_writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(f"{folder} is not writable")
+    return folder
+
+
+def _through_json(scan: Scan) -> Scan:
+    return Scan(json.loads(json.dumps(scan.facts)), scan.arrays)
+
+
+def _load(path: Path, stamp: list[Any]) -> Scan | None:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            header = json.loads(stored[_HEADER].tobytes())
+            if header["stamp"] != stamp:
+                return None
+            return Scan(header["facts"], {key: stored[key] for key in stored if key != _HEADER})
+    except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile):
+        return None
+
+
+def _store(path: Path, stamp: list[Any], scan: Scan) -> None:
+    header = json.dumps({"stamp": stamp, "facts": scan.facts}).encode()
+    arrays: dict[str, Any] = {**scan.arrays, _HEADER: np.frombuffer(header, dtype=np.uint8)}
+    packed = io.BytesIO()
+    np.savez(packed, **arrays)
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        partial.write_bytes(packed.getbuffer())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _forget_oldest(folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        scans = sorted(folder.glob("*.npz"), key=lambda path: path.stat().st_mtime)
+        for path in scans[:-_KEPT_SCANS]:
+            path.unlink()
+            path.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,0 +1,175 @@
+"""Decode a mask into codes, and count them.
+
+A code is a pixel's value whatever the file's mode: a grey level or index stands for itself, and
+colours and labelme's names have ranges of their own.
+"""
+
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets.images import decode, turn_upright
+from robusttrain.vision.datasets.masks.published import Color
+
+COLOR_CODES = 1 << 32
+LABEL_CODES = 2 << 32
+_MOST_CODES_KEPT = 1024
+
+
+@dataclass
+class Mask:
+    """`pixels` holds codes, or places in `table` (a palette, or labelme's labels)."""
+
+    pixels: np.ndarray
+    kind: str  # "grey", "palette", "color" or "labelme"
+    table: np.ndarray | None = None
+    lossy: bool = False
+
+
+@dataclass
+class ValueCounts:
+    """One mask's distinct values. `solid` counts the pixels whose four neighbours are alike."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    solid: np.ndarray
+
+
+def color_code(color: Color) -> int:
+    red, green, blue = color
+    return red if red == green == blue else COLOR_CODES | red << 16 | green << 8 | blue
+
+
+def color_of(code: int) -> Color | None:
+    if COLOR_CODES <= code < LABEL_CODES:
+        return code >> 16 & 255, code >> 8 & 255, code & 255
+    return (code, code, code) if 0 <= code <= 255 else None
+
+
+def label_code(label: str) -> int:
+    return LABEL_CODES | zlib.crc32(label.encode("utf-8", "replace"))
+
+
+def packed_to_codes(packed: np.ndarray) -> np.ndarray:
+    """Codes from colours that are packed as 0xRRGGBB."""
+    packed = packed.astype(np.int64)
+    return np.where(packed == (packed & 255) * 0x010101, packed & 255, packed | COLOR_CODES)
+
+
+def read_mask(path: Path | str) -> Mask:
+    """The mask, upright by its own EXIF tag. Colour pixels come packed: see `codes_of`."""
+    image, orientation = decode(path)
+    lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and _is_lossy_webp(path))
+    image = turn_upright(image, orientation)
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        colors = np.array(image.getpalette("RGB") or [], np.uint8).reshape(-1, 3)[:256]
+        palette[: len(colors)] = colors
+        return Mask(np.asarray(image), "palette", packed_to_codes(_pack(palette)))
+    if image.mode in ("1", "L"):
+        return Mask(np.asarray(image.convert("L")), "grey", lossy=lossy)
+    if image.mode[0] in "IF":
+        return Mask(_whole_numbers(np.asarray(image), path), "grey")
+    pixels = _flatten_alpha(image, path)
+    if (pixels[..., 0] == pixels[..., 1]).all() and (pixels[..., 0] == pixels[..., 2]).all():
+        return Mask(np.ascontiguousarray(pixels[..., 0]), "grey", lossy=lossy)
+    return Mask(_pack(pixels), "color", lossy=lossy)
+
+
+def codes_of(mask: Mask, values: np.ndarray) -> np.ndarray:
+    """The codes of some of `mask.pixels`' values; for a palette, those of its colours."""
+    if mask.table is not None:
+        return mask.table[values]
+    return packed_to_codes(values) if mask.kind == "color" else values.astype(np.int64)
+
+
+def runs_of(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(values, lengths) of the runs, row after row: a mask has far fewer runs than pixels."""
+    flat = pixels.ravel()
+    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    return flat[starts], np.diff(starts, append=flat.size)
+
+
+def count_values(pixels: np.ndarray) -> ValueCounts:
+    run_values, lengths = runs_of(pixels)
+    values, run_places = np.unique(run_values, return_inverse=True)
+    counts = np.bincount(run_places, lengths).astype(np.int64)
+    on_edge = np.searchsorted(values, pixels[edges_of(pixels)])
+    solid = counts - np.bincount(on_edge, minlength=len(values))
+    kept = np.sort(np.lexsort((-counts, -solid))[:_MOST_CODES_KEPT])
+    return ValueCounts(values[kept], counts[kept], solid[kept])
+
+
+def edges_of(pixels: np.ndarray) -> np.ndarray:
+    edge = np.zeros(pixels.shape, bool)
+    down, across = pixels[1:] != pixels[:-1], pixels[:, 1:] != pixels[:, :-1]
+    edge[1:] = down
+    edge[:-1] |= down
+    edge[:, 1:] |= across
+    edge[:, :-1] |= across
+    return edge
+
+
+def is_photograph(census: ValueCounts, mask: Mask) -> bool:
+    values = census.values
+    are_indices = values[-1] < 200 and values[0] == 0 and len(values) == values[-1] + 1 <= 64
+    flat_enough = (0.1 if mask.lossy else 0.25) * mask.pixels.size
+    return len(values) > 40 and not are_indices and census.solid.sum() < flat_enough
+
+
+def mask_likeness(path: Path) -> int | None:
+    """0 for a photograph; more for few values, a lossless format and one channel."""
+    try:
+        mask = read_mask(path)
+    except DataError:
+        return None
+    census = count_values(mask.pixels)
+    few = len(census.values) <= 32
+    if not few and census.solid.sum() < 0.6 * mask.pixels.size:
+        return 0
+    return 1 + 4 * few + 2 * (not mask.lossy) + (mask.kind != "color")
+
+
+def _pack(colors: np.ndarray) -> np.ndarray:
+    red, green, blue = (colors[..., channel].astype(np.int32) for channel in range(3))
+    return red << 16 | green << 8 | blue
+
+
+def _flatten_alpha(image: Image.Image, path: Path | str) -> np.ndarray:
+    """Paint programs leave the unlabelled part transparent, whatever colour lies under it."""
+    if "A" not in image.getbands():
+        return np.asarray(image.convert("RGB"))
+    pixels = np.array(image.convert("RGBA"))
+    colors, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() == 255 or (not alpha.any() and (colors != colors[0, 0]).any()):
+        return colors
+    if not colors[alpha > 0].any():  # drawn in black: the label is in the alpha alone
+        return np.repeat(alpha[..., None], 3, axis=2)
+    opaque_black = (alpha == 255) & ~colors.any(axis=2)
+    if min(opaque_black.mean(), (alpha == 0).mean()) > 0.005:
+        raise DataError(
+            f"{path}: has transparent areas and black ones, which would both be read as 0. Paint "
+            "the black class in another colour or, if they are one class, save it without alpha."
+        )
+    colors[alpha == 0] = 0
+    return colors
+
+
+def _whole_numbers(values: np.ndarray, path: Path | str) -> np.ndarray:
+    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
+        raise DataError(f"{path}: holds fractions, not class values. Save whole numbers in it.")
+    values = values.astype(np.int32)
+    stem = os.path.splitext(path)[0]
+    if stem.lower().endswith("_instanceids"):  # Cityscapes: id * 1000 + the instance
+        return np.where(values >= 1000, values // 1000, values)
+    return values
+
+
+def _is_lossy_webp(path: Path | str) -> bool:
+    with open(path, "rb") as file:
+        return b"VP8L" not in file.read(4096)

@@ -1,0 +1,167 @@
+"""Fit a label map, a list of names or labelme's labels to the mask values."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets.masks.class_table import MaskClass, look_up, show_code
+from robusttrain.vision.datasets.masks.decoding import color_code, label_code
+from robusttrain.vision.datasets.masks.histogram import BLEND_TOLERANCE, Histogram
+from robusttrain.vision.datasets.masks.label_maps import Entry, LabelMap
+from robusttrain.vision.datasets.masks.published import voc_color
+from robusttrain.vision.datasets.masks.scan import KINDS
+from robusttrain.vision.datasets.masks.stats import Draft, MaskStats, blend_tolerance, listed
+from robusttrain.vision.datasets.masks.unnamed_classes import infer_classes
+
+_MOST_UNNAMED_SHARE = 0.05
+_BACKGROUND_LABELS = ("_background_", "__background__", "background", "bg", "背景")
+_MAP_EXAMPLE = "options.label_map='{0: background, 1: object, 255: ignore}'"
+
+
+def from_label_map(seen: MaskStats, label_map: LabelMap) -> Draft:
+    entries = label_map.entries
+    if label_map.is_names_only:
+        draft = infer_classes(seen)
+        numbers = [one.codes[0] for one in draft.classes]
+        kept = len(seen.without_ignored(draft).classes)
+        one_each = len(entries) in (len(numbers), kept) and numbers[-1] >= len(entries)
+        from_one = 0 in seen.ignored_codes() and numbers[-1] == len(entries)
+        if not draft.numbered or (one_each and not from_one):
+            return renamed(seen, draft, [e.name for e in entries], label_map.source)
+        if from_one:
+            entries = [Entry(None), *entries]
+        # A list of names fits VOC's colours as it fits the indices behind them.
+        entries = [replace(entry, color=voc_color(at)) for at, entry in enumerate(entries)]
+    if all(entry.value is None and entry.label is None for entry in entries):
+        entries = [replace(entry, value=at) for at, entry in enumerate(entries)]
+    for entry in entries:
+        if entry.label is not None and entry.value is None and entry.color is None:
+            raise DataError(
+                f"{label_map.source}: {entry.label!r} is no mask value or colour. Write a number "
+                f"or '#RRGGBB', as in {_MAP_EXAMPLE}."
+            )
+    by_value = [(e, e.value) for e in entries if e.value is not None]
+    by_color = [(e, color_code(e.color)) for e in entries if e.color]
+    by_either = by_value + [(e, code) for e, code in by_color if e.value is None or code > 255]
+    readings = [(False, by_color), (True, by_value), (False, by_value), (True, by_either)]
+    if label_map.is_names_only:
+        readings = [(draft.by_index, by_either)]
+    drafts = [_draft_of(seen, label_map, keyed, by_index) for by_index, keyed in readings if keyed]
+    if not drafts:
+        raise DataError(f"{label_map.source}: has no value or colour. Try {_MAP_EXAMPLE}.")
+    share, unnamed, best = min(
+        (_unnamed(seen, draft) for draft in drafts), key=lambda result: result[0]
+    )
+    holders = seen.files_with(unnamed, best.by_index)
+    too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(seen.scan.pairs) / 4)
+    first = str(entries[0].name).lower()
+    one_short = len(entries) in unnamed and len(holders) > 1 and first not in _BACKGROUND_LABELS
+    if one_short and label_map.is_names_only:
+        raise DataError(
+            f"{holders[0]}: holds the value {len(entries)}, but the names in {label_map.source} "
+            f"end at {len(entries) - 1}. The first name is for value 0: put `background` there, "
+            "or set options.ignore_value=0."
+        )
+    if too_many and not seen.scan.facts["cityscapes_kind"].endswith("color"):
+        raise DataError(
+            f"{holders[0]}: holds values that "
+            f"{label_map.source} does not name: {listed(map(show_code, unnamed))}. Name every "
+            f"value, as in {_MAP_EXAMPLE}, or add it to options.ignore_value."
+        )
+    return best
+
+
+def _draft_of(
+    seen: MaskStats, source: LabelMap, keyed: list[tuple[Entry, int]], by_index: bool
+) -> Draft:
+    groups: dict[str | None, list[int]] = {entry.name: [] for entry in source.entries}
+    owners: dict[int, str | None] = {}
+    for entry, code in keyed:
+        if owners.setdefault(code, entry.name) != entry.name and code == entry.value:
+            raise DataError(f"{source.source}: gives {code} two names. Keep one of them.")
+        groups.setdefault(owners[code], []).append(code)
+    ignored = groups.pop(None, [])
+    if seen.options.ignore_value is not None:
+        histogram = seen.histogram(by_index)[0]
+        usual = [color_code(voc_color(255)), -1, *([255] if _has_indices(histogram) else [])]
+        ignored += [code for code in usual if code in histogram.values and code not in owners]
+    colors = {entry.name: entry.color for entry in reversed(source.entries)}
+    if source.is_names_only:
+        colors = {}
+    names = [name for name in groups if name is not None]
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    classes = [MaskClass(name, tuple(groups[name]), colors.get(name)) for name in names]
+    return Draft(source.source, classes, ignored, by_index and "palette" in seen.kinds)
+
+
+def _has_indices(histogram: Histogram) -> bool:
+    """Whether 255 stands beside class numbers, and so is not the object of a 0/255 mask."""
+    small = histogram.pixels[(histogram.codes > 0) & (histogram.codes < 25)].sum()
+    return bool(small > 0.01 * histogram.pixels[histogram.codes == 255].sum())
+
+
+def _unnamed(seen: MaskStats, draft: Draft) -> tuple[float, list[int], Draft]:
+    """The values that the draft leaves out, and their share of what is not background."""
+    histogram, blurred = seen.histogram(draft.by_index)
+    known = [*draft.ignored, *seen.ignored_codes()]
+    known += [code for one in draft.classes for code in one.codes]
+    tolerance = min(blend_tolerance(known), BLEND_TOLERANCE) if blurred else 0.0
+    unknown = look_up(histogram.codes, dict.fromkeys(known, 0), tolerance) < 0
+    labelled = max(histogram.pixels[unknown | (histogram.codes != 0)].sum(), 1)
+    return histogram.pixels[unknown].sum() / labelled, histogram[unknown].values, draft
+
+
+def renamed(seen: MaskStats, draft: Draft, names: Sequence[str | None], source: str) -> Draft:
+    if len(names) != len(draft.classes):
+        draft = seen.without_ignored(draft)
+    if len(names) != len(draft.classes):
+        raise DataError(
+            f"{source}: has {len(names)} names, but masks such as {seen.mask(0)} hold "
+            f"{len(draft.classes)} classes: {listed(one.name for one in draft.classes)}. Give "
+            f"one name for each, in that order, or name the values, as in {_MAP_EXAMPLE}."
+        )
+    if draft.how == "colours":
+        message = (
+            f"{source} names the colours in rising order, which may not be your order. "
+            "To be sure, give each colour its name in options.label_map."
+        )
+        seen.warn("guessed_order", message, [])
+    named = list(zip(draft.classes, names, strict=True))
+    classes = [replace(one, name=name) for one, name in named if name is not None]
+    ignored = [code for one, name in named if name is None for code in one.codes]
+    return Draft(draft.how, classes, draft.ignored + ignored, draft.by_index)
+
+
+def from_labelme(seen: MaskStats, given: LabelMap | None) -> Draft:
+    if len(seen.kinds) > 1:
+        is_json = seen.scan.pairs["kind"] == KINDS.index("labelme")
+        raise DataError(
+            f"{seen.mask(is_json.argmax())}: is a labelme file, but "
+            f"{seen.mask(is_json.argmin())} is a mask image, and their classes cannot be "
+            "matched. Choose one kind: options.masks='*.json' or options.masks='*.png'."
+        )
+    labels = seen.scan.facts["labels"]
+    named: dict[str, str | None] = {label: label for label in labels}
+    if given:
+        named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
+    named["__ignore__"] = None
+    backgrounds = [label for label in named if label.lower() in _BACKGROUND_LABELS]
+    background = next(iter(backgrounds), "background")
+    if background == "_background_" and not given:
+        background = "background"
+    groups: dict[str | None, list[int]] = defaultdict(list, {background: [0]})
+    for label, name in (dict.fromkeys(_BACKGROUND_LABELS) | named).items():
+        is_background = label.lower() in _BACKGROUND_LABELS
+        groups[background if is_background else name].append(label_code(label))
+    ignored = groups.pop(None)
+    classes = [MaskClass(str(name), tuple(codes)) for name, codes in groups.items()]
+    spellings = defaultdict(list)
+    for one in classes:
+        spellings[re.sub(r"[\W_]", "", one.name.casefold())].append(one.name)
+    for alike in (names for names in spellings.values() if len(names) > 1):
+        message = f"The labels {alike} are separate classes. options.label_map can join them."
+        seen.warn("similar_labels", message, seen.files_with([label_code(alike[0])], False))
+    return Draft("labelme shapes", classes, ignored, False)
