@@ -40,7 +40,8 @@ def label_files(root):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
 def test_encodings_and_litter_change_nothing(tmp_path, kind, encoding):
     classes = ["猫", "小 狗"]
-    scenes = [Scene(f"图 片.{s.name}", s.boxes) for s in SCENES]
+    # Unlike 图, 照 in GBK is not valid UTF-8, so no file here can be read in two ways.
+    scenes = [Scene(f"照 片.{s.name}", s.boxes) for s in SCENES]
     root = write_set(tmp_path / "我的 数据", kind, scenes, classes)
     for path in label_files(root):
         write(path, "\r\n" + path.read_text().replace("\n", "\r\n\r\n"), encoding)
