@@ -3,7 +3,7 @@
 import argparse
 
 from robusttrain.config.loading import load_config, with_options
-from robusttrain.config.locate import peek_options
+from robusttrain.config.locate import outline_options
 from robusttrain.config.schema import Config
 
 
@@ -15,12 +15,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    """The config, with whatever can be refused without importing torch refused."""
+    """The config. Mistakes that can be found without importing torch are refused here."""
     config = load_config(arguments.config, arguments.overrides)
-    resolved_without_torch(config)
+    if options := outline_options(config):
+        with_options(config, options)
     return config
-
-
-def resolved_without_torch(config: Config) -> Config | None:
-    options = peek_options(config)
-    return with_options(config, options) if options else None

@@ -43,7 +43,7 @@ class _WrongType(Exception):
 
 
 def refuse(source: Source, key: str, problem: str) -> NoReturn:
-    """Raise the one form of config error: the place, the key, then the cause and the fix."""
+    """Raise a `ConfigError` that gives the place, the key, and then the cause and the fix."""
     place = source.origins.get(key, Origin(source.name)).place
     if source.name not in place:
         place = f"{source.name}, as set on {place}"
@@ -82,7 +82,7 @@ def bind(section: type[Section], values: Any, key: str, source: Source) -> Secti
 def _type_hints(section: type) -> dict[str, Any]:
     try:
         return typing.get_type_hints(section)
-    except NameError:  # postponed annotations that name something local
+    except NameError:  # a string annotation that names a local variable
         kinds = {field.name: field.type for field in dataclasses.fields(section)}
         simple = {kind.__name__: kind for kind in _NAMES}
         return {
@@ -121,8 +121,8 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
     try:
         result = _convert(kind, value, key, source)
     except _WrongType:
-        # A resolved config is bound again, in each rank or from config.yaml, and a default such
-        # as `math.inf` or `nn.ReLU` need not be a value that one could write.
+        # Each rank, and each resume, validates the config again with its defaults filled in.
+        # Accept a default that YAML cannot express, such as `math.inf` or `nn.ReLU`.
         default = field.default_factory() if callable(field.default_factory) else field.default
         if _spelling(value) == _spelling(default):
             return default
@@ -146,7 +146,7 @@ def _spelling(value: Any) -> str:
 
 
 def stable_repr(value: Any) -> str:
-    """Without the address, which differs in each process."""
+    """`repr` without memory addresses, which differ between processes."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
@@ -196,7 +196,7 @@ def _convert(kind: Any, value: Any, key: str, source: Source) -> Any:
 
 def _convert_union(choices: tuple[Any, ...], value: Any, key: str, source: Source) -> Any:
     def fit(choice: Any) -> int:
-        # Text takes nearly anything, so it goes last unless the value is text.
+        # Almost any value converts to `str`, so try that last unless the value is a `str`.
         return 0 if choice is type(value) else 2 if choice in (str, Path) else 1
 
     for choice in sorted(choices, key=fit):

@@ -12,7 +12,7 @@ _EXPRESSION = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
 
 
 def resolve(tree: dict[str, Any], defaults: dict[str, Any], source: Source) -> None:
-    """Replace each expression in `tree`, and note those that must not be saved resolved."""
+    """Resolve `tree` in place. Values from the environment are noted, so they are not saved."""
     pending = [slot for slot in _slots(tree, "") if _has_expression(slot[1][slot[2]])]
     if not pending:
         return
@@ -70,7 +70,7 @@ def _closure(key: str, known: dict[str, Any]) -> list[str]:
 def _measure(
     key: str, known: dict[str, Any], sizes: dict[str, tuple[int, bool]], trail: tuple[str, ...]
 ) -> tuple[int, bool]:
-    """The expanded length of `key`, and whether the environment goes into it."""
+    """The expanded length of `key`, and whether it uses an environment variable."""
     if key in trail or len(trail) > 50:
         raise ValueError(f"{key} refers to itself")
     if key not in known:

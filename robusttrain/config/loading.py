@@ -25,7 +25,7 @@ _ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_size_per_device"))
 
 
 class _LooseOptions(dict[str, Any]):
-    """The `options` section before a trainer gives it types."""
+    """The `options` section, before it is checked against a trainer's `Options`."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -56,7 +56,7 @@ def load_config(
 
 
 def with_options(config: Config, options_class: type, trainer: str | None = None) -> Config:
-    """A validated copy whose `options` is an `options_class`, with nothing left open."""
+    """A validated copy whose `options` is an `options_class`, with all defaults filled in."""
     source = copy.deepcopy(config.source)
     result = _build(plain(config), source)
     result.trainer = trainer or result.trainer
@@ -85,7 +85,7 @@ def plain(value: Any) -> Any:
 
 
 def storable(config: Config) -> dict[str, Any]:
-    """Like `plain`, but a value from the environment, which may be a secret, stays unresolved."""
+    """Like `plain`, but `${oc.env:NAME}` stays unresolved: its value may be a secret."""
 
     def masked(value: Any, key: str) -> Any:
         if key in config.source.from_environment:
@@ -165,7 +165,7 @@ def _build(tree: dict[str, Any], source: Source) -> Config:
 
 
 def run_dir_of(config: Config) -> str:
-    """`run.dir`, by default named after the config and the data, so that each has its own."""
+    """`run.dir`, or by default a folder that is named after the config and the data."""
     if config.run.dir:
         return os.path.expanduser(config.run.dir)
     if config.source.folder:

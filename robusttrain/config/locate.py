@@ -6,17 +6,16 @@ import difflib
 import importlib
 import importlib.machinery
 import os
+import re
 import sys
-import types
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from robusttrain.config.binding import refuse
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_HARMLESS_MODULES = {"__future__", "dataclasses", "typing", "pathlib"}
 
 
 def bundled_folder(name: str) -> Path:
@@ -41,7 +40,7 @@ def find_config(path: str | os.PathLike[str]) -> Path:
 
 
 def import_trainer(config: Config) -> Any:
-    """Import the class that `config.trainer` names. This is what imports torch."""
+    """Import the class that `config.trainer` names, and with it torch."""
     module_name, class_name = _split(config)
     sys.path[:0] = [folder for folder in _folders(config) if folder not in sys.path]
     _require_module(config, module_name)
@@ -60,42 +59,40 @@ def import_trainer(config: Config) -> Any:
     return found
 
 
-def peek_options(config: Config) -> type | None:
-    """The trainer's `Options`, taken from its source, or None unless that class stands alone.
+def outline_options(config: Config) -> type | None:
+    """A dataclass with the keys of the trainer's `Options`, read from its syntax tree.
 
-    Importing the module takes seconds, because of torch; a typo should be refused sooner.
+    It lets a command refuse a typo before the slow import of torch. No code of the user's runs.
+    None means that the source alone does not give the keys.
     """
     module_name, class_name = _split(config)
     file = _require_module(config, module_name)
     try:
-        body = ast.parse(Path(file).read_bytes()).body if file else []
-        (trainer,) = (n for n in body if isinstance(n, ast.ClassDef) and n.name == class_name)
-        (options,) = (n for n in trainer.body if getattr(n, "name", "") == "Options")
-        imports = [node for node in body if _is_harmless_import(node)]
-        scratch = types.ModuleType("robusttrain_options_preview")
-        sys.modules[scratch.__name__] = scratch  # dataclasses and typing look the module up
-        code = compile(ast.Module([*imports, options], []), str(file), "exec", dont_inherit=True)
-        exec(code, vars(scratch))
-    except Exception:
+        trainer = _classes_in(ast.parse(Path(file or "").read_bytes()))[class_name]
+        return None if trainer.decorator_list else _outline(_classes_in(trainer)["Options"])
+    except (OSError, SyntaxError, ValueError, TypeError, KeyError):
         return None
-    if trainer.decorator_list or not _stands_alone(options, vars(scratch)):
-        return None
-    return scratch.Options if dataclasses.is_dataclass(scratch.Options) else None  # type: ignore[return-value]
 
 
-def _stands_alone(options: ast.stmt, scope: dict[str, Any]) -> bool:
-    nodes = list(ast.walk(options))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    bound |= {node.name for node in nodes if isinstance(node, ast.ClassDef)}
-    return {node.id for node in names} <= {*bound, *scope, *scope["__builtins__"]}
+def _classes_in(parent: ast.Module | ast.ClassDef) -> dict[str, ast.ClassDef]:
+    return {node.name: node for node in parent.body if isinstance(node, ast.ClassDef)}
 
 
-def _is_harmless_import(node: ast.stmt) -> bool:
-    if isinstance(node, ast.ImportFrom):
-        return node.module in _HARMLESS_MODULES
-    return isinstance(node, ast.Import) and {name.name for name in node.names} <= _HARMLESS_MODULES
+def _outline(options: ast.ClassDef) -> type:
+    """Keeps sections, `Literal` choices and folders. Every other field takes any value."""
+    branches = any(isinstance(node, ast.If | ast.Try) for node in options.body)
+    if options.bases or branches or not options.decorator_list:
+        raise ValueError("the source alone does not give the fields")
+    sections, fields = _classes_in(options), []
+    for node in (node for node in options.body if isinstance(node, ast.AnnAssign)):
+        written = ast.unparse(node.annotation)
+        kind: Any = _outline(sections[written]) if written in sections else Any
+        if choices := re.fullmatch(r"Literal(\[[^]]*])", written):
+            kind = Literal[tuple(ast.literal_eval(choices[1]))]
+        folder = "'folder': True" in ast.unparse(node)
+        field = dataclasses.field(default=None, metadata={"folder": folder})
+        fields.append((ast.unparse(node.target), str if folder else kind, field))
+    return dataclasses.make_dataclass(options.name, fields)
 
 
 def _split(config: Config) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """Read YAML and `key=value` into plain values, remembering where each was written.
 
-YAML 1.1's guesses (`no`, `010`, `1.10`) are left out: the schema decides what a word means.
+YAML 1.1's implicit types are not used: the schema decides whether `no`, `010` or `1.10` is text.
 """
 
 import re

@@ -103,7 +103,7 @@ class GuardsConfig:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a value was written, and how: `1.10` in a text field must stay as typed."""
+    """Where a value was written, and its text, so that `1.10` in a `str` field stays "1.10"."""
 
     place: str
     text: str | None = None
@@ -111,7 +111,7 @@ class Origin:
 
 @dataclass(slots=True)
 class Source:
-    """What is known of a config beside its values."""
+    """Where a config and each of its values came from."""
 
     name: str = "config"
     folder: str | None = None

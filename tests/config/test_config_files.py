@@ -10,6 +10,7 @@ import pytest
 
 from robusttrain import ConfigError, load_config
 from robusttrain.config.loading import plain, to_yaml, with_options
+from robusttrain.config.locate import outline_options
 
 PLAIN = "trainer: my:Mine\noptions:\n  name: 细胞\ntrain:\n  steps: 5\noptim:\n  lr: 1e-3\n"
 WITHOUT_TORCH = """
@@ -104,6 +105,43 @@ def test_the_command_refuses_before_it_needs_torch(tmp_path, arguments, said):
     assert (done.returncode, said in done.stderr) == (2, True), done.stderr
     assert "Traceback" not in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["empty"]
+
+
+OWN_TRAINER = """
+from dataclasses import dataclass
+from robusttrain import Trainer
+
+@dataclass
+class Base:
+    inherited: int = 0
+
+class Mine(Trainer):
+    @dataclass
+    class Options:
+        size: int = open("executed", "w").write("")
+
+class Derived(Trainer):
+    @dataclass
+    class Options(Base):
+        size: int = 0
+"""
+
+
+def test_the_early_check_runs_none_of_the_users_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_TRAINER)
+    config = load_config({"trainer": "own:Mine", "options": {"sise": 1}})
+    with pytest.raises(ConfigError, match=r"Did you mean options.size\?"):
+        with_options(config, outline_options(config))
+    assert not (tmp_path / "executed").exists()
+    assert outline_options(load_config({"trainer": "own:Derived"})) is None
+
+
+def test_an_option_of_the_wrong_type_is_refused_and_the_corrected_command_runs(space):
+    output = space.fit("run.devices=1", "options.size=many", status=2)
+    assert "options.size must be a whole number, but is 'many'" in output
+    assert "Traceback" not in output
+    space.fit("run.devices=1", "train.steps=1")
 
 
 @pytest.mark.parametrize("word", ["no", "010", "1.10", "1e3", "true", "2024_01", "[a]"])
