@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` if the block succeeds."""
+    """Yield a scratch path, which takes the place of `path` if the block succeeds.
+
+    The block may make a folder there, if `path` does not exist and `durable` is false.
+    """
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield scratch
@@ -25,7 +29,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 _sync(path.parent, os.O_RDONLY)
     finally:
         with contextlib.suppress(OSError):
-            scratch.unlink()
+            (shutil.rmtree if scratch.is_dir() else os.unlink)(scratch)
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:

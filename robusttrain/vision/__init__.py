@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# ruff: noqa: F401
 if TYPE_CHECKING:
     from robusttrain.vision.boxes import Boxes
     from robusttrain.vision.datasets.audit import Audit, Finding
@@ -26,67 +27,35 @@ if TYPE_CHECKING:
     from robusttrain.vision.segmentation.losses import SegmentationLoss
     from robusttrain.vision.segmentation.scoring import score_masks, summarize_masks
 
-__all__ = [
-    "Audit",
-    "BoxAugmentation",
-    "BoxBatch",
-    "BoxPredictor",
-    "Boxes",
-    "DeepLabV3Plus",
-    "DetectionData",
-    "DetectionDataset",
-    "DetectionModel",
-    "DetrCheckpoint",
-    "Finding",
-    "MaskAugmentation",
-    "MaskPredictor",
-    "Predictor",
-    "SegmentationData",
-    "SegmentationDataset",
-    "SegmentationLoss",
-    "Sizing",
-    "build_torchvision_detector",
-    "collate_boxes",
-    "describe_segmenter",
-    "draw_labels",
-    "record_evaluation",
-    "score_detections",
-    "score_masks",
-    "summarize_masks",
-]
-
 # Loaded on first use: segmentation should not pay for importing the detectors, nor the reverse.
-_HOMES = {
-    "Audit": "datasets.audit",
-    "BoxAugmentation": "detection.augmentation",
-    "BoxBatch": "detection.batch",
-    "BoxPredictor": "deploy.predictor",
-    "Boxes": "boxes",
-    "DeepLabV3Plus": "segmentation.deeplab",
-    "DetectionData": "detection.data",
-    "DetectionDataset": "detection.dataset",
-    "DetectionModel": "detection.models.base",
-    "DetrCheckpoint": "detection.models.detr_checkpoint",
-    "Finding": "datasets.audit",
-    "MaskAugmentation": "segmentation.augmentation",
-    "MaskPredictor": "deploy.predictor",
-    "Predictor": "deploy.predictor",
-    "SegmentationData": "segmentation.data",
-    "SegmentationDataset": "segmentation.dataset",
-    "SegmentationLoss": "segmentation.losses",
-    "Sizing": "detection.sizing",
-    "build_torchvision_detector": "detection.models.torchvision_builder",
-    "collate_boxes": "detection.batch",
-    "describe_segmenter": "segmentation.description",
-    "draw_labels": "drawing",
-    "record_evaluation": "evaluation",
-    "score_detections": "detection.scoring",
-    "score_masks": "segmentation.scoring",
-    "summarize_masks": "segmentation.scoring",
+_EXPORTS = {
+    "boxes": ["Boxes"],
+    "datasets.audit": ["Audit", "Finding"],
+    "deploy.predictor": ["BoxPredictor", "MaskPredictor", "Predictor"],
+    "detection.augmentation": ["BoxAugmentation"],
+    "detection.batch": ["BoxBatch", "collate_boxes"],
+    "detection.data": ["DetectionData"],
+    "detection.dataset": ["DetectionDataset"],
+    "detection.models.base": ["DetectionModel"],
+    "detection.models.detr_checkpoint": ["DetrCheckpoint"],
+    "detection.models.torchvision_builder": ["build_torchvision_detector"],
+    "detection.scoring": ["score_detections"],
+    "detection.sizing": ["Sizing"],
+    "drawing": ["draw_labels"],
+    "evaluation": ["record_evaluation"],
+    "segmentation.augmentation": ["MaskAugmentation"],
+    "segmentation.data": ["SegmentationData"],
+    "segmentation.dataset": ["SegmentationDataset"],
+    "segmentation.deeplab": ["DeepLabV3Plus"],
+    "segmentation.description": ["describe_segmenter"],
+    "segmentation.losses": ["SegmentationLoss"],
+    "segmentation.scoring": ["score_masks", "summarize_masks"],
 }
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'robusttrain.vision' has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module 'robusttrain.vision' has no attribute {name!r}")

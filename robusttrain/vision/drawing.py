@@ -96,6 +96,17 @@ def shrink(image: Any, labels: Any, longest: int) -> tuple[np.ndarray, Any]:
     return resized, mask[rows[:, None], columns]
 
 
+def edges_of(pixels: np.ndarray) -> np.ndarray:
+    """True for each pixel that differs from one of its four neighbours."""
+    edge = np.zeros(pixels.shape, bool)
+    down, across = pixels[1:] != pixels[:-1], pixels[:, 1:] != pixels[:, :-1]
+    edge[1:] = down
+    edge[:-1] |= down
+    edge[:, 1:] |= across
+    edge[:, :-1] |= across
+    return edge
+
+
 def _draw_mask(
     picture: np.ndarray, mask: np.ndarray, classes: Sequence[str], colors: Colors | None
 ) -> np.ndarray:
@@ -106,12 +117,7 @@ def _draw_mask(
     opacity = np.full(count + 1, 120, np.uint8)
     opacity[[i for i, name in enumerate(classes) if name.lower() in _BACKGROUND_NAMES]] = 0
     alpha = opacity[index]
-    outline = np.zeros(index.shape, bool)
-    outline[1:] |= index[1:] != index[:-1]
-    outline[:-1] |= index[1:] != index[:-1]
-    outline[:, 1:] |= index[:, 1:] != index[:, :-1]
-    outline[:, :-1] |= index[:, 1:] != index[:, :-1]
-    alpha[outline & (alpha > 0)] = 220
+    alpha[edges_of(index) & (alpha > 0)] = 220
     rows, columns = np.nonzero(index == count)
     alpha[rows, columns] = np.where((rows + columns) % 8 < 2, 200, 0)
     palette = np.vstack([class_colors(count, colors), np.full((1, 3), 255, np.uint8)])

@@ -17,7 +17,7 @@ from robusttrain.vision.drawing import Colors, class_colors, draw_labels, shrink
 
 FORMAT_VERSION = 1
 _EXAMPLES_AT_EACH_END = 4
-_PICTURE_SIDE = 384
+_IMAGE_SIDE = 384
 
 
 def record_evaluation(
@@ -61,6 +61,12 @@ def record_evaluation(
         trainer.notify(f"evaluation.json could not be written: {error}", kind="warning")
 
 
+def nanmean(values: np.ndarray) -> float:
+    """The mean of the values that are not NaN. Unlike NumPy's, it is silent if there are none."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if known.size else math.nan
+
+
 def _numbers(values: Any) -> list[float | None]:
     numbers = [math.nan if value is None else float(value) for value in values]
     return [number if math.isfinite(number) else None for number in numbers]
@@ -81,9 +87,9 @@ def _draw_examples(
         for place, (score, index) in enumerate(members, 1):
             with torch.no_grad():
                 name, image, truth, prediction = example(index)
-            panels = {"image": shrink(image, None, _PICTURE_SIDE)[0]}
+            panels = {"image": shrink(image, None, _IMAGE_SIDE)[0]}
             for title, labels in (("truth", truth), ("prediction", prediction)):
-                panels[title] = draw_labels(*shrink(image, labels, _PICTURE_SIDE), classes, colors)
+                panels[title] = draw_labels(*shrink(image, labels, _IMAGE_SIDE), classes, colors)
             trainer.log_image(f"val/{group}_{place}", np.hstack(list(panels.values())))
             pictures = {title: _jpeg(panel) for title, panel in panels.items()}
             drawn.append({"group": group, "name": str(name), "score": score, **pictures})

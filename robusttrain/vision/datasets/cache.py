@@ -2,10 +2,9 @@
 
 import getpass
 import hashlib
-import io
 import json
 import os
-import sys
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -16,9 +15,11 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_dir
 
 from robusttrain import __version__
 from robusttrain.rundir.console import warn
+from robusttrain.rundir.files import replacing
 from robusttrain.vision.datasets.walk import FileList
 from robusttrain.watch.heartbeat import note_progress
 
@@ -38,32 +39,47 @@ def cached_scan(kind: str, files: FileList, settings: Any, scan: Callable[[], Sc
 
     `kind` names the reader and the version of its result. An exception is not cached.
     """
-    question = json.dumps([kind, str(files.root.resolve()), settings], sort_keys=True, default=str)
+    key = json.dumps([kind, str(files.root.resolve()), settings], sort_keys=True, default=str)
     stamp = [FORMAT_VERSION, __version__, files.fingerprint]
     try:
         folder = cache_folder("scans")
     except OSError as error:
         warn(f"The scan cannot be cached ({error}). Set ROBUSTTRAIN_CACHE to a writable folder.")
         return _through_json(scan())
-    path = folder / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.npz"
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
     if found := _load(path, stamp):
         return found
-    with one_at_a_time(path.with_suffix(".lock")):
+    with file_lock(path.with_suffix(".lock")):
         if found := _load(path, stamp):
             return found
         result = _through_json(scan())
         try:
             _store(path, stamp, result)
-            _forget_oldest(folder)
+            _evict_oldest(folder)
         except OSError as error:
             warn(f"The scan cannot be cached ({error}). Set ROBUSTTRAIN_CACHE to another folder.")
         return result
 
 
+def cached_demo(
+    name: str, is_complete: Callable[[Path], bool], write: Callable[[Path], None]
+) -> Path:
+    """The folder of a generated dataset. One process writes it, on first use."""
+    folder = cache_folder("demo") / name
+    with file_lock(folder.with_suffix(".lock")):
+        if not is_complete(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            with replacing(folder, durable=False) as scratch:
+                write(scratch)
+    return folder
+
+
 def cache_folder(name: str) -> Path:
     """A writable folder of that name: in the user's cache, or else among the temporary files."""
     try:
-        return _made_writable(_cache_home() / name)
+        chosen = os.environ.get("ROBUSTTRAIN_CACHE")
+        home = chosen or user_cache_dir("robusttrain", appauthor=False, opinion=False)
+        return _made_writable(Path(home).expanduser() / name)
     except (OSError, RuntimeError) as error:
         user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
         spare = Path(tempfile.gettempdir()) / f"robusttrain-{user}"
@@ -75,7 +91,7 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def one_at_a_time(lock_path: Path) -> Iterator[None]:
+def file_lock(lock_path: Path) -> Iterator[None]:
     """Wait for whoever holds the lock. Waiting counts as progress: the holder is watched too."""
     lock = FileLock(lock_path)
     while True:
@@ -91,16 +107,6 @@ def one_at_a_time(lock_path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _cache_home() -> Path:
-    if chosen := os.environ.get("ROBUSTTRAIN_CACHE"):
-        return Path(chosen).expanduser()
-    if base := os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"):
-        return Path(base) / "robusttrain"
-    return (
-        Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "robusttrain"
-    )
 
 
 def _made_writable(folder: Path) -> Path:
@@ -120,7 +126,7 @@ def _load(path: Path, stamp: list[Any]) -> Scan | None:
             header = json.loads(stored[_HEADER].tobytes())
             if header["stamp"] != stamp:
                 return None
-            return Scan(header["facts"], {key: stored[key] for key in stored if key != _HEADER})
+            return Scan(header["facts"], {k: stored[k] for k in stored if k != _HEADER})
     except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile):
         return None
 
@@ -128,17 +134,11 @@ def _load(path: Path, stamp: list[Any]) -> Scan | None:
 def _store(path: Path, stamp: list[Any], scan: Scan) -> None:
     header = json.dumps({"stamp": stamp, "facts": scan.facts}).encode()
     arrays: dict[str, Any] = {**scan.arrays, _HEADER: np.frombuffer(header, dtype=np.uint8)}
-    packed = io.BytesIO()
-    np.savez(packed, **arrays)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        partial.write_bytes(packed.getbuffer())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, durable=False) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
 
 
-def _forget_oldest(folder: Path) -> None:
+def _evict_oldest(folder: Path) -> None:
     with suppress(FileNotFoundError):
         scans = sorted(folder.glob("*.npz"), key=lambda path: path.stat().st_mtime)
         for path in scans[:-_KEPT_SCANS]:

@@ -128,9 +128,9 @@ def _stored_pixels(
     try:
         image.load()
     except OSError:
-        if image.format != "JPEG" or (mended := _without_end_marker(path, data)) is None:
+        if image.format != "JPEG" or (repaired := _without_end_marker(path, data)) is None:
             raise
-        return mended
+        return repaired
     if image.format == "TIFF":  # Pillow has turned it, but its labels may be as it was stored
         return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation))
     return image

@@ -1,13 +1,15 @@
 """Read many files on a few threads, and say how far it has come."""
 
-import os
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from robusttrain.errors import DataError
 from robusttrain.rundir.console import warn
 from robusttrain.watch.heartbeat import note_progress
+from robusttrain.watch.resources import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,16 +22,25 @@ _CHUNK = 8
 
 def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], label: str
-) -> Iterator[Result]:
-    """`function` of each item, in order. Threads suffice: decoders and disks release the GIL."""
+) -> Iterator[Result | DataError]:
+    """`function` of each item, in order, or the `DataError` that it raised.
 
-    def run_chunk(start: int) -> list[Result]:
-        return [function(item) for item in items[start : start + _CHUNK]]
+    Threads are enough, since decoding and reading release the GIL.
+    """
+
+    def run(item: Item) -> Result | DataError:
+        try:
+            return function(item)
+        except DataError as error:
+            return copy.copy(error)  # without the traceback, which keeps decoded images alive
+
+    def run_chunk(start: int) -> list[Result | DataError]:
+        return [run(item) for item in items[start : start + _CHUNK]]
 
     started = time.monotonic()
     next_line = started + _FIRST_LINE_SECONDS
     done = 0
-    pool = ThreadPoolExecutor(min(8, _usable_cores()), thread_name_prefix="scan")
+    pool = ThreadPoolExecutor(min(8, usable_cores()), thread_name_prefix="scan")
     try:
         for window in range(0, len(items), _WINDOW):
             starts = range(window, min(window + _WINDOW, len(items)), _CHUNK)
@@ -43,9 +54,3 @@ def map_with_progress(
                     next_line = now + _LINE_SECONDS
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

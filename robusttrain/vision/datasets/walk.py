@@ -11,7 +11,7 @@ from robusttrain.watch.heartbeat import note_progress
 
 MAX_DEPTH = 32
 MAX_FILES = 10_000_000
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_JUNK_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 # With `options.data=.`, run folders and predictions lie inside the data.
 _OUR_OUTPUTS = ({"run.json", "config.yaml"}, {"predictions.json", "overlays"})
 
@@ -74,7 +74,7 @@ def _entries(root: Path, prefix: str, skipped: list[str]) -> list[os.DirEntry[st
             found = [
                 entry
                 for entry in entries
-                if not entry.name.startswith(".") and entry.name.lower() not in _LITTER
+                if not entry.name.startswith(".") and entry.name.lower() not in _JUNK_NAMES
             ]
     except OSError as error:
         if not prefix:

@@ -19,7 +19,7 @@ def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarra
     """The pictures, and where they came from."""
     pictures, origin = [read_image(file) for file in files], "your pictures"
     if not pictures:
-        pictures, origin = _validation_pictures(run_dir), "validation pictures"
+        pictures, origin = _validation_images(run_dir), "validation pictures"
     if not pictures:
         pictures, origin = [_generated()], "generated pictures"
     first = pictures[0]
@@ -33,7 +33,7 @@ def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarra
     return [*pictures, *map(np.ascontiguousarray, (wide, tall, blank, crowded))], origin
 
 
-def _validation_pictures(run_dir: Path) -> list[np.ndarray]:
+def _validation_images(run_dir: Path) -> list[np.ndarray]:
     """The evaluation's best examples: the model is sure to find something in those."""
     pictures = []
     with contextlib.suppress(LookupError, TypeError, ValueError, OSError):

@@ -74,7 +74,9 @@ def export_onnx(
                 content = model.SerializeToString()
                 comparison = _check(content, predictor, checked, expected)
             except Exception as error:
-                failures.append(f"{'torch.export' if use_dynamo else 'tracing'}: {_gist(error)}")
+                failures.append(
+                    f"{'torch.export' if use_dynamo else 'tracing'}: {_root_cause(error)}"
+                )
                 continue
             write_atomically(path, content)
             fallback = failures[0] if free_axes != plans[0][0] else None
@@ -87,7 +89,7 @@ def export_onnx(
     )
 
 
-class _OutOfTime(BaseException):
+class _Timeout(BaseException):
     """Not an Exception, which the exporter would catch in order to try another way."""
 
 
@@ -96,7 +98,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     """On some graphs, torch.export's reasoning about sizes does not end in useful time."""
 
     def give_up(*_: object) -> None:
-        raise _OutOfTime
+        raise _Timeout
 
     is_main = threading.current_thread() is threading.main_thread()
     if not (seconds and is_main and hasattr(signal, "setitimer")):
@@ -106,7 +108,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     signal.setitimer(signal.ITIMER_REAL, seconds, 1)
     try:
         yield
-    except _OutOfTime:
+    except _Timeout:
         raise TimeoutError(f"it did not finish in {seconds:g} s") from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -241,7 +243,7 @@ def _check(
     return comparison
 
 
-def _gist(error: Exception) -> str:
+def _root_cause(error: Exception) -> str:
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__
     return (str(error).strip() or repr(error)).splitlines()[0][:300]

@@ -108,10 +108,8 @@ def import_trainer_class(name: str) -> type:
     config = load_config({"trainer": name})
     file = Path(module).expanduser()
     if file.suffix == ".py" and file.is_file():
-        config.trainer, config.source.folder = (
-            f"{file.stem}:{class_name}",
-            str(file.parent.resolve()),
-        )
+        config.trainer = f"{file.stem}:{class_name}"
+        config.source.folder = str(file.parent.resolve())
     return import_trainer(config)
 
 

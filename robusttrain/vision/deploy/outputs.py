@@ -3,8 +3,9 @@
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,34 +50,11 @@ def predict_files(
         "unreadable": [],
         "images": [],
     }
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        _write_index(output, index)  # claims the folder, so that a killed command can be repeated
-        try:
-            _fill(index, predictor, inputs, output, settings)
-            index["complete"] = True
-        finally:
-            _write_index(output, index)
-    except OSError as error:
-        raise ConfigError(
-            f"{error.filename or output}: cannot be written ({error.strerror or error}). "
-            "Give another --output."
-        ) from None
-    return index
-
-
-def _fill(
-    index: dict[str, Any],
-    predictor: Predictor,
-    inputs: Sequence[Input],
-    output: Path,
-    settings: dict[str, Any],
-) -> None:
-    """Decoding and encoding run on threads beside the model, a few images at a time."""
+    # Threads decode and encode a few images while the model runs.
     next_line = time.monotonic() + _PROGRESS_SECONDS
     writing: deque[Future[dict[str, Any]]] = deque()
-    with ThreadPoolExecutor(2 * _IN_FLIGHT) as pool:
-        for done, (item, reading) in enumerate(_read_ahead(pool.submit, inputs), 1):
+    with _index_file(output, index), ThreadPoolExecutor(2 * _IN_FLIGHT) as pool:
+        for done, (item, reading) in enumerate(_read_ahead(pool, inputs), 1):
             try:
                 image = reading.result()
             except DataError as error:
@@ -91,14 +69,33 @@ def _fill(
                 warn(f"Predicted {done:,} of {len(inputs):,}")
                 next_line = time.monotonic() + _PROGRESS_SECONDS
         index["images"] += [future.result() for future in writing]
+        index["complete"] = True
+    return index
+
+
+@contextmanager
+def _index_file(output: Path, index: dict[str, Any]) -> Iterator[None]:
+    """Write the index before the block, and again after it, however it ends."""
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        _write_index(output, index)  # marks the folder as ours, so a killed command can run again
+        try:
+            yield
+        finally:
+            _write_index(output, index)
+    except OSError as error:
+        raise ConfigError(
+            f"{error.filename or output}: cannot be written ({error.strerror or error}). "
+            "Give another --output."
+        ) from None
 
 
 def _read_ahead(
-    submit: Callable[..., Future[np.ndarray]], inputs: Sequence[Input]
+    pool: ThreadPoolExecutor, inputs: Sequence[Input]
 ) -> Iterator[tuple[Input, Future[np.ndarray]]]:
     pending: deque[tuple[Input, Future[np.ndarray]]] = deque()
     for item in inputs:
-        pending.append((item, submit(read_image, item.path)))
+        pending.append((item, pool.submit(read_image, item.path)))
         if len(pending) > _IN_FLIGHT:
             yield pending.popleft()
     yield from pending

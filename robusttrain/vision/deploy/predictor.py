@@ -219,7 +219,8 @@ def load_predictor(
     if not isinstance(description, Mapping):
         raise DataError(f"{weights.path}: its description is damaged. Copy the file again.")
     trainer_class = loading.import_trainer_class(trainer) if isinstance(trainer, str) else trainer
-    kind = getattr(trainer_class, "Predictor", None) or _built_in(description)
+    built_in = _BUILT_IN.get(str(description.get("task"))) if "model_class" in description else None
+    kind = getattr(trainer_class, "Predictor", None) or built_in
     if kind is None and trainer_class is None:
         raise loading.needs_code(weights, "was not trained by a recipe")
     if not (isinstance(kind, type) and issubclass(kind, Predictor)):
@@ -231,11 +232,6 @@ def load_predictor(
     with torch.random.fork_rng(devices=[]):
         model = loading.load_model(kind.build_model, weights, description, trainer_class)
     return kind(model, description, target), weights
-
-
-def _built_in(description: Mapping[str, Any]) -> type[Predictor] | None:
-    task = description.get("task")
-    return _BUILT_IN.get(task) if isinstance(task, str) and "model_class" in description else None
 
 
 def _best_class(scores: torch.Tensor) -> np.ndarray:

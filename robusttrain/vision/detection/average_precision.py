@@ -8,6 +8,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, Annotations
+from robusttrain.vision.evaluation import nanmean
 from robusttrain.watch.heartbeat import note_progress
 
 _THRESHOLDS, _RECALLS, _SIZES = 10, 101, 4
@@ -45,13 +46,13 @@ class AveragePrecision:
 
     def overall(self) -> dict[str, float]:
         return {
-            "map": _mean(self.table[:, :, 0]),
-            "map50": _mean(self.table[:, _AT_50, 0]),
-            "map75": _mean(self.table[:, _AT_75, 0]),
-            "map_small": _mean(self.table[:, :, 1]),
-            "map_medium": _mean(self.table[:, :, 2]),
-            "map_large": _mean(self.table[:, :, 3]),
-            "mar": _mean(self.recall),
+            "map": nanmean(self.table[:, :, 0]),
+            "map50": nanmean(self.table[:, _AT_50, 0]),
+            "map75": nanmean(self.table[:, _AT_75, 0]),
+            "map_small": nanmean(self.table[:, :, 1]),
+            "map_medium": nanmean(self.table[:, :, 2]),
+            "map_large": nanmean(self.table[:, :, 3]),
+            "mar": nanmean(self.recall),
         }
 
     def by_class(self) -> dict[str, np.ndarray]:
@@ -141,8 +142,3 @@ def _coco(
 
 def _silence(*message: object) -> None:
     """The scorer prints its timings unless it is given somewhere else to put them."""
-
-
-def _mean(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if known.size else float("nan")

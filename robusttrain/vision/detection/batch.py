@@ -9,6 +9,9 @@ import torch
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.detection.sizing import blank_images
 
+Size = tuple[int, int]
+Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # corners, scores and class indices
+
 
 @dataclass
 class BoxSample:
@@ -16,9 +19,9 @@ class BoxSample:
     """3xHxW uint8, resized and not yet padded."""
     objects: Boxes
     """In the pixels of `image`."""
-    canvas: tuple[int, int]
+    canvas: Size
     """The height and width to pad to."""
-    original_size: tuple[int, int]
+    original_size: Size
     index: int
 
 

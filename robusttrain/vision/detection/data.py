@@ -11,15 +11,11 @@ from robusttrain.errors import DataError
 from robusttrain.vision.datasets.audit import Finding
 from robusttrain.vision.datasets.boxes.annotations import Annotations
 from robusttrain.vision.datasets.boxes.demo import demo_folder
-from robusttrain.vision.datasets.boxes.formats import locate
 from robusttrain.vision.datasets.boxes.scan import LabelSource, ScanSettings, scan
 from robusttrain.vision.datasets.cache import cached_scan
-from robusttrain.vision.datasets.walk import list_files
 from robusttrain.vision.weights import class_path
 
 _SCAN_KIND = "detection-1"
-
-Notify = Callable[..., None]
 
 
 class DetectionData:
@@ -35,14 +31,14 @@ class DetectionData:
         self.is_demo = data is None
         self.path = demo_folder() if data is None else Path(data)
         chosen = ScanSettings(**settings)
-        first, second = _source(self.path), None if val_data is None else _source(val_data)
-        files, question = first.files, [asdict(chosen), first.chosen]
+        first, second = LabelSource(self.path), None if val_data is None else LabelSource(val_data)
+        files, key = first.files, [asdict(chosen), first.chosen]
         if second is not None:
             files = replace(files, fingerprint=files.fingerprint + second.files.fingerprint)
-            question += [second.files.root, second.chosen]
-        # The scan holds absolute paths, so a link to the same folder is another question.
-        question.append(files.root)
-        result = cached_scan(_SCAN_KIND, files, question, lambda: scan(first, second, chosen))
+            key += [second.files.root, second.chosen]
+        # The scan holds absolute paths, so a link to the same folder is another key.
+        key.append(files.root)
+        result = cached_scan(_SCAN_KIND, files, key, lambda: scan(first, second, chosen))
         self.train = Annotations.from_arrays(result.arrays, "train")
         self.val = Annotations.from_arrays(result.arrays, "val")
         self.classes: list[str] = result.facts["classes"]
@@ -70,8 +66,8 @@ class DetectionData:
         typical = np.median(np.concatenate([self.train.sizes, self.val.sizes]).max(1))
         return int(np.clip(np.ceil(typical / 32) * 32, 128, limit))
 
-    def announce(self, notify: Notify, max_detections: int = 100) -> None:
-        """Say how the data was read, and what was mended or left out."""
+    def announce(self, notify: Callable[..., None], max_detections: int = 100) -> None:
+        """Say how the data was read, and what was repaired or left out."""
         if self.is_demo:
             notify("No options.data: using a generated demo set, with no download.", kind="data")
         for note in self.notes:
@@ -95,8 +91,3 @@ class DetectionData:
             "model_class": class_path(model),
             **own,
         }
-
-
-def _source(data: str | Path) -> LabelSource:
-    root, chosen = locate(data)
-    return LabelSource(list_files(root), chosen)

@@ -30,7 +30,7 @@ class DetectionDataset(Dataset[BoxSample]):
         self.augmentation = augmentation if split == "train" else None
         self.canvas = sizing.canvas(self.annotations.sizes) if split == "train" else None
         self.progress = 0.0
-        self._account: tuple[Any, Any] = data.notes, data.findings
+        self._audit_text: tuple[Any, Any] = data.notes, data.findings
 
     def __len__(self) -> int:
         return len(self.annotations)
@@ -51,7 +51,7 @@ class DetectionDataset(Dataset[BoxSample]):
 
     def __getstate__(self) -> dict[str, Any]:
         # The findings list files by name, which the workers have no use for.
-        return {**vars(self), "_account": ((), ())}
+        return {**vars(self), "_audit_text": ((), ())}
 
     def set_progress(self, fraction: float) -> None:
         self.progress = fraction
@@ -64,7 +64,7 @@ class DetectionDataset(Dataset[BoxSample]):
         return draw_labels(sample.image.permute(1, 2, 0), sample.objects, self.classes)
 
     def audit(self) -> Audit:
-        notes, findings = self._account
+        notes, findings = self._audit_text
         counts = np.bincount(self.annotations.labels, minlength=len(self.classes)).tolist()
         class_counts = dict(zip(self.classes, counts, strict=True))
         return Audit(notes, class_counts, "boxes", findings, list(self.annotations.files))

@@ -9,12 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from robusttrain.errors import DataError
-from robusttrain.vision.detection.models.base import (
-    DESCRIPTION_VERSION,
-    DetectionModel,
-    Found,
-    ModelSpec,
-)
+from robusttrain.vision.detection.batch import Found
+from robusttrain.vision.detection.models.base import DESCRIPTION_VERSION, DetectionModel, ModelSpec
 from robusttrain.vision.detection.sizing import PADDING_COLOR, Sizing
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import timm
 import torch
+from safetensors.torch import load_file
 
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.weights import first_line
 
 _FAMILIES = {
     "resnet": "resnet50",
@@ -59,7 +61,7 @@ def _from_hub(name: str, output_stride: int) -> dict[str, torch.Tensor]:
                 name, pretrained=True, features_only=True, output_stride=output_stride
             ).state_dict()
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        reason = first_line(error)
         raise DataError(
             f"The pretrained weights of {name} could not be loaded from huggingface.co ({reason}). "
             "Set HF_ENDPOINT to a mirror; or download model.safetensors from "
@@ -79,8 +81,6 @@ def _from_file(text: str) -> dict[str, torch.Tensor]:
         )
     try:
         if path.suffix == ".safetensors":
-            from safetensors.torch import load_file
-
             return load_file(path)
         stored = torch.load(path, map_location="cpu", weights_only=True)
         nested = (stored.get(key) for key in ("state_dict_ema", "state_dict", "model"))

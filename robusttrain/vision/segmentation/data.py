@@ -14,16 +14,16 @@ from robusttrain.vision.datasets.masks.classes import read_classes
 from robusttrain.vision.datasets.masks.decoding import COLOR_CODES
 from robusttrain.vision.datasets.masks.demo import demo_folder
 from robusttrain.vision.datasets.masks.findings import file_findings, mask_turns
-from robusttrain.vision.datasets.masks.histogram import codes_of_rows
 from robusttrain.vision.datasets.masks.scan import SPLITS, FolderScan, scan_folder
 from robusttrain.vision.datasets.masks.split_lists import UNLISTED
-from robusttrain.vision.datasets.masks.stats import MaskStats, listed
+from robusttrain.vision.datasets.masks.stats import MaskStats, codes_of_rows
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.datasets.split import hold_out
 from robusttrain.vision.datasets.walk import FileList, list_files
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
 from robusttrain.vision.segmentation.dataset import SegmentationDataset
 from robusttrain.vision.segmentation.inference import Scaling
+from robusttrain.wording import listed
 
 _AUTO_IMAGE_SIZES = range(64, 513, 32)
 
@@ -55,16 +55,16 @@ class SegmentationData:
         given = (one.name for one in fields(_Settings) if hasattr(options, one.name))
         self._settings = settings = _Settings(**{name: getattr(options, name) for name in given})
         self._files, self._scan, findings = _read_folders(settings)
-        evidence = MaskStats(self._scan, self._files, settings)
-        self._codebook, reading = read_classes(evidence)
+        stats = MaskStats(self._scan, self._files, settings)
+        self._class_table, reading = read_classes(stats)
         self._turns, rotations = mask_turns(self._scan, self._files.root, settings.mask_frame)
-        self._findings = [*findings, *evidence.findings, *rotations]
-        self._members, division = self._divide()
-        self.classes: list[str] = [one.name for one in self._codebook.classes]
+        self._findings = [*findings, *stats.findings, *rotations]
+        self._members, split_note = self._split()
+        self.classes: list[str] = [one.name for one in self._class_table.classes]
         self.sizing = self._choose_sizing()
         self._pixel_counts = {split: self._count_pixels(split) for split in self._members}
-        self._notes = [self._describe_layout(), reading, division, self.sizing.describe()]
-        self._note_gaps()
+        self._notes = [self._describe_layout(), reading, split_note, self.sizing.describe()]
+        self._report_empty_splits()
         if notify:
             self._announce(notify)
 
@@ -81,7 +81,7 @@ class SegmentationData:
             images=PackedStrings(self._scan.images[index] for index in members),
             masks=PackedStrings(self._scan.masks[index] for index in members),
             turns=self._turns[members],
-            codebook=self._codebook,
+            codebook=self._class_table,
             sizing=self.sizing,
             augmentation=augmentation,
             summary=Audit(self._notes, counts, "pixels", self._findings),
@@ -96,13 +96,13 @@ class SegmentationData:
         if choice is not None and (len(choice) != len(self.classes) or not any(choice)):
             raise ConfigError(
                 f"options.class_weights is {choice}, but needs a weight for each of the "
-                f"{len(self.classes)} classes, not all of them 0: {listed(self.classes)}."
+                f"{len(self.classes)} classes, not all of them 0: {listed(self.classes, 12)}."
             )
         return None if choice is None else [float(weight) for weight in choice]
 
     def describe(self) -> dict[str, Any]:
         """The data's share of a weights file's description."""
-        classes = self._codebook.classes
+        classes = self._class_table.classes
         description: dict[str, Any] = {"classes": self.classes, "sizing": vars(self.sizing)}
         if all(one.color for one in classes):
             description["colors"] = [list(one.color or ()) for one in classes]
@@ -111,7 +111,7 @@ class SegmentationData:
             description["mask_values"] = values
         return description
 
-    def _divide(self) -> tuple[dict[str, np.ndarray], str]:
+    def _split(self) -> tuple[dict[str, np.ndarray], str]:
         scan, settings = self._scan, self._settings
         among = {name: scan.pairs["split"] == code for code, name in enumerate(SPLITS)}
         train, val = among["train"] | among[""], among["val"]
@@ -153,7 +153,7 @@ class SegmentationData:
 
     def _count_pixels(self, split: str) -> np.ndarray:
         rows = self._scan.values[np.isin(self._scan.values["pair"], self._members[split])]
-        classes = self._codebook.classify(codes_of_rows(rows, self._codebook.by_index))
+        classes = self._class_table.classify(codes_of_rows(rows, self._class_table.by_index))
         return np.bincount(classes, rows["count"], 256)[: len(self.classes)].astype(np.int64)
 
     def _describe_layout(self) -> str:
@@ -168,7 +168,7 @@ class SegmentationData:
             f"such as {scan.images[first]} with {scan.masks[first]}"
         )
 
-    def _note_gaps(self) -> None:
+    def _report_empty_splits(self) -> None:
         if not self._members["train"].size:
             message = (
                 "Every image is for validation or testing. To train, add a train split, or set "

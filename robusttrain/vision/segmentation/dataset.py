@@ -14,7 +14,6 @@ from robusttrain.vision.datasets.audit import Audit
 from robusttrain.vision.datasets.images import open_rgb, turn_upright
 from robusttrain.vision.datasets.masks import labelme
 from robusttrain.vision.datasets.masks.class_table import ClassTable
-from robusttrain.vision.datasets.masks.decoding import read_mask
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.drawing import draw_labels
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
@@ -69,10 +68,7 @@ class SegmentationDataset(Dataset[Sample]):
         image_path = os.path.join(self.root, self.images[index])
         mask_path = os.path.join(self.root, self.masks[index])
         image = open_rgb(image_path, labelme.embedded_image(image_path))
-        if mask_path.lower().endswith(".json"):
-            stored = labelme.draw_shapes(mask_path, image.size).mask
-        else:
-            stored = read_mask(mask_path)
+        stored = labelme.read_or_draw(mask_path, image.size)
         mask = turn_upright(Image.fromarray(self.codebook.encode(stored)), int(self.turns[index]))
         if mask.size != image.size:
             mask = mask.resize(image.size, Image.Resampling.NEAREST)

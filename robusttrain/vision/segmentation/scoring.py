@@ -1,6 +1,5 @@
 """mIoU and IoU by class, from one confusion matrix over every image at its own size."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from robusttrain.vision.datasets.masks.class_table import IGNORE
-from robusttrain.vision.evaluation import record_evaluation
+from robusttrain.vision.evaluation import nanmean, record_evaluation
 from robusttrain.vision.segmentation.data import SegmentationData
 from robusttrain.vision.segmentation.inference import best_classes, class_scores
 
@@ -21,7 +20,7 @@ def score_masks(model: nn.Module, batch: Any, data: SegmentationData) -> dict[st
     for image, mask, index in zip(*batch, strict=True):
         predicted = best_classes(class_scores(model, image, data.sizing.tile_size), mask.shape)
         confusion = confusion_matrix(mask, predicted, count).cpu()
-        image_scores.append((index, _mean(class_ious(confusion.numpy()))))
+        image_scores.append((index, nanmean(class_ious(confusion.numpy()))))
         total += confusion
     return {"confusion": total, "image_scores": image_scores}
 
@@ -57,7 +56,7 @@ def summarize_masks(trainer: Any, totals: Any, data: SegmentationData) -> dict[s
     )
     by_class = {f"iou/{name}": float(iou) for name, iou in zip(data.classes, ious, strict=True)}
     accuracy = float(_ratio(correct.sum(), confusion.sum()))
-    return {"miou": _mean(ious), "pixel_accuracy": accuracy, **by_class}
+    return {"miou": nanmean(ious), "pixel_accuracy": accuracy, **by_class}
 
 
 def confusion_matrix(truth: torch.Tensor, predicted: torch.Tensor, count: int) -> torch.Tensor:
@@ -74,8 +73,3 @@ def class_ious(confusion: np.ndarray) -> np.ndarray:
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
-
-
-def _mean(ious: np.ndarray) -> float:
-    known = ious[~np.isnan(ious)]
-    return float(known.mean()) if known.size else math.nan

@@ -9,7 +9,7 @@ from robusttrain.vision.datasets.boxes.findings import Findings
 from robusttrain.vision.datasets.boxes.records import Record
 from robusttrain.vision.datasets.images import ImageFacts
 
-_ENOUGH_TO_JUDGE = 20
+_MIN_BOXES = 20
 _SURELY_RESIZED, _PERHAPS_RESIZED = 0.25, 0.05  # shares of the boxes that miss the real image
 
 
@@ -33,90 +33,86 @@ class LabelledImage:
         return sum(box[2] > width or box[3] > height for box in self.record.boxes)
 
 
-def resolve_orientations(
-    frames: list[LabelledImage], choice: str, root: Path, findings: Findings
-) -> None:
+def resolve_turns(items: list[LabelledImage], choice: str, root: Path, findings: Findings) -> None:
     """Most tools show a photograph upright. Some ignore its EXIF tag, and label it as stored."""
-    turned = [frame for frame in frames if frame.facts.orientation != 1 and frame.record.boxes]
-    verdicts = [_drawn_on(frame) if choice == "auto" else choice for frame in turned]
-    known = {verdict: frame for verdict, frame in zip(verdicts, turned, strict=True) if verdict}
-    for frame, verdict in zip(turned, verdicts, strict=True):
+    turned = [item for item in items if item.facts.orientation != 1 and item.record.boxes]
+    verdicts = [_drawn_on(item) if choice == "auto" else choice for item in turned]
+    known = {verdict: item for verdict, item in zip(verdicts, turned, strict=True) if verdict}
+    for item, verdict in zip(turned, verdicts, strict=True):
         if verdict is None and len(known) > 1:
             raise DataError(
-                f"{root / str(frame.record.image)}: has an EXIF rotation, and its labels do not "
+                f"{root / str(item.record.image)}: has an EXIF rotation, and its labels do not "
                 f"show which way up they were drawn. {known['upright'].record.image} was labelled "
                 f"upright, but {known['stored'].record.image} as stored. Set options.exif_boxes "
                 "to upright or stored."
             )
         verdict = verdict or next(iter(known), "assumed")
-        findings.add(f"exif_{verdict}", str(frame.record.image))
-        frame.turn = frame.facts.orientation if verdict == "stored" else 1
+        findings.add(f"exif_{verdict}", str(item.record.image))
+        item.turn = item.facts.orientation if verdict == "stored" else 1
 
 
-def _drawn_on(frame: LabelledImage) -> str | None:
-    upright = frame.size
-    if frame.record.relative or frame.facts.orientation < 5 or upright[0] == upright[1]:
+def _drawn_on(item: LabelledImage) -> str | None:
+    upright = item.size
+    if item.record.relative or item.facts.orientation < 5 or upright[0] == upright[1]:
         return None
-    declared = frame.record.declared_size
+    declared = item.record.declared_size
     if declared and min(declared) > 0 and sorted(declared) != sorted(upright):
         same_way = (declared[0] > declared[1]) == (upright[0] > upright[1])
         return None if declared[0] == declared[1] else "upright" if same_way else "stored"
-    misses = frame.boxes_beyond(upright), frame.boxes_beyond(upright[::-1])
+    misses = item.boxes_beyond(upright), item.boxes_beyond(upright[::-1])
     if misses[0] != misses[1]:
         return "upright" if misses[0] < misses[1] else "stored"
     return "upright" if declared == upright else "stored" if declared == upright[::-1] else None
 
 
 def resolve_scales(
-    frames: list[LabelledImage], choice: str, root: Path, findings: Findings
+    items: list[LabelledImage], choice: str, root: Path, findings: Findings
 ) -> list[LabelledImage]:
-    """The frames that can be used. A wrong size is a wrong tag, or the image was resized since."""
+    """The items that can be used. A wrong size is a wrong tag, or the image was resized since."""
     usable, resized = [], []
-    for frame in frames:
-        record, size = frame.record, frame.size
+    for item in items:
+        record, size = item.record, item.size
         declared = record.declared_size or size
         if record.relative:
-            frame.scale = size
+            item.scale = size
         elif declared == size[::-1] != size and choice == "auto":
-            if frame.boxes_beyond(size) > frame.boxes_beyond(declared):
+            if item.boxes_beyond(size) > item.boxes_beyond(declared):
                 findings.add("turned_image", str(record.image))
                 continue
-            findings.add("size_mismatch", str(record.image), frame.facts.orientation < 5)
+            findings.add("size_mismatch", str(record.image), item.facts.orientation < 5)
         elif min(declared) <= 1:
             findings.add("size_mismatch", str(record.image), declared != size)
         elif declared != size:
-            resized.append((frame, declared))
-        usable.append(frame)
+            resized.append((item, declared))
+        usable.append(item)
     rescale = choice == "rescale" or (choice == "auto" and _were_resized(resized, root))
-    for frame, declared in resized:
-        findings.add("rescaled" if rescale else "size_mismatch", str(frame.record.image))
+    for item, declared in resized:
+        findings.add("rescaled" if rescale else "size_mismatch", str(item.record.image))
         if rescale:
-            frame.scale = frame.size[0] / declared[0], frame.size[1] / declared[1]
+            item.scale = item.size[0] / declared[0], item.size[1] / declared[1]
     return usable
 
 
 def _were_resized(suspects: list[tuple[LabelledImage, tuple[float, float]]], root: Path) -> bool:
     """One verdict for the whole set, since a single image may have too few boxes to tell."""
-    total = sum(len(frame.record.boxes) for frame, _ in suspects)
-    beyond_declared = sum(frame.boxes_beyond(declared) for frame, declared in suspects)
+    total = sum(len(item.record.boxes) for item, _ in suspects)
+    beyond_declared = sum(item.boxes_beyond(declared) for item, declared in suspects)
     if not total or beyond_declared > _PERHAPS_RESIZED * total:
         return False
-    beyond_real = sum(frame.boxes_beyond(frame.size) for frame, _ in suspects) / total
+    beyond_real = sum(item.boxes_beyond(item.size) for item, _ in suspects) / total
     if beyond_real >= _SURELY_RESIZED:
         return True
     # Boxes that all keep to the declared corner of a larger image were hardly drawn on that image.
     confined = sum(
-        len(frame.record.boxes)
-        for frame, declared in suspects
-        if frame.size[0] * frame.size[1] > 1.2 * declared[0] * declared[1]
+        len(item.record.boxes)
+        for item, declared in suspects
+        if item.size[0] * item.size[1] > 1.2 * declared[0] * declared[1]
     )
-    if confined >= _ENOUGH_TO_JUDGE or (
-        total >= _ENOUGH_TO_JUDGE and beyond_real > _PERHAPS_RESIZED
-    ):
-        frame, declared = suspects[0]
+    if confined >= _MIN_BOXES or (total >= _MIN_BOXES and beyond_real > _PERHAPS_RESIZED):
+        item, declared = suspects[0]
         raise DataError(
-            f"{root / frame.record.source}: declares {declared[0]:g}x{declared[1]:g}, but "
-            f"{frame.record.image} is {frame.size[0]}x{frame.size[1]} ({len(suspects):,} images "
+            f"{root / item.record.source}: declares {declared[0]:g}x{declared[1]:g}, but "
+            f"{item.record.image} is {item.size[0]}x{item.size[1]} ({len(suspects):,} images "
             "differ), and the boxes could be in either size. Set options.declared_size=rescale if "
             "the images were resized after labelling, or options.declared_size=ignore if not."
         )

@@ -8,25 +8,13 @@ from typing import Any
 
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes import parsing
 from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, PLAIN
 from robusttrain.vision.datasets.boxes.folder import DataFolder, without_suffix
-from robusttrain.vision.datasets.boxes.records import (
-    MAX_DATASET_FILE_BYTES,
-    Corners,
-    Labels,
-    Record,
-    are_fractions,
-    box_around,
-    class_name,
-    declared_size,
-    is_set,
-    number,
-    parse_json,
-    split_named_in,
-)
+from robusttrain.vision.datasets.boxes.records import Corners, Labels, Record
 from robusttrain.watch.heartbeat import note_progress
 
-_ENOUGH_TO_JUDGE = 20
+_MIN_BOXES = 20
 
 
 def read_coco(folder: DataFolder, sources: Sequence[str]) -> Labels:
@@ -35,14 +23,14 @@ def read_coco(folder: DataFolder, sources: Sequence[str]) -> Labels:
     parents = set()
     for source in sources:
         path = folder.root / source
-        content = parse_json(read_text(path, MAX_DATASET_FILE_BYTES), path)
+        content = parsing.parse_json(read_text(path, parsing.MAX_DATASET_FILE_BYTES), path)
         images, annotations, categories = (
             _section(folder, source, content, key)
             for key in ("images", "annotations", "categories")
         )
         if not annotations and "annotations" not in content:
             continue  # a list of unlabelled test images
-        split = split_named_in(without_suffix(source))
+        split = parsing.split_named_in(without_suffix(source))
         by_id = _read_images(folder, source, images, split)
         names, ids, unused_parents = _read_categories(folder, source, categories, annotations)
         _read_annotations(folder, source, annotations, by_id, names)
@@ -100,7 +88,7 @@ def _read_images(
             )
         folder.note_if_foreign(reference, source)
         image = folder.find_image(reference, source, split)
-        size = declared_size(entry.get("width"), entry.get("height"))
+        size = parsing.declared_size(entry.get("width"), entry.get("height"))
         record = Record(source, image, reference, _own_id(entry["id"]), size)
         earlier = by_file.setdefault(image or reference, record)
         if earlier.wanted != reference:  # two paths with one file name, and only one file
@@ -135,7 +123,7 @@ def _read_categories(
     placeholders = set()
     for entry in sorted(categories, key=_id_order):
         key = _key(entry.get("id"))
-        name = class_name(entry.get("name") or key)
+        name = parsing.class_name(entry.get("name") or key)
         if key == "0" and key not in used and name in parents:
             placeholders.add(f"{name} (category 0)")
             continue
@@ -152,7 +140,7 @@ def _read_categories(
 
 
 def _id_order(category: dict[str, Any]) -> float:
-    value = number(category.get("id"))
+    value = parsing.number(category.get("id"))
     return math.inf if math.isnan(value) else value
 
 
@@ -169,9 +157,11 @@ def _read_annotations(
         if record is None or name is None:
             folder.findings.add("orphan_box", source)
             continue
-        flag = DIFFICULT if is_set(entry.get("ignore") or entry.get("difficult")) else PLAIN
-        flag = CROWD if is_set(entry.get("iscrowd")) else flag
-        record.add(name, _box(folder, source, entry), flag, number(entry.get("area", math.nan)))
+        flag = DIFFICULT if parsing.is_set(entry.get("ignore") or entry.get("difficult")) else PLAIN
+        flag = CROWD if parsing.is_set(entry.get("iscrowd")) else flag
+        record.add(
+            name, _box(folder, source, entry), flag, parsing.number(entry.get("area", math.nan))
+        )
         if place % 65536 == 0:
             note_progress()
 
@@ -179,23 +169,23 @@ def _read_annotations(
 def _box(folder: DataFolder, source: str, entry: dict[str, Any]) -> Corners:
     box, outlines = entry.get("bbox"), entry.get("segmentation")
     if isinstance(box, list) and len(box) == 4:
-        left, top, width, height = map(number, box)
+        left, top, width, height = map(parsing.number, box)
         return left, top, left + width, top + height
     if not isinstance(outlines, list) or not outlines:
-        return box_around([], [])
+        return parsing.box_around([], [])
     folder.findings.add("polygon", source)
     parts = outlines if all(isinstance(part, list) for part in outlines) else [outlines]
-    values = [number(value) for part in parts for value in part]
-    return box_around(values[::2], values[1::2])
+    values = [parsing.number(value) for part in parts for value in part]
+    return parsing.box_around(values[::2], values[1::2])
 
 
 def _refuse_other_box_formats(folder: DataFolder, source: str, records: list[Record]) -> None:
     """Converters also write fractions, or two corners, where COCO has x, y, width and height."""
     boxes = [(box, record.declared_size) for record in records for box in record.boxes]
     fault = None
-    if are_fractions([box for box, _ in boxes]):
+    if parsing.are_fractions([box for box, _ in boxes]):
         fault = "fractions of the image"
-    elif len(boxes) >= _ENOUGH_TO_JUDGE and all(
+    elif len(boxes) >= _MIN_BOXES and all(
         size and 2 * left <= right <= left + size[0] and 2 * top <= bottom <= top + size[1]
         for (left, top, right, bottom), size in boxes
     ):

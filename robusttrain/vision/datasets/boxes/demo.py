@@ -1,30 +1,28 @@
 """A small generated set of coloured shapes, in COCO's format, to try a detector on."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from robusttrain.vision.datasets.cache import cache_folder, one_at_a_time
+from robusttrain.vision.datasets.cache import cached_demo
 
-_VERSION = 1
 _SIDE = 128
 _IMAGES = {"train": 72, "val": 24}
 _COLORS = {"disc": (215, 70, 60), "square": (70, 185, 90), "triangle": (70, 110, 225)}
 
 
 def demo_folder() -> Path:
-    folder = cache_folder("demo") / f"boxes-{_VERSION}"
-    with one_at_a_time(folder.with_suffix(".lock")):
-        if not all((folder / f"{split}.json").is_file() for split in _IMAGES):
-            shutil.rmtree(folder, ignore_errors=True)
-            random = np.random.default_rng(0)
-            for split, count in _IMAGES.items():
-                _write_split(folder, split, count, random)
-    return folder
+    labels = [f"{split}.json" for split in _IMAGES]
+    return cached_demo("boxes-1", lambda at: all((at / name).is_file() for name in labels), _write)
+
+
+def _write(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    for split, count in _IMAGES.items():
+        _write_split(folder, split, count, random)
 
 
 def _write_split(folder: Path, split: str, count: int, random: np.random.Generator) -> None:
@@ -41,9 +39,7 @@ def _write_split(folder: Path, split: str, count: int, random: np.random.Generat
             annotations.append({**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
     categories = [{"id": place, "name": name} for place, name in enumerate(_COLORS, 1)]
     content = {"images": images, "annotations": annotations, "categories": categories}
-    partial = folder / f".{split}.partial"
-    partial.write_text(json.dumps(content))
-    partial.replace(folder / f"{split}.json")
+    (folder / f"{split}.json").write_text(json.dumps(content))
 
 
 def _draw_scene(

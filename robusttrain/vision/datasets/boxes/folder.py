@@ -4,14 +4,17 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes import parsing
 from robusttrain.vision.datasets.boxes.findings import Findings
-from robusttrain.vision.datasets.boxes.records import Record, split_named_in
+from robusttrain.vision.datasets.boxes.records import Labels, Record
 from robusttrain.vision.datasets.images import is_image_name
+from robusttrain.vision.datasets.progress import map_with_progress
 from robusttrain.vision.datasets.walk import FileList
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
@@ -26,6 +29,10 @@ def folded(path: str) -> str:
 
 def without_suffix(name: str) -> str:
     return posixpath.splitext(name)[0]
+
+
+def stem_of(path: str) -> str:
+    return without_suffix(posixpath.basename(path))
 
 
 def image_key(reference: str) -> str:
@@ -53,7 +60,7 @@ class DataFolder:
             self._at[key].append(name)
             for ending in endings(key):
                 self._ending_in[ending].append(name)
-        self._split_of = cache(split_named_in)
+        self._split_of = cache(parsing.split_named_in)
         self._image_splits = {self._split_of(posixpath.dirname(name)) for name in self.images}
         self._usual_folders = cache(_usual_image_folders)
 
@@ -61,7 +68,7 @@ class DataFolder:
         return [name for name in self.names if name.lower().endswith(suffixes)]
 
     def has_image_named_like(self, label_file: str) -> bool:
-        return image_key(without_suffix(posixpath.basename(label_file))) in self._ending_in
+        return image_key(stem_of(label_file)) in self._ending_in
 
     def note_if_foreign(self, reference: str, source: str) -> None:
         if _ABSOLUTE.match(reference) and not reference.startswith(str(self.root)):
@@ -72,7 +79,7 @@ class DataFolder:
 
         People rename both files and leave the name inside stale, so the file's own name leads.
         """
-        own = without_suffix(posixpath.basename(label_file))
+        own = stem_of(label_file)
         declared_name = posixpath.basename(declared.replace("\\", "/"))
         if image_key(declared_name) == image_key(own):
             return self.find_image(declared_name, label_file)
@@ -144,9 +151,9 @@ class DataFolder:
                 claims[record.image].append(record)
         for image, rivals in claims.items():
             if len(rivals) > 1:
-                rivals.sort(key=lambda record: _kinship(record.source, image), reverse=True)
+                rivals.sort(key=lambda record: _path_overlap(record.source, image), reverse=True)
                 first, second = (record.source for record in rivals[:2])
-                if _kinship(first, image) == _kinship(second, image):
+                if _path_overlap(first, image) == _path_overlap(second, image):
                     raise DataError(
                         f"{self.root / image}: is labelled by both {first} and {second}. Remove "
                         "one of them, or set options.data to a folder that holds only one."
@@ -155,18 +162,62 @@ class DataFolder:
                     record.image = None
 
 
+def read_each(
+    folder: DataFolder,
+    sources: Sequence[str],
+    format_name: str,
+    read_file: Callable[[DataFolder, str, str], Record | None],
+) -> Labels:
+    """Read a format that has one label file per image. A broken file loses only its own image.
+
+    `read_file(folder, source, text)` returns None for a file of another kind.
+    """
+    texts = map_with_progress(
+        lambda name: read_text(folder.root / name, parsing.MAX_LABEL_FILE_BYTES),
+        sources,
+        "Reading labels",
+    )
+    labels = Labels(format_name, [], {})
+    for source, text in zip(sources, texts, strict=True):
+        try:
+            if isinstance(text, DataError):
+                raise text
+            record = read_file(folder, source, text)
+        except DataError as error:
+            folder.findings.add("unreadable_labels", str(error).removeprefix(f"{folder.root}/"))
+            labels.refused.append(source)
+            continue
+        if record is not None:
+            record.image = folder.image_for(source, record.wanted)
+            labels.records.append(record)
+    _refuse_fractions(folder, labels)
+    folder.one_record_per_image(labels.records)
+    names = sorted({name for record in labels.records for name in record.names})
+    labels.classes = {name: place for place, name in enumerate(names, 1)}
+    return labels
+
+
+def _refuse_fractions(folder: DataFolder, labels: Labels) -> None:
+    in_pixels = [record for record in labels.records if record.boxes and not record.relative]
+    if in_pixels and parsing.are_fractions([box for record in in_pixels for box in record.boxes]):
+        raise DataError(
+            f"{folder.root / in_pixels[0].source}: every box holds fractions of the image, where "
+            f"{labels.format} has pixels. Correct the converter that wrote it."
+        )
+
+
 def _usual_image_folders(label_folder: str) -> list[str]:
     """Beside the labels, or where one part of their path is swapped for "images"."""
     parts = folded(label_folder).split("/") if label_folder else []
     swapped = [
         [*parts[:place], word, *parts[place + 1 :]]
         for place in reversed(range(len(parts)))
-        if split_named_in(parts[place]) is None
+        if parsing.split_named_in(parts[place]) is None
         for word in _IMAGE_FOLDERS
     ]
     return ["".join(f"{part}/" for part in option) for option in [parts, *swapped]]
 
 
-def _kinship(label_file: str, image: str) -> tuple[bool, int]:
+def _path_overlap(label_file: str, image: str) -> tuple[bool, int]:
     label_parts, image_parts = (folded(without_suffix(n)).split("/") for n in (label_file, image))
     return label_parts[-1] == image_parts[-1], len(set(label_parts) & set(image_parts))

@@ -7,19 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes import yolo_manifest
 from robusttrain.vision.datasets.boxes.coco import read_coco
-from robusttrain.vision.datasets.boxes.folder import DataFolder, folded, without_suffix
+from robusttrain.vision.datasets.boxes.folder import DataFolder, folded, stem_of, without_suffix
 from robusttrain.vision.datasets.boxes.labelme import read_labelme
-from robusttrain.vision.datasets.boxes.records import Labels, Record, split_named_in
+from robusttrain.vision.datasets.boxes.parsing import split_named_in
+from robusttrain.vision.datasets.boxes.records import Labels, Record
 from robusttrain.vision.datasets.boxes.split_lists import find_splits, is_split_list
 from robusttrain.vision.datasets.boxes.voc import read_voc
 from robusttrain.vision.datasets.boxes.yolo import parse_row, read_yolo
-from robusttrain.vision.datasets.boxes.yolo_manifest import (
-    Manifest,
-    is_name_list,
-    load_yaml,
-    read_manifest,
-)
+from robusttrain.vision.datasets.boxes.yolo_manifest import Manifest, is_name_list
 from robusttrain.vision.datasets.images import is_image_name
 
 _PEEK_BYTES = 65536
@@ -32,26 +29,16 @@ def locate(data: str | Path) -> tuple[Path, Path | None]:
     """The folder to list, and the label file or data.yaml if that is what was given."""
     path = Path(data).expanduser().absolute()
     if not path.is_file():
-        beside = _root_named_in(path / "data.yaml") if (path / "data.yaml").is_file() else path
-        return (path, None) if beside.is_relative_to(path) else (beside, path / "data.yaml")
+        manifest = path / "data.yaml"
+        root = yolo_manifest.root_named_in(manifest) if manifest.is_file() else path
+        return (path, None) if root.is_relative_to(path) else (root, manifest)
     if path.suffix.lower() in (".yaml", ".yml"):
-        return _root_named_in(path), path
+        return yolo_manifest.root_named_in(path), path
     if path.suffix.lower() != ".json":
         raise DataError(f"{path}: is not a folder, a COCO JSON file or a YOLO data.yaml.")
     holds_images = any(is_image_name(entry.name) for entry in path.parent.iterdir())
     is_label_folder = re.search("anno|label|json", path.parent.name.lower())
     return path.parents[1 if is_label_folder and not holds_images else 0], path
-
-
-def _root_named_in(manifest: Path) -> Path:
-    content = load_yaml(manifest)
-    base, train = content.get("path"), content.get("train")
-    if isinstance(base, str) and isinstance(train, str):
-        root = (manifest.parent / Path(base).expanduser()).resolve()
-        # A copy of a set may still name the original, so images beside the file come first.
-        if not (manifest.parent / train).exists() and (root / train).exists():
-            return root
-    return manifest.parent
 
 
 def read_labels(
@@ -76,14 +63,14 @@ def read_labels(
         )
     manifest = Manifest()
     if format_name == "yolo":
-        manifest = read_manifest(folder, chosen)
+        manifest = yolo_manifest.read_manifest(folder, chosen)
         labels = read_yolo(folder, sources["yolo"], manifest, classes)
     else:
         reader = {"coco": read_coco, "voc": read_voc, "labelme": read_labelme}[format_name]
         labels = reader(folder, sources[format_name])
     as_empty = unlabelled == "empty" or (unlabelled == "auto" and format_name == "yolo")
     if format_name != "coco" or chosen is None:
-        _account_for_unlabelled_images(folder, labels, as_empty, manifest)
+        _handle_unlabelled_images(folder, labels, as_empty, manifest)
     if not labels.splits:
         labels.splits = find_splits(folder, labels.records, manifest)
     return labels
@@ -167,7 +154,7 @@ def _only_format(folder: DataFolder, sources: dict[str, list[str]]) -> str:
     return present[0]
 
 
-def _account_for_unlabelled_images(
+def _handle_unlabelled_images(
     folder: DataFolder, labels: Labels, as_empty: bool, manifest: Manifest
 ) -> None:
     """Only images among labelled ones, or listed for training: others are masks or previews."""
@@ -175,11 +162,11 @@ def _account_for_unlabelled_images(
     listed = tuple(f"/{folded(entry)}" for entry in trained if len(trained) > 1)
     labelled = {record.image for record in labels.records if record.image}
     homes = {posixpath.dirname(name): name for name in sorted(labelled)}
-    broken = {folded(without_suffix(posixpath.basename(name))) for name in labels.refused}
+    broken = {folded(stem_of(name)) for name in labels.refused}
     taken = {folded(without_suffix(name)) for name in labelled}
     split_of = {r.image: members for members in labels.splits.values() for r in members}
     for name in folder.images:
-        stem = without_suffix(posixpath.basename(name))
+        stem = stem_of(name)
         if name in labelled or folded(stem) in broken:
             continue
         home = posixpath.dirname(name)

@@ -16,10 +16,10 @@ _ROUNDING = 0.51  # pixels by which a box may pass the edge without a word
 
 
 def pack(
-    frames: list[LabelledImage], classes: Sequence[str], root: Path, findings: Findings
+    items: list[LabelledImage], classes: Sequence[str], root: Path, findings: Findings
 ) -> Annotations:
-    records = [frame.record for frame in frames]
-    image = np.repeat(np.arange(len(frames)), [len(record.boxes) for record in records])
+    records = [item.record for item in items]
+    image = np.repeat(np.arange(len(items)), [len(record.boxes) for record in records])
     label_of = {name: label for label, name in enumerate(classes)}
     labels = np.array([label_of.get(n, -1) for r in records for n in r.names], np.int64)
     flags = np.fromiter(chain.from_iterable(r.flags for r in records), np.int8)
@@ -29,7 +29,7 @@ def pack(
 
     def report(kind: str, rows: Any, drop: bool = False) -> None:
         for index, count in zip(*np.unique(image[rows & keep], return_counts=True), strict=True):
-            findings.add(kind, _place(frames[index]), int(count))
+            findings.add(kind, _place(items[index]), int(count))
         if drop:
             keep[rows] = False
 
@@ -39,9 +39,9 @@ def pack(
     report("empty_box", (boxes[:, :2] == boxes[:, 2:]).any(1), drop=True)
     report("inverted_box", (boxes[:, :2] > boxes[:, 2:]).any(1))
 
-    scales = np.array([frame.scale for frame in frames], np.float64).reshape(-1, 2)[image]
-    sizes = np.array([(f.facts.height, f.facts.width) for f in frames], np.int64).reshape(-1, 2)
-    corners = _upright(boxes.reshape(-1, 2, 2) * scales[:, None], frames, image)
+    scales = np.array([item.scale for item in items], np.float64).reshape(-1, 2)[image]
+    sizes = np.array([(f.facts.height, f.facts.width) for f in items], np.int64).reshape(-1, 2)
+    corners = _upright(boxes.reshape(-1, 2, 2) * scales[:, None], items, image)
     clipped = corners.clip(0, sizes[image][:, None, ::-1])
     sides = clipped[:, 1] - clipped[:, 0]
     report("outside_box", (sides <= 0).any(1), drop=True)
@@ -53,7 +53,7 @@ def pack(
     report("crowd", flags == CROWD)
     report("difficult", flags == DIFFICULT)
     report("duplicate_box", _repeats(np.column_stack([image, labels, boxes])))
-    counts = np.bincount(image[keep], minlength=len(frames))
+    counts = np.bincount(image[keep], minlength=len(items))
     for index in np.flatnonzero(counts == 0):
         findings.add("empty_image", str(records[index].image))
     ids = [record.id for record in records]
@@ -69,16 +69,16 @@ def pack(
     )
 
 
-def _place(frame: LabelledImage) -> str:
+def _place(item: LabelledImage) -> str:
     """The label file, and the image too where that file labels many."""
-    source, image = frame.record.source, str(frame.record.image)
+    source, image = item.record.source, str(item.record.image)
     return source if Path(source).stem == Path(image).stem else f"{source} ({image})"
 
 
-def _upright(corners: np.ndarray, frames: list[LabelledImage], image: np.ndarray) -> np.ndarray:
+def _upright(corners: np.ndarray, items: list[LabelledImage], image: np.ndarray) -> np.ndarray:
     """[N, 2, 2] corners through their images' EXIF orientations, top left first."""
-    turns = np.array([frame.turn for frame in frames], np.int64)[image]
-    sizes = np.array([frame.size for frame in frames], np.float64).reshape(-1, 2)[image]
+    turns = np.array([item.turn for item in items], np.int64)[image]
+    sizes = np.array([item.size for item in items], np.float64).reshape(-1, 2)[image]
     mirrored = np.stack([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=1)
     corners = np.where(mirrored[:, None], sizes[:, None] - corners, corners)
     corners = np.where((turns >= 5)[:, None, None], corners[:, :, ::-1], corners)

@@ -8,24 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.boxes.alignment import (
-    LabelledImage,
-    resolve_orientations,
-    resolve_scales,
-)
+from robusttrain.vision.datasets.boxes import alignment
+from robusttrain.vision.datasets.boxes.alignment import LabelledImage
 from robusttrain.vision.datasets.boxes.annotations import Annotations
 from robusttrain.vision.datasets.boxes.findings import Findings
 from robusttrain.vision.datasets.boxes.folder import DataFolder
-from robusttrain.vision.datasets.boxes.formats import read_labels
-from robusttrain.vision.datasets.boxes.records import SPLITS, Labels, Record, class_name
+from robusttrain.vision.datasets.boxes.formats import locate, read_labels
+from robusttrain.vision.datasets.boxes.parsing import SPLITS, class_name
+from robusttrain.vision.datasets.boxes.records import Labels, Record
 from robusttrain.vision.datasets.boxes.repair import pack
 from robusttrain.vision.datasets.cache import Scan
-from robusttrain.vision.datasets.images import ImageFacts, inspect_image
+from robusttrain.vision.datasets.images import inspect_image
 from robusttrain.vision.datasets.progress import map_with_progress
 from robusttrain.vision.datasets.split import hold_out
-from robusttrain.vision.datasets.walk import FileList
+from robusttrain.vision.datasets.walk import list_files
+from robusttrain.wording import listed
 
-_ENOUGH_TO_JUDGE = 20
+_MIN_BOXES = 20
 
 
 @dataclass
@@ -43,12 +42,12 @@ class ScanSettings:
     exif_boxes: str = "auto"
 
 
-@dataclass
 class LabelSource:
-    """A folder's listing, and the label file or data.yaml in it that was asked for."""
+    """A folder's files, and the label file or data.yaml in it, if the user named one."""
 
-    files: FileList
-    chosen: Path | None
+    def __init__(self, data: str | Path) -> None:
+        root, self.chosen = locate(data)
+        self.files = list_files(root)
 
 
 @dataclass
@@ -75,18 +74,18 @@ def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings
     _choose_splits(train, val, settings, findings)
     classes = _choose_classes(train, val, settings, findings)
 
-    frames = _open_images(train, settings, findings)
+    items = _open_images(train, settings, findings)
     if val.records:
-        val_frames = _open_images(val, settings, findings)
-        trained = {train.root / str(frame.record.image) for frame in frames}
-        for name in (str(frame.record.image) for frame in val_frames):
+        val_items = _open_images(val, settings, findings)
+        trained = {train.root / str(item.record.image) for item in items}
+        for name in (str(item.record.image) for item in val_items):
             findings.add("in_both_splits", name, val.root / name in trained)
         split_note = f"Split: {train.name} for training, {val.name} for validation."
     else:
-        frames, val_frames, split_note = _hold_out(frames, train.name, settings)
+        items, val_items, split_note = _hold_out(items, train.name, settings)
     packed = {
-        "train": pack(frames, classes, train.root, findings),
-        "val": pack(val_frames, classes, val.root, findings),
+        "train": pack(items, classes, train.root, findings),
+        "val": pack(val_items, classes, val.root, findings),
     }
     _check_boxes(list(packed.values()), classes, train.root, findings)
 
@@ -94,19 +93,16 @@ def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings
         findings.add("split_without_boxes", name, len(split) > 0 and len(split.boxes) == 0)
 
     own_ids = val.labels.classes
-    if val_frames:
-        own_ids = own_ids | val.labels.ids_by_source.get(val_frames[0].record.source, {})
+    if val_items:
+        own_ids = own_ids | val.labels.ids_by_source.get(val_items[0].record.source, {})
     counts = "; ".join(f"{k} {len(v):,} images, {len(v.boxes):,} boxes" for k, v in packed.items())
-    shown = ", ".join(classes[:12]) + (
-        f" and {len(classes) - 12} more" if len(classes) > 12 else ""
-    )
     facts = {
         "classes": classes,
         "category_ids": [(labels.classes | own_ids).get(name, name) for name in classes],
         "notes": [
             f"Read {train.root} as {labels.format}: {counts}.",
             split_note,
-            f"Classes ({len(classes)}): {shown}.",
+            f"Classes ({len(classes)}): {listed(classes, 12)}.",
         ],
         "findings": findings.as_json(),
     }
@@ -155,9 +151,9 @@ def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: F
     if not apart and not settings.train_split and named != "train":
         taken = {record.image for record in val.records}
         train.records = [record for record in train.records if record.image not in taken]
-    listed = {record.image for members in splits.values() for record in members} | {None}
+    in_a_split = {record.image for members in splits.values() for record in members} | {None}
     for record in loose if named else []:
-        findings.add("no_split", str(record.image), record.image not in listed)
+        findings.add("no_split", str(record.image), record.image not in in_a_split)
 
 
 def _validation_split(splits: dict[str, list[Record]], trained: str | None) -> str | None:
@@ -205,41 +201,34 @@ def _open_images(part: _Part, settings: ScanSettings, findings: Findings) -> lis
             "Set options.data to a folder that holds both the images and their labels."
         )
 
-    def inspect(name: str) -> ImageFacts | str:
-        try:
-            return inspect_image(part.root / name)
-        except DataError as error:
-            return str(error).removeprefix(f"{part.root}/")
-
-    frames = []
+    items = []
     names = sorted(present)
-    for name, facts in zip(
-        names, map_with_progress(inspect, names, "Scanning images"), strict=True
-    ):
-        if isinstance(facts, str):
-            findings.add("unreadable", facts)
+    results = map_with_progress(lambda n: inspect_image(part.root / n), names, "Scanning images")
+    for name, facts in zip(names, results, strict=True):
+        if isinstance(facts, DataError):
+            findings.add("unreadable", str(facts).removeprefix(f"{part.root}/"))
         else:
-            frames.append(LabelledImage(present[name], facts))
-    if names and not frames:
+            items.append(LabelledImage(present[name], facts))
+    if names and not items:
         raise DataError(f"{part.root}: no image can be read. {findings.first('unreadable')}")
-    resolve_orientations(frames, settings.exif_boxes, part.root, findings)
-    return resolve_scales(frames, settings.declared_size, part.root, findings)
+    alignment.resolve_turns(items, settings.exif_boxes, part.root, findings)
+    return alignment.resolve_scales(items, settings.declared_size, part.root, findings)
 
 
 def _hold_out(
-    frames: list[LabelledImage], taken_from: str, settings: ScanSettings
+    items: list[LabelledImage], taken_from: str, settings: ScanSettings
 ) -> tuple[list[LabelledImage], list[LabelledImage], str]:
     if settings.val_fraction >= 1:
-        return [], frames, "Split: every image is for validation."
+        return [], items, "Split: every image is for validation."
     # By name without the extension, so that the same images split alike in every format.
-    names = [Path(str(frame.record.image)).stem for frame in frames]
-    copies = [frame.facts.digest for frame in frames]
+    names = [Path(str(item.record.image)).stem for item in items]
+    copies = [item.facts.digest for item in items]
     held = hold_out(names, settings.val_fraction, settings.split_seed, copies)
-    train, val = ([frames[index] for index in np.flatnonzero(side)] for side in (~held, held))
+    train, val = ([items[index] for index in np.flatnonzero(side)] for side in (~held, held))
     if not val:
         return train, val, "Split: no image is held out, so there is no validation."
     note = (
-        f"Split: {len(val):,} of {len(frames):,} images ({taken_from}) are held out with seed "
+        f"Split: {len(val):,} of {len(items):,} images ({taken_from}) are held out with seed "
         f"{settings.split_seed}, as the data has no train and val pair (options.val_fraction)."
     )
     return train, val, note
@@ -250,7 +239,7 @@ def _check_boxes(
 ) -> None:
     labels = np.concatenate([split.labels for split in splits])
     outside = findings.count("outside_box")
-    if outside > len(labels) and (outside >= _ENOUGH_TO_JUDGE or not len(labels)):
+    if outside > len(labels) and (outside >= _MIN_BOXES or not len(labels)):
         raise DataError(
             f"{root}: {outside:,} of {outside + len(labels):,} boxes lie outside their images, as "
             f"in {findings.first('outside_box')}. The labels belong to images of another size: "

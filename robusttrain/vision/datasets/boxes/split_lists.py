@@ -11,9 +11,11 @@ from robusttrain.vision.datasets.boxes.folder import (
     endings,
     folded,
     image_key,
+    stem_of,
     without_suffix,
 )
-from robusttrain.vision.datasets.boxes.records import Record, read_lines, split_named_in
+from robusttrain.vision.datasets.boxes.parsing import read_lines, split_named_in
+from robusttrain.vision.datasets.boxes.records import Record
 from robusttrain.vision.datasets.boxes.yolo_manifest import Manifest
 from robusttrain.vision.datasets.images import is_image_name
 
@@ -66,10 +68,7 @@ class _Finder:
         self.by_folder: dict[str, list[Record]] = defaultdict(list)
         for record in records:
             key = image_key(record.image or without_suffix(record.source))
-            for ending in {
-                *endings(key),
-                folded(without_suffix(posixpath.basename(record.source))),
-            }:
+            for ending in {*endings(key), folded(stem_of(record.source))}:
                 self.by_ending[ending].append(record)
             while key := posixpath.dirname(key):
                 self.by_folder[key].append(record)

@@ -1,24 +1,14 @@
 """Pascal VOC: one XML file per image."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes import parsing
 from robusttrain.vision.datasets.boxes.annotations import DIFFICULT, PLAIN
-from robusttrain.vision.datasets.boxes.folder import DataFolder, without_suffix
-from robusttrain.vision.datasets.boxes.per_image import read_each
-from robusttrain.vision.datasets.boxes.records import (
-    Corners,
-    Labels,
-    Record,
-    box_around,
-    class_name,
-    declared_size,
-    is_set,
-    number,
-)
+from robusttrain.vision.datasets.boxes.folder import DataFolder, read_each, stem_of
+from robusttrain.vision.datasets.boxes.records import Corners, Labels, Record
 
 _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
 
@@ -38,25 +28,24 @@ def _read_file(folder: DataFolder, source: str, text: str) -> Record | None:
     if root.tag.rpartition("}")[2].lower() != "annotation":
         return None
     folder.note_if_foreign(_text(root, "path"), source)
-    size = declared_size(_text(root, "size/{*}width"), _text(root, "size/{*}height"))
-    image_id = without_suffix(posixpath.basename(source))
-    record = Record(source, None, _text(root, "filename"), image_id, size)
+    size = parsing.declared_size(_text(root, "size/{*}width"), _text(root, "size/{*}height"))
+    record = Record(source, None, _text(root, "filename"), stem_of(source), size)
     for place, item in enumerate(root.iterfind(".//{*}object"), 1):
-        if is_set(_text(item, "deleted")):
+        if parsing.is_set(_text(item, "deleted")):
             continue
-        name, boxes = class_name(_text(item, "name")), _boxes(folder, source, item)
+        name, boxes = parsing.class_name(_text(item, "name")), _boxes(folder, source, item)
         if not name or not boxes:
             lacking = "<bndbox>" if name else "<name>"
             raise DataError(f"{source}: object {place} has no {lacking}. Add it, or remove that.")
         for box in boxes:
-            record.add(name, box, DIFFICULT if is_set(_text(item, "difficult")) else PLAIN)
+            record.add(name, box, DIFFICULT if parsing.is_set(_text(item, "difficult")) else PLAIN)
     return record
 
 
 def _corners(box: ElementTree.Element) -> Corners:
     values = {child.tag.rpartition("}")[2].lower(): child.text for child in box}
-    left, top, right, bottom = (number(values.get(k)) for k in ("xmin", "ymin", "xmax", "ymax"))
-    return left, top, right, bottom
+    x1, y1, x2, y2 = (parsing.number(values.get(k)) for k in ("xmin", "ymin", "xmax", "ymax"))
+    return x1, y1, x2, y2
 
 
 def _boxes(folder: DataFolder, source: str, item: ElementTree.Element) -> list[Corners]:
@@ -65,10 +54,10 @@ def _boxes(folder: DataFolder, source: str, item: ElementTree.Element) -> list[C
         return list(map(_corners, boxes))
     folder.findings.add("polygon", source)
     xs, ys = (
-        [number(node.text) for node in polygon.iter() if re.fullmatch(rf"{axis}\d*", node.tag)]
+        [parsing.number(n.text) for n in polygon.iter() if re.fullmatch(rf"{axis}\d*", n.tag)]
         for axis in "xy"
     )
-    return [box_around(xs, ys)]
+    return [parsing.box_around(xs, ys)]
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

@@ -1,21 +1,14 @@
 """YOLO: one text file per image, with a class number and fractions of the image on each row."""
 
 import math
-import posixpath
 import re
 from collections.abc import Sequence
 from functools import partial
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.boxes.folder import DataFolder, without_suffix
-from robusttrain.vision.datasets.boxes.per_image import read_each
-from robusttrain.vision.datasets.boxes.records import (
-    MAX_CLASSES,
-    Labels,
-    Record,
-    box_around,
-    number,
-)
+from robusttrain.vision.datasets.boxes.folder import DataFolder, read_each, stem_of
+from robusttrain.vision.datasets.boxes.parsing import MAX_CLASSES, box_around, number
+from robusttrain.vision.datasets.boxes.records import Labels, Record
 from robusttrain.vision.datasets.boxes.yolo_manifest import Manifest
 
 _LARGEST_FRACTION = 2.0  # beyond this a value is in pixels, not merely out of range
@@ -29,9 +22,8 @@ def read_yolo(
     labels = read_each(folder, sources, "YOLO", read_file)
     names = manifest.names or dict(enumerate(given_names))
     if not names:
-        names = {
-            index: str(index) for index in range(max(map(int, labels.classes), default=-1) + 1)
-        }
+        count = max(map(int, labels.classes), default=-1) + 1
+        names = {index: str(index) for index in range(count)}
     by_text = {str(index): name for index, name in names.items()}
     for record in labels.records:
         for index in set(record.names) - by_text.keys():
@@ -61,8 +53,7 @@ def parse_row(line: str) -> list[float]:
 
 
 def _read_file(folder: DataFolder, source: str, text: str, has_keypoints: bool) -> Record:
-    stem = without_suffix(posixpath.basename(source))
-    record = Record(source, None, "", stem, relative=True)
+    record = Record(source, None, "", stem_of(source), relative=True)
     for place, line in enumerate(text.split("\n"), 1):
         row = parse_row(line.partition("#")[0].strip("\ufeff\x1a"))
         if not row or not line.strip(" \t,;"):

@@ -9,13 +9,8 @@ import yaml
 
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.boxes import parsing
 from robusttrain.vision.datasets.boxes.folder import DataFolder
-from robusttrain.vision.datasets.boxes.records import (
-    MAX_CLASSES,
-    class_name,
-    read_lines,
-    split_named_in,
-)
 
 _MAX_BYTES = 2**24
 _NAME_LISTS = ("classes.txt", "class.txt", "labels.txt", "names.txt", "_darknet.labels")
@@ -32,34 +27,49 @@ class Manifest:
 
 def read_manifest(folder: DataFolder, chosen: Path | None) -> Manifest:
     if chosen is not None:
-        return _from_yaml(chosen, chosen.name, load_yaml(chosen))
+        return _from_yaml(chosen, chosen.name, _load_yaml(chosen))
     found = []
     for name in folder.with_suffix(".yaml", ".yml"):
         text = read_text(folder.root / name, _MAX_BYTES)
-        if "names" in text and "names" in (content := load_yaml(folder.root / name)):
+        if "names" in text and "names" in (content := _load_yaml(folder.root / name)):
             found.append(_from_yaml(folder.root / name, name, content))
-    manifest = _the_one(folder, [m for m in found if m.source == "data.yaml"] or found)
+    manifest = _only_manifest(folder, [m for m in found if m.source == "data.yaml"] or found)
     if not manifest.entries:
         for name in folder.with_suffix(".data")[:1]:
-            pairs = [line.partition("=") for line in read_lines(folder.root / name)]
+            pairs = [line.partition("=") for line in parsing.read_lines(folder.root / name)]
             manifest.source = name
             manifest.entries = _entries({key.strip(): value.strip() for key, _, value in pairs})
     if not manifest.names:
         lists = [
-            Manifest(name, dict(enumerate(map(class_name, read_lines(folder.root / name)))))
+            Manifest(
+                name,
+                dict(enumerate(map(parsing.class_name, parsing.read_lines(folder.root / name)))),
+            )
             for name in folder.names
             if is_name_list(name)
         ]
-        named = _the_one(folder, [each for each in lists if each.names])
+        named = _only_manifest(folder, [each for each in lists if each.names])
         manifest.names, manifest.source = named.names, manifest.source or named.source
     return manifest
+
+
+def root_named_in(manifest: Path) -> Path:
+    """The data folder: the one in the file's `path`, or else the file's own."""
+    content = _load_yaml(manifest)
+    base, train = content.get("path"), content.get("train")
+    if isinstance(base, str) and isinstance(train, str):
+        root = (manifest.parent / Path(base).expanduser()).resolve()
+        # A copy of a set may still name the original, so images beside the file come first.
+        if not (manifest.parent / train).exists() and (root / train).exists():
+            return root
+    return manifest.parent
 
 
 def is_name_list(name: str) -> bool:
     return name.endswith(".names") or posixpath.basename(name).lower() in _NAME_LISTS
 
 
-def load_yaml(path: Path) -> dict[str, Any]:
+def _load_yaml(path: Path) -> dict[str, Any]:
     """Every scalar stays text: a class may well be called "no" or "010"."""
     text = read_text(path, _MAX_BYTES).replace("\t", "  ").replace("\u00a0", " ")
     try:
@@ -73,7 +83,7 @@ def load_yaml(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _the_one(folder: DataFolder, found: list[Manifest]) -> Manifest:
+def _only_manifest(folder: DataFolder, found: list[Manifest]) -> Manifest:
     for other in found[1:]:
         if (other.names, other.entries) != (found[0].names, found[0].entries):
             raise DataError(
@@ -87,14 +97,14 @@ def _from_yaml(path: Path, source: str, content: dict[str, Any]) -> Manifest:
     given = content.get("names") or []
     pairs = list(given.items()) if isinstance(given, dict) else list(enumerate(given))
     if isinstance(given, str) or not all(
-        str(index).isdecimal() and float(index) < MAX_CLASSES and isinstance(name, str)
+        str(index).isdecimal() and float(index) < parsing.MAX_CLASSES and isinstance(name, str)
         for index, name in pairs
     ):
         raise DataError(
             f'{path}: "names" must be a list such as [cat, dog], or a map from class numbers '
             "to names."
         )
-    names = {int(index): class_name(name) or str(index) for index, name in pairs}
+    names = {int(index): parsing.class_name(name) or str(index) for index, name in pairs}
     if names and len(names) == 1 and "，" in next(iter(names.values())):
         raise DataError(f'{path}: "names" is parted by full-width commas. Use plain ones.')
     return Manifest(source, dict(sorted(names.items())), _entries(content), "kpt_shape" in content)
@@ -105,6 +115,6 @@ def _entries(content: dict[str, Any]) -> dict[str, list[str]]:
     for key, value in content.items():
         values = value if isinstance(value, list) else [value]
         paths = [v for v in values if isinstance(v, str) and v not in ("", "null", "~", "None")]
-        if key.isalpha() and (split := split_named_in(key)) and key != "eval" and paths:
+        if key.isalpha() and (split := parsing.split_named_in(key)) and key != "eval" and paths:
             entries[split] = paths
     return entries

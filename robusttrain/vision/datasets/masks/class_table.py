@@ -5,14 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robusttrain.vision.datasets.masks.decoding import (
-    LABEL_CODES,
-    Mask,
-    codes_of,
-    color_of,
-    runs_of,
-)
-from robusttrain.vision.datasets.masks.published import Color
+from robusttrain.vision.datasets.masks.benchmarks import Color
+from robusttrain.vision.datasets.masks.decoding import Mask, codes_of, colors_of, runs_of
 
 IGNORE = 255
 """The class index of pixels that are neither trained on nor scored."""
@@ -60,18 +54,3 @@ def look_up(codes: np.ndarray, table: Mapping[int, int], tolerance: float) -> np
             found[unknown[distance < best]] = result
             best = np.minimum(best, distance)
     return found
-
-
-def colors_of(codes: np.ndarray) -> np.ndarray:
-    """[N, 3]; a grey level or an index counts as a grey."""
-    channels = (codes[:, None] >> np.array([16, 8, 0])) & 255
-    return np.where(codes[:, None] >> 32 == 1, channels, codes[:, None]).astype(np.float64)
-
-
-def show_code(code: int) -> str:
-    color = color_of(code) if 255 < code < LABEL_CODES else None
-    return show_color(color) if color else str(code)
-
-
-def show_color(color: Color) -> str:
-    return "#{:02X}{:02X}{:02X}".format(*color)

@@ -14,7 +14,8 @@ from PIL import Image
 
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.images import decode, turn_upright
-from robusttrain.vision.datasets.masks.published import Color
+from robusttrain.vision.datasets.masks.benchmarks import Color
+from robusttrain.vision.drawing import edges_of
 
 COLOR_CODES = 1 << 32
 LABEL_CODES = 2 << 32
@@ -29,6 +30,8 @@ class Mask:
     kind: str  # "grey", "palette", "color" or "labelme"
     table: np.ndarray | None = None
     lossy: bool = False
+    labels: tuple[str, ...] = ()  # labelme only
+    empty_shapes: int = 0  # labelme only: shapes with too few points to cover anything
 
 
 @dataclass
@@ -49,6 +52,21 @@ def color_of(code: int) -> Color | None:
     if COLOR_CODES <= code < LABEL_CODES:
         return code >> 16 & 255, code >> 8 & 255, code & 255
     return (code, code, code) if 0 <= code <= 255 else None
+
+
+def colors_of(codes: np.ndarray) -> np.ndarray:
+    """[N, 3]; a grey level or an index counts as a grey."""
+    channels = (codes[:, None] >> np.array([16, 8, 0])) & 255
+    return np.where(codes[:, None] >> 32 == 1, channels, codes[:, None]).astype(np.float64)
+
+
+def show_code(code: int) -> str:
+    color = color_of(code) if 255 < code < LABEL_CODES else None
+    return show_color(color) if color else str(code)
+
+
+def show_color(color: Color) -> str:
+    return "#{:02X}{:02X}{:02X}".format(*color)
 
 
 def label_code(label: str) -> int:
@@ -105,21 +123,11 @@ def count_values(pixels: np.ndarray) -> ValueCounts:
     return ValueCounts(values[kept], counts[kept], solid[kept])
 
 
-def edges_of(pixels: np.ndarray) -> np.ndarray:
-    edge = np.zeros(pixels.shape, bool)
-    down, across = pixels[1:] != pixels[:-1], pixels[:, 1:] != pixels[:, :-1]
-    edge[1:] = down
-    edge[:-1] |= down
-    edge[:, 1:] |= across
-    edge[:, :-1] |= across
-    return edge
-
-
-def is_photograph(census: ValueCounts, mask: Mask) -> bool:
-    values = census.values
+def is_photograph(found: ValueCounts, mask: Mask) -> bool:
+    values = found.values
     are_indices = values[-1] < 200 and values[0] == 0 and len(values) == values[-1] + 1 <= 64
     flat_enough = (0.1 if mask.lossy else 0.25) * mask.pixels.size
-    return len(values) > 40 and not are_indices and census.solid.sum() < flat_enough
+    return len(values) > 40 and not are_indices and found.solid.sum() < flat_enough
 
 
 def mask_likeness(path: Path) -> int | None:
@@ -128,9 +136,9 @@ def mask_likeness(path: Path) -> int | None:
         mask = read_mask(path)
     except DataError:
         return None
-    census = count_values(mask.pixels)
-    few = len(census.values) <= 32
-    if not few and census.solid.sum() < 0.6 * mask.pixels.size:
+    found = count_values(mask.pixels)
+    few = len(found.values) <= 32
+    if not few and found.solid.sum() < 0.6 * mask.pixels.size:
         return 0
     return 1 + 4 * few + 2 * (not mask.lossy) + (mask.kind != "color")
 

@@ -3,32 +3,22 @@
 import colorsys
 import math
 import random
-import shutil
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from robusttrain.vision.datasets.cache import cache_folder, one_at_a_time
+from robusttrain.vision.datasets.cache import cached_demo
 
 CLASSES = ("background", "disc", "square", "triangle")
 _CORNERS = {1: 48, 2: 4, 3: 3}
 _IMAGES = {"train": 64, "val": 24}
 _SIDE = 64
-_FOLDER = "masks-1"
 
 
 def demo_folder() -> Path:
-    """The dataset's folder in the user's cache, written on first use."""
-    folder = cache_folder("demo") / _FOLDER
-    with one_at_a_time(folder.with_suffix(".lock")):
-        if sum(1 for _ in folder.glob("*/*/*.png")) != 2 * sum(_IMAGES.values()):
-            partial = folder.with_suffix(".partial")
-            for leftover in (folder, partial):
-                shutil.rmtree(leftover, ignore_errors=True)
-            _write(partial)
-            partial.rename(folder)
-    return folder
+    files = 2 * sum(_IMAGES.values())
+    return cached_demo("masks-1", lambda at: len(list(at.glob("*/*/*.png"))) == files, _write)
 
 
 def _write(folder: Path) -> None:

@@ -13,13 +13,8 @@ from robusttrain.config.parsing import parse_yaml
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.images import is_image_name
-from robusttrain.vision.datasets.masks.published import (
-    CITYSCAPES_CLASSES,
-    CITYSCAPES_LAST_ID,
-    VOC_CLASSES,
-    Color,
-    voc_color,
-)
+from robusttrain.vision.datasets.masks import benchmarks
+from robusttrain.vision.datasets.masks.benchmarks import Color, voc_color
 from robusttrain.vision.datasets.walk import FileList
 
 _MAX_BYTES = 4 * 2**20
@@ -97,7 +92,9 @@ def find_label_maps(files: FileList) -> list[str]:
 
 
 def voc_map() -> LabelMap:
-    entries = [Entry(name, index, voc_color(index)) for index, name in enumerate(VOC_CLASSES)]
+    entries = [
+        Entry(name, index, voc_color(index)) for index, name in enumerate(benchmarks.VOC_CLASSES)
+    ]
     return LabelMap("Pascal VOC's classes", [*entries, Entry(None, 255, voc_color(255))])
 
 
@@ -105,9 +102,9 @@ def cityscapes_map(kind: str) -> LabelMap:
     train_ids = kind.endswith("trainids")
     entries = [
         Entry(name, train_id if train_ids else label_id, color)
-        for train_id, (name, label_id, color) in enumerate(CITYSCAPES_CLASSES)
+        for train_id, (name, label_id, color) in enumerate(benchmarks.CITYSCAPES_CLASSES)
     ]
-    every = range(len(entries) + 1 if train_ids else CITYSCAPES_LAST_ID + 1)
+    every = range(len(entries) + 1 if train_ids else benchmarks.CITYSCAPES_LAST_ID + 1)
     unscored = {*every, -1, 255} - {entry.value for entry in entries}
     source = f"Cityscapes {'train ids' if train_ids else 'ids'}, for its 19 scored classes"
     return LabelMap(source, [*entries, *(Entry(None, value) for value in unscored)])

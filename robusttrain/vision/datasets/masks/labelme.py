@@ -4,7 +4,6 @@ import base64
 import binascii
 import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from PIL import Image, ImageDraw
 from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.images import MAX_PIXELS, decode
-from robusttrain.vision.datasets.masks.decoding import Mask, label_code
+from robusttrain.vision.datasets.masks.decoding import Mask, label_code, read_mask
 from robusttrain.vision.datasets.masks.label_maps import plain_label
 
 _MAX_BYTES = 256 * 2**20
@@ -33,13 +32,6 @@ _FEWEST_POINTS = {
     "points": 1,
     "mask": 2,
 }
-
-
-@dataclass
-class Drawing:
-    mask: Mask
-    labels: list[str]
-    empty_shapes: int  # too few points to cover anything
 
 
 def is_labelme(path: Path) -> bool:
@@ -68,8 +60,10 @@ def embedded_image(path: Path | str) -> bytes | None:
     return _from_base64(_load(path).get("imageData"), path)
 
 
-def draw_shapes(path: Path | str, image_size: tuple[int, int]) -> Drawing:
-    """Later shapes cover earlier ones, and what no shape covers has code 0."""
+def read_or_draw(path: Path | str, image_size: tuple[int, int]) -> Mask:
+    """A mask image, or the shapes of a labelme file. Later shapes cover earlier ones."""
+    if not str(path).lower().endswith(".json"):
+        return read_mask(path)
     document = _load(path)
     canvas = Image.new("L", _declared_size(document, path) or image_size)
     labels: list[str] = []
@@ -90,8 +84,8 @@ def draw_shapes(path: Path | str, image_size: tuple[int, int]) -> Drawing:
             canvas.paste(ink, corner, stencil.point(lambda value: 255 * (value > 0)))
         else:
             _draw(ImageDraw.Draw(canvas), kind, points, ink)
-    table = np.array([0, *map(label_code, labels)], np.int64)
-    return Drawing(Mask(np.asarray(canvas), "labelme", table), labels, empty)
+    table = np.array([0, *map(label_code, labels)], np.int64)  # 0 where there is no shape
+    return Mask(np.asarray(canvas), "labelme", table, labels=tuple(labels), empty_shapes=empty)
 
 
 def _draw(pen: ImageDraw.ImageDraw, kind: str, points: list[tuple[float, float]], ink: int) -> None:

@@ -6,30 +6,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.masks.class_table import MaskClass, look_up, show_code
-from robusttrain.vision.datasets.masks.decoding import color_code, label_code
-from robusttrain.vision.datasets.masks.histogram import BLEND_TOLERANCE, Histogram
+from robusttrain.vision.datasets.masks.benchmarks import voc_color
+from robusttrain.vision.datasets.masks.class_table import MaskClass
+from robusttrain.vision.datasets.masks.decoding import color_code, label_code, show_code
 from robusttrain.vision.datasets.masks.label_maps import Entry, LabelMap
-from robusttrain.vision.datasets.masks.published import voc_color
 from robusttrain.vision.datasets.masks.scan import KINDS
-from robusttrain.vision.datasets.masks.stats import Draft, MaskStats, blend_tolerance, listed
+from robusttrain.vision.datasets.masks.stats import Draft, Histogram, MaskStats
 from robusttrain.vision.datasets.masks.unnamed_classes import infer_classes
+from robusttrain.wording import listed
 
 _MOST_UNNAMED_SHARE = 0.05
 _BACKGROUND_LABELS = ("_background_", "__background__", "background", "bg", "背景")
 _MAP_EXAMPLE = "options.label_map='{0: background, 1: object, 255: ignore}'"
 
 
-def from_label_map(seen: MaskStats, label_map: LabelMap) -> Draft:
+def from_label_map(stats: MaskStats, label_map: LabelMap) -> Draft:
     entries = label_map.entries
     if label_map.is_names_only:
-        draft = infer_classes(seen)
+        draft = infer_classes(stats)
         numbers = [one.codes[0] for one in draft.classes]
-        kept = len(seen.without_ignored(draft).classes)
+        kept = len(stats.without_ignored(draft).classes)
         one_each = len(entries) in (len(numbers), kept) and numbers[-1] >= len(entries)
-        from_one = 0 in seen.ignored_codes() and numbers[-1] == len(entries)
+        from_one = 0 in stats.ignored_codes() and numbers[-1] == len(entries)
         if not draft.numbered or (one_each and not from_one):
-            return renamed(seen, draft, [e.name for e in entries], label_map.source)
+            return renamed(stats, draft, [e.name for e in entries], label_map.source)
         if from_one:
             entries = [Entry(None), *entries]
         # A list of names fits VOC's colours as it fits the indices behind them.
@@ -48,14 +48,14 @@ def from_label_map(seen: MaskStats, label_map: LabelMap) -> Draft:
     readings = [(False, by_color), (True, by_value), (False, by_value), (True, by_either)]
     if label_map.is_names_only:
         readings = [(draft.by_index, by_either)]
-    drafts = [_draft_of(seen, label_map, keyed, by_index) for by_index, keyed in readings if keyed]
+    drafts = [_draft_of(stats, label_map, keyed, by_index) for by_index, keyed in readings if keyed]
     if not drafts:
         raise DataError(f"{label_map.source}: has no value or colour. Try {_MAP_EXAMPLE}.")
     share, unnamed, best = min(
-        (_unnamed(seen, draft) for draft in drafts), key=lambda result: result[0]
+        (_unnamed(stats, draft) for draft in drafts), key=lambda result: result[0]
     )
-    holders = seen.files_with(unnamed, best.by_index)
-    too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(seen.scan.pairs) / 4)
+    holders = stats.files_with(unnamed, best.by_index)
+    too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(stats.scan.pairs) / 4)
     first = str(entries[0].name).lower()
     one_short = len(entries) in unnamed and len(holders) > 1 and first not in _BACKGROUND_LABELS
     if one_short and label_map.is_names_only:
@@ -64,17 +64,17 @@ def from_label_map(seen: MaskStats, label_map: LabelMap) -> Draft:
             f"end at {len(entries) - 1}. The first name is for value 0: put `background` there, "
             "or set options.ignore_value=0."
         )
-    if too_many and not seen.scan.facts["cityscapes_kind"].endswith("color"):
+    if too_many and not stats.scan.facts["cityscapes_kind"].endswith("color"):
         raise DataError(
-            f"{holders[0]}: holds values that "
-            f"{label_map.source} does not name: {listed(map(show_code, unnamed))}. Name every "
-            f"value, as in {_MAP_EXAMPLE}, or add it to options.ignore_value."
+            f"{holders[0]}: holds values that {label_map.source} does not name: "
+            f"{listed([*map(show_code, unnamed)], 12)}. Name every value, as in {_MAP_EXAMPLE}, "
+            "or add it to options.ignore_value."
         )
     return best
 
 
 def _draft_of(
-    seen: MaskStats, source: LabelMap, keyed: list[tuple[Entry, int]], by_index: bool
+    stats: MaskStats, source: LabelMap, keyed: list[tuple[Entry, int]], by_index: bool
 ) -> Draft:
     groups: dict[str | None, list[int]] = {entry.name: [] for entry in source.entries}
     owners: dict[int, str | None] = {}
@@ -83,8 +83,8 @@ def _draft_of(
             raise DataError(f"{source.source}: gives {code} two names. Keep one of them.")
         groups.setdefault(owners[code], []).append(code)
     ignored = groups.pop(None, [])
-    if seen.options.ignore_value is not None:
-        histogram = seen.histogram(by_index)[0]
+    if stats.options.ignore_value is not None:
+        histogram = stats.histogram(by_index)[0]
         usual = [color_code(voc_color(255)), -1, *([255] if _has_indices(histogram) else [])]
         ignored += [code for code in usual if code in histogram.values and code not in owners]
     colors = {entry.name: entry.color for entry in reversed(source.entries)}
@@ -94,7 +94,7 @@ def _draft_of(
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
     classes = [MaskClass(name, tuple(groups[name]), colors.get(name)) for name in names]
-    return Draft(source.source, classes, ignored, by_index and "palette" in seen.kinds)
+    return Draft(source.source, classes, ignored, by_index and "palette" in stats.kinds)
 
 
 def _has_indices(histogram: Histogram) -> bool:
@@ -103,24 +103,23 @@ def _has_indices(histogram: Histogram) -> bool:
     return bool(small > 0.01 * histogram.pixels[histogram.codes == 255].sum())
 
 
-def _unnamed(seen: MaskStats, draft: Draft) -> tuple[float, list[int], Draft]:
+def _unnamed(stats: MaskStats, draft: Draft) -> tuple[float, list[int], Draft]:
     """The values that the draft leaves out, and their share of what is not background."""
-    histogram, blurred = seen.histogram(draft.by_index)
-    known = [*draft.ignored, *seen.ignored_codes()]
+    histogram, _ = stats.histogram(draft.by_index)
+    known = [*draft.ignored, *stats.ignored_codes()]
     known += [code for one in draft.classes for code in one.codes]
-    tolerance = min(blend_tolerance(known), BLEND_TOLERANCE) if blurred else 0.0
-    unknown = look_up(histogram.codes, dict.fromkeys(known, 0), tolerance) < 0
+    unknown = stats.is_unknown(known, draft.by_index)
     labelled = max(histogram.pixels[unknown | (histogram.codes != 0)].sum(), 1)
     return histogram.pixels[unknown].sum() / labelled, histogram[unknown].values, draft
 
 
-def renamed(seen: MaskStats, draft: Draft, names: Sequence[str | None], source: str) -> Draft:
+def renamed(stats: MaskStats, draft: Draft, names: Sequence[str | None], source: str) -> Draft:
     if len(names) != len(draft.classes):
-        draft = seen.without_ignored(draft)
+        draft = stats.without_ignored(draft)
     if len(names) != len(draft.classes):
         raise DataError(
-            f"{source}: has {len(names)} names, but masks such as {seen.mask(0)} hold "
-            f"{len(draft.classes)} classes: {listed(one.name for one in draft.classes)}. Give "
+            f"{source}: has {len(names)} names, but masks such as {stats.mask(0)} hold "
+            f"{len(draft.classes)} classes: {draft.names()}. Give "
             f"one name for each, in that order, or name the values, as in {_MAP_EXAMPLE}."
         )
     if draft.how == "colours":
@@ -128,22 +127,22 @@ def renamed(seen: MaskStats, draft: Draft, names: Sequence[str | None], source: 
             f"{source} names the colours in rising order, which may not be your order. "
             "To be sure, give each colour its name in options.label_map."
         )
-        seen.warn("guessed_order", message, [])
+        stats.warn("guessed_order", message, [])
     named = list(zip(draft.classes, names, strict=True))
     classes = [replace(one, name=name) for one, name in named if name is not None]
     ignored = [code for one, name in named if name is None for code in one.codes]
     return Draft(draft.how, classes, draft.ignored + ignored, draft.by_index)
 
 
-def from_labelme(seen: MaskStats, given: LabelMap | None) -> Draft:
-    if len(seen.kinds) > 1:
-        is_json = seen.scan.pairs["kind"] == KINDS.index("labelme")
+def from_labelme(stats: MaskStats, given: LabelMap | None) -> Draft:
+    if len(stats.kinds) > 1:
+        is_json = stats.scan.pairs["kind"] == KINDS.index("labelme")
         raise DataError(
-            f"{seen.mask(is_json.argmax())}: is a labelme file, but "
-            f"{seen.mask(is_json.argmin())} is a mask image, and their classes cannot be "
+            f"{stats.mask(is_json.argmax())}: is a labelme file, but "
+            f"{stats.mask(is_json.argmin())} is a mask image, and their classes cannot be "
             "matched. Choose one kind: options.masks='*.json' or options.masks='*.png'."
         )
-    labels = seen.scan.facts["labels"]
+    labels = stats.scan.facts["labels"]
     named: dict[str, str | None] = {label: label for label in labels}
     if given:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
@@ -163,5 +162,5 @@ def from_labelme(seen: MaskStats, given: LabelMap | None) -> Draft:
         spellings[re.sub(r"[\W_]", "", one.name.casefold())].append(one.name)
     for alike in (names for names in spellings.values() if len(names) > 1):
         message = f"The labels {alike} are separate classes. options.label_map can join them."
-        seen.warn("similar_labels", message, seen.files_with([label_code(alike[0])], False))
+        stats.warn("similar_labels", message, stats.files_with([label_code(alike[0])], False))
     return Draft("labelme shapes", classes, ignored, False)

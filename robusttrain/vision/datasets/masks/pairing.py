@@ -190,9 +190,9 @@ class _Matcher:
             if level == 0 and self.doubts:
                 break
         else:
-            self._pair_labelme_by_its_own_word()
+            self._pair_labelme_by_image_path()
             if self.pairs or not self.doubts:
-                self._refuse_a_rival_set_of_masks()
+                self._refuse_second_set_of_masks()
                 return self._result()
         raise DataError(self.doubts[0])
 
@@ -272,7 +272,7 @@ class _Matcher:
             note_progress()
         return self.likeness[file.family]
 
-    def _pair_labelme_by_its_own_word(self) -> None:
+    def _pair_labelme_by_image_path(self) -> None:
         by_name: dict[str, list[_File]] = defaultdict(list)
         for file in self.single.values():
             by_name[file.name.rpartition("/")[2].casefold()].append(file)
@@ -287,7 +287,7 @@ class _Matcher:
                 self.single.pop(file.name, None)
             note_progress()
 
-    def _refuse_a_rival_set_of_masks(self) -> None:
+    def _refuse_second_set_of_masks(self) -> None:
         """As in DRIVE, where `mask` has the field of view, and the labels are named otherwise."""
         taken = Counter(mask.rpartition("/")[0] for _, mask in self.pairs)
         beside = {(folder.rpartition("/")[0], count): folder for folder, count in taken.items()}

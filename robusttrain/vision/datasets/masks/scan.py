@@ -1,4 +1,4 @@
-"""Read every image and mask of a folder once, and keep what was seen as arrays.
+"""Read every image and mask of a folder once, and keep the results as arrays.
 
 Nothing is decided here about classes, so changing those options needs no new scan.
 """
@@ -22,6 +22,7 @@ from robusttrain.vision.datasets.masks.split_lists import UNLISTED, read_splits
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.datasets.progress import map_with_progress
 from robusttrain.vision.datasets.walk import FileList
+from robusttrain.vision.drawing import edges_of
 
 KINDS = ("grey", "palette", "color", "labelme")
 SPLITS = ("", "train", "val", "test", UNLISTED)
@@ -45,6 +46,7 @@ VALUE = np.dtype(
     [("pair", "i4"), ("code", "i8"), ("index", "i2"), ("count", "i4"), ("solid", "i4")]
 )
 
+_SCAN_KIND = "segmentation-1"
 _ASPECT_TOLERANCE = 0.02
 _THUMBNAIL = (128, 128)
 
@@ -59,26 +61,26 @@ class FolderScan:
 
 
 @dataclass
-class _Seen:
+class _PairInfo:
     pair: np.ndarray
     values: np.ndarray
     image: ImageFacts
-    labels: list[str]
+    labels: tuple[str, ...]
     empty_shapes: int
 
 
-class _Unusable(Exception):
-    """Its arguments are the kind of finding and its message."""
+class _NotAMask(DataError):
+    kind = "not_a_mask"
+
+
+class _SizeMismatch(DataError):
+    kind = "size_mismatch"
 
 
 def scan_folder(files: FileList, images: str | None, masks: str | None) -> FolderScan:
-    scan = cached_scan(
-        "segmentation-1", files, [images, masks], lambda: _scan(files, images, masks)
-    )
-    names = (PackedStrings.from_arrays(scan.arrays, name) for name in ("images", "masks"))
-    return FolderScan(
-        next(names), next(names), scan.arrays["pairs"], scan.arrays["values"], scan.facts
-    )
+    scan = cached_scan(_SCAN_KIND, files, [images, masks], lambda: _scan(files, images, masks))
+    names = [PackedStrings.from_arrays(scan.arrays, name) for name in ("images", "masks")]
+    return FolderScan(names[0], names[1], scan.arrays["pairs"], scan.arrays["values"], scan.facts)
 
 
 def _scan(files: FileList, image_pattern: str | None, mask_pattern: str | None) -> Scan:
@@ -92,19 +94,20 @@ def _scan(files: FileList, image_pattern: str | None, mask_pattern: str | None) 
     problems: dict[str, list[str]] = defaultdict(list)
     oddities: dict[str, list[str]] = defaultdict(list)
     results = map_with_progress(partial(_inspect, files.root), pairing.pairs, "Scanning images")
-    for names, split, seen in zip(pairing.pairs, splits.of_image, results, strict=True):
-        if isinstance(seen, _Unusable):
-            problems[seen.args[0]].append(seen.args[1].removeprefix(f"{files.root}/"))
+    for names, split, info in zip(pairing.pairs, splits.of_image, results, strict=True):
+        if isinstance(info, DataError):
+            kind = getattr(info, "kind", "unreadable")
+            problems[kind].append(str(info).removeprefix(f"{files.root}/"))
             continue
-        seen.pair["split"], seen.values["pair"] = SPLITS.index(split), len(kept)
+        info.pair["split"], info.values["pair"] = SPLITS.index(split), len(kept)
         kept.append(names)
-        pairs.append(seen.pair.tobytes())
-        values.append(seen.values.tobytes())
-        labels.update(seen.labels)
-        if seen.empty_shapes:
+        pairs.append(info.pair.tobytes())
+        values.append(info.values.tobytes())
+        labels.update(info.labels)
+        if info.empty_shapes:
             oddities["empty_shape"].append(names[1])
-        if seen.image.mode != "RGB":
-            oddities[f"mode {seen.image.mode}"].append(names[0])
+        if info.image.mode != "RGB":
+            oddities[f"mode {info.image.mode}"].append(names[0])
     if 2 * len(kept) < len(pairing.pairs):
         raise DataError(
             f"{files.root}/{max(problems.values(), key=len)[0]} "
@@ -131,30 +134,15 @@ def _scan(files: FileList, image_pattern: str | None, mask_pattern: str | None) 
     return Scan(facts, arrays)
 
 
-def _inspect(root: Path, names: tuple[str, str]) -> _Seen | _Unusable:
-    try:
-        return _inspect_pair(root / names[0], root / names[1])
-    except DataError as error:
-        return _Unusable("unreadable", str(error))
-    except _Unusable as problem:
-        return problem.with_traceback(None)
-
-
-def _inspect_pair(image_path: Path, mask_path: Path) -> _Seen:
+def _inspect(root: Path, names: tuple[str, str]) -> _PairInfo:
+    image_path, mask_path = root / names[0], root / names[1]
     image = inspect_image(image_path, labelme.embedded_image(image_path))
-    labels: list[str] = []
-    empty_shapes = 0
-    if mask_path.suffix.lower() == ".json":
-        drawing = labelme.draw_shapes(mask_path, (image.width, image.height))
-        mask, labels, empty_shapes = drawing.mask, drawing.labels, drawing.empty_shapes
-    else:
-        mask = decoding.read_mask(mask_path)
-    census = decoding.count_values(mask.pixels)
-    if decoding.is_photograph(census, mask):
-        raise _Unusable(
-            "not_a_mask",
+    mask = labelme.read_or_draw(mask_path, (image.width, image.height))
+    found = decoding.count_values(mask.pixels)
+    if decoding.is_photograph(found, mask):
+        raise _NotAMask(
             f"{mask_path}: has the many shades of a photograph, not a value for each class. "
-            "Replace it with the mask.",
+            "Replace it with the mask."
         )
     pair = np.zeros((), PAIR)
     pair["width"], pair["height"], pair["digest"] = image.width, image.height, image.digest
@@ -163,11 +151,11 @@ def _inspect_pair(image_path: Path, mask_path: Path) -> _Seen:
     pair["frame"], pair["resized"] = _fit_by_size(image, mask, mask_path)
     if pair["frame"] == 0:
         pair["stored_fit"] = _stored_fit(image_path, mask, image.orientation)
-    values = np.zeros(len(census.values), VALUE)
-    values["code"] = decoding.codes_of(mask, census.values)
-    values["index"] = census.values if mask.kind == "palette" else -1
-    values["count"], values["solid"] = census.counts, census.solid
-    return _Seen(pair, values, image, labels, empty_shapes)
+    values = np.zeros(len(found.values), VALUE)
+    values["code"] = decoding.codes_of(mask, found.values)
+    values["index"] = found.values if mask.kind == "palette" else -1
+    values["count"], values["solid"] = found.counts, found.solid
+    return _PairInfo(pair, values, image, mask.labels, mask.empty_shapes)
 
 
 def _fit_by_size(image: ImageFacts, mask: decoding.Mask, path: Path) -> tuple[int, bool]:
@@ -182,10 +170,9 @@ def _fit_by_size(image: ImageFacts, mask: decoding.Mask, path: Path) -> tuple[in
         if abs(math.log(size[0] * height / (size[1] * width))) <= _ASPECT_TOLERANCE
     ]
     if not fitting:
-        raise _Unusable(
-            "size_mismatch",
+        raise _SizeMismatch(
             f"{path}: is {width}x{height}, but its image is {image.width}x{image.height}, which is "
-            "another shape. Export the mask again at the image's size.",
+            "another shape. Export the mask again at the image's size."
         )
     # labelme shows the image upright, so its points are in that frame wherever they can be.
     return (fitting[0] if mask.kind == "labelme" else sum(fitting)), not exact
@@ -196,9 +183,7 @@ def _stored_fit(image_path: Path, mask: decoding.Mask, orientation: int) -> floa
     grey = np.asarray(open_rgb(image_path).resize(_THUMBNAIL, Image.Resampling.BOX), np.float32)
     contrast = np.hypot(*np.gradient(grey, axis=(0, 1))).sum(axis=2) + 1
     small = Image.fromarray(mask.pixels).resize(_THUMBNAIL, Image.Resampling.NEAREST)
-    turned, as_is = (
-        decoding.edges_of(np.asarray(turn_upright(small, o))) for o in (orientation, 1)
-    )
+    turned, as_is = (edges_of(np.asarray(turn_upright(small, o))) for o in (orientation, 1))
     return math.log(contrast[turned].mean() / contrast[as_is].mean()) if as_is.any() else 0.0
 
 

@@ -14,7 +14,7 @@ UNLISTED = "unlisted"
 
 _MAX_LIST_BYTES = 256 * 2**20
 _LIST = re.compile(
-    r"(?P<owner>(?:.*?/)??)(?P<shelf>(?:imagesets/[^/]+/|imagesets/|splits?/|lists?/|annotations/)?)"
+    r"(?P<owner>(?:.*?/)??)(?P<place>(?:imagesets/[^/]+/|imagesets/|splits?/|lists?/|annotations/)?)"
     r"(?P<name>train|train_?aug|aug|trainval|val|valid|validation|test)(?:_list)?\.txt",
     re.IGNORECASE,
 )
@@ -51,17 +51,17 @@ def read_splits(files: FileList, images: list[str]) -> Splits:
 
 
 def _find_lists(names: list[str]) -> dict[str, list[tuple[str, str]]]:
-    shelves: dict[str, dict[str, list[tuple[str, str]]]] = defaultdict(lambda: defaultdict(list))
+    by_owner: dict[str, dict[str, list[tuple[str, str]]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
         if name[-4:].lower() == ".txt" and (match := _LIST.fullmatch(name)):
             kind = match["name"].lower().replace("_", "")
             split = _SPLIT_OF_LIST.get(kind, kind)
-            shelves[match["owner"]][match["shelf"].lower()].append((name, split))
+            by_owner[match["owner"]][match["place"].lower()].append((name, split))
     lists = {}
-    for owner, by_shelf in shelves.items():
-        ours = [shelf for shelf in by_shelf if not re.search("/(main|layout|action)/", shelf)]
-        ours = ours or [shelf for shelf in by_shelf if "/main/" in shelf]
-        lists[owner] = [entry for shelf in ours for entry in by_shelf[shelf]]
+    for owner, by_place in by_owner.items():
+        ours = [place for place in by_place if not re.search("/(main|layout|action)/", place)]
+        ours = ours or [place for place in by_place if "/main/" in place]
+        lists[owner] = [entry for place in ours for entry in by_place[place]]
     return lists
 
 

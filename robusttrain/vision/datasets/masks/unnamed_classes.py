@@ -8,59 +8,72 @@ from itertools import pairwise
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.masks.class_table import MaskClass, show_color
-from robusttrain.vision.datasets.masks.decoding import COLOR_CODES, color_code, color_of
-from robusttrain.vision.datasets.masks.histogram import Histogram, find_strays, palettes_agree
-from robusttrain.vision.datasets.masks.published import voc_color
+from robusttrain.vision.datasets.masks.benchmarks import voc_color
+from robusttrain.vision.datasets.masks.class_table import MaskClass
+from robusttrain.vision.datasets.masks.decoding import COLOR_CODES, color_code, color_of, show_color
 from robusttrain.vision.datasets.masks.scan import KINDS
-from robusttrain.vision.datasets.masks.stats import Draft, MaskStats, listed
+from robusttrain.vision.datasets.masks.stats import Draft, Histogram, MaskStats, palettes_agree
+from robusttrain.wording import listed
 
 _SMALLEST_GAP_OF_GREY_LEVELS = 25
+_STRAY_SHARE = 1e-4
+_SPECK_PIXELS = 64
 _WHITES = (255, 65535)
 _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
 
 
-def infer_classes(seen: MaskStats) -> Draft:
-    by_index = _reads_by_index(seen)
-    histogram, _ = seen.histogram(by_index)
-    histogram = histogram[~find_strays(histogram, len(seen.scan.pairs))]
+def infer_classes(stats: MaskStats) -> Draft:
+    by_index = _reads_by_index(stats)
+    histogram, _ = stats.histogram(by_index)
+    histogram = histogram[~_find_strays(histogram, len(stats.scan.pairs))]
     codes = histogram.values
     colored = [code for code in codes if code >= COLOR_CODES]
     if not colored:
-        codes = codes if by_index else _without_noise_around_levels(seen, histogram)
-        return _from_numbers(seen, {code: [code] for code in codes}, by_index)
+        codes = codes if by_index else _without_noise_around_levels(stats, histogram)
+        return _from_numbers(stats, {code: [code] for code in codes}, by_index)
     if all(code in _VOC_INDEX or code < 64 or code == 255 for code in codes) and not (
-        255 in codes and seen.kinds <= {"color", "palette"}
+        255 in codes and stats.kinds <= {"color", "palette"}
     ):
         numbers = defaultdict(list)
         for code in codes:
             numbers[_VOC_INDEX.get(code, code)].append(code)
-        draft = _from_numbers(seen, dict(sorted(numbers.items())), False)
+        draft = _from_numbers(stats, dict(sorted(numbers.items())), False)
         return replace(draft, how="Pascal VOC's colours")
-    is_grey = seen.scan.pairs["kind"][seen.rows["pair"]] == KINDS.index("grey")
-    indices = is_grey & np.isin(seen.rows["code"], [c for c in codes if 0 < c < 16])
+    is_grey = stats.scan.pairs["kind"][stats.rows["pair"]] == KINDS.index("grey")
+    indices = is_grey & np.isin(stats.rows["code"], [c for c in codes if 0 < c < 16])
     if indices.any():
         raise DataError(
-            f"{seen.mask(seen.rows['pair'][indices][0])}: holds class numbers, but "
-            f"{seen.files_with(colored, False)[0]} holds colours. Give each class both, as in "
+            f"{stats.mask(stats.rows['pair'][indices][0])}: holds class numbers, but "
+            f"{stats.files_with(colored, False)[0]} holds colours. Give each class both, as in "
             "options.label_map=\"{0: background, 1: road, '#6EC1E4': road}\"."
         )
-    if "palette" in seen.kinds and not palettes_agree(seen.rows):
+    if "palette" in stats.kinds and not palettes_agree(stats.rows):
         message = (
             "The palettes differ from file to file, so the masks are read by colour. If the "
             "indices are the classes, name them in options.label_map."
         )
-        with_palette = np.flatnonzero(seen.scan.pairs["kind"] == KINDS.index("palette"))
-        seen.warn("palettes_differ", message, map(seen.mask, with_palette), "note")
+        with_palette = np.flatnonzero(stats.scan.pairs["kind"] == KINDS.index("palette"))
+        stats.warn("palettes_differ", message, map(stats.mask, with_palette), "note")
     colors = sorted((color, code) for code in codes if (color := color_of(code)))
     classes = [MaskClass(show_color(color), (code,), color) for color, code in colors]
     return Draft("colours", classes, [], False)
 
 
-def _reads_by_index(seen: MaskStats) -> bool:
-    if "palette" not in seen.kinds or "color" in seen.kinds:
+def _find_strays(histogram: Histogram, masks: int) -> np.ndarray:
+    """True for the values that are a few pixels of a few files, and continue no sequence."""
+    share = histogram.pixels / histogram.pixels.sum()
+    tiny = (share < _STRAY_SHARE) | (
+        (histogram.pixels <= _SPECK_PIXELS * histogram.files) & (share < 2e-3)
+    )
+    rare = histogram.files <= min(masks / 4, max(2, min(10, masks / 50)))
+    strays = tiny & rare & ~np.isin(histogram.codes - 1, histogram.codes)
+    return strays if (~strays).sum() >= 2 else np.zeros(len(histogram), bool)
+
+
+def _reads_by_index(stats: MaskStats) -> bool:
+    if "palette" not in stats.kinds or "color" in stats.kinds:
         return False
-    rows = seen.rows[seen.rows["index"] >= 0]
+    rows = stats.rows[stats.rows["index"] >= 0]
     all_grey = rows["code"].max() <= 255 and rows["index"].max() < 255
     distinct = len(np.unique(rows["code"])) >= len(np.unique(rows["index"]))
     return palettes_agree(rows) and not (all_grey and distinct)
@@ -72,36 +85,36 @@ def _are_levels(numbers: Iterable[int]) -> bool:
     return are_even_up_to_white or min(gaps, default=0) >= _SMALLEST_GAP_OF_GREY_LEVELS
 
 
-def _without_noise_around_levels(seen: MaskStats, histogram: Histogram) -> list[int]:
+def _without_noise_around_levels(stats: MaskStats, histogram: Histogram) -> list[int]:
     """A few pixels of 1 or 254 must not make 0/255 masks look like indices with 255 ignored."""
     minor = (histogram.pixels < 0.01 * histogram.pixels[histogram.codes != 0].sum()) & (
         histogram.codes != 0
     )
     levels = histogram.codes[~minor]
-    if not _are_levels(levels.tolist()) or 255 in seen.ignored_codes():
+    if not _are_levels(levels.tolist()) or 255 in stats.ignored_codes():
         return histogram.values
     near = np.abs(histogram.codes[:, None] - levels).min(axis=1) < _SMALLEST_GAP_OF_GREY_LEVELS
     drawn = (histogram.solid >= 0.1 * histogram.pixels) & (histogram.files > 2)
     doubtful = histogram[minor & near & drawn].values
-    if doubtful and 255 in levels and seen.options.ignore_value is not None:
+    if doubtful and 255 in levels and stats.options.ignore_value is not None:
         raise DataError(
-            f"{seen.files_with(doubtful, False)[0]}: holds a little of {listed(map(str, doubtful))}"
+            f"{stats.files_with(doubtful, False)[0]}: holds a little of {listed(doubtful, 12)}"
             ", where most labelled pixels are 255. If 255 is unlabelled, set "
             "options.ignore_value=255. If it is a class, name the values in options.label_map."
         )
     return histogram[~(minor & near & ~drawn)].values
 
 
-def _from_numbers(seen: MaskStats, numbers: dict[int, list[int]], by_index: bool) -> Draft:
+def _from_numbers(stats: MaskStats, numbers: dict[int, list[int]], by_index: bool) -> Draft:
     levels = _are_levels(numbers) and (not by_index or len(numbers) <= 2)
     ignored = numbers.pop(-1, [])
-    if not levels and seen.options.ignore_value is not None and max(numbers) in _WHITES:
-        if seen.options.ignore_value == "auto":
-            _refuse_two_binary_styles(seen, numbers, by_index)
-            _refuse_white_among_shades(seen, numbers, by_index)
+    if not levels and stats.options.ignore_value is not None and max(numbers) in _WHITES:
+        if stats.options.ignore_value == "auto":
+            _refuse_two_binary_styles(stats, numbers, by_index)
+            _refuse_white_among_shades(stats, numbers, by_index)
         ignored += numbers.pop(max(numbers))
-    indices, first_rows = np.unique(seen.rows["index"], return_index=True)
-    palette = dict(zip(indices.tolist(), seen.rows["code"][first_rows].tolist(), strict=True))
+    indices, first_rows = np.unique(stats.rows["index"], return_index=True)
+    palette = dict(zip(indices.tolist(), stats.rows["code"][first_rows].tolist(), strict=True))
     classes = []
     for number, codes in numbers.items():
         shade = palette.get(number, number) if by_index else codes[-1]
@@ -112,24 +125,24 @@ def _from_numbers(seen: MaskStats, numbers: dict[int, list[int]], by_index: bool
 
 
 def _refuse_white_among_shades(
-    seen: MaskStats, numbers: dict[int, list[int]], by_index: bool
+    stats: MaskStats, numbers: dict[int, list[int]], by_index: bool
 ) -> None:
     *others, white = sorted({0, *numbers})
     gaps = [high - low for low, high in pairwise(others)]
     if not by_index and others[-1] >= 64 and min(gaps) >= 10:
         raise DataError(
-            f"{seen.files_with(numbers[white], by_index)[0]}: holds {white}, beside "
-            f"{listed(map(str, others))}, which do not look like class numbers. If {white} is a "
+            f"{stats.files_with(numbers[white], by_index)[0]}: holds {white}, beside "
+            f"{listed(others, 12)}, which do not look like class numbers. If {white} is a "
             f"class, set options.ignore_value=null; if it is unlabelled, set it to {white}."
         )
 
 
 def _refuse_two_binary_styles(
-    seen: MaskStats, numbers: dict[int, list[int]], by_index: bool
+    stats: MaskStats, numbers: dict[int, list[int]], by_index: bool
 ) -> None:
     if list(numbers) != [0, 1, 255]:
         return
-    ones, whites = (seen.files_with(numbers[value], by_index) for value in (1, 255))
+    ones, whites = (stats.files_with(numbers[value], by_index) for value in (1, 255))
     if not set(ones) & set(whites):
         raise DataError(
             f"{whites[0]}: marks pixels with 255, and {ones[0]} with 1, but no mask has both. "

@@ -21,13 +21,14 @@ _LEAST_CONTRAST = 8
 def image_findings(train: Sequence[str | Path], val: Sequence[str | Path]) -> Iterator[Finding]:
     paths = list(dict.fromkeys(map(str, [*train, *val])))
     prints = dict(zip(paths, map_with_progress(_fingerprint, paths, "Decoding"), strict=True))
-    if errors := [found for found in prints.values() if isinstance(found, str)]:
-        message = f"Images do not decode, and would be replaced by others. The first: {errors[0]}"
-        yield Finding("unreadable", message, [p for p in paths if isinstance(prints[p], str)])
-    known = {path: found for path, found in prints.items() if not isinstance(found, str)}
+    if errors := {path: found for path, found in prints.items() if isinstance(found, DataError)}:
+        first = next(iter(errors.values()))
+        message = f"Images do not decode, and would be replaced by others. The first: {first}"
+        yield Finding("unreadable", message, list(errors))
+    known = {path: found for path, found in prints.items() if not isinstance(found, DataError)}
     train_paths = [path for path in map(str, train) if path in known]
     by_digest = {known[path][0]: path for path in reversed(train_paths)}
-    index = _LookAlikes([known[path][1] for path in train_paths])
+    index = _ThumbnailIndex([known[path][1] for path in train_paths])
     same, alike = [], []
     for path in (path for path in map(str, val) if path in known):
         digest, thumbnail = known[path]
@@ -43,17 +44,14 @@ def image_findings(train: Sequence[str | Path], val: Sequence[str | Path]) -> It
         yield Finding("similar_image", message, alike)
 
 
-def _fingerprint(path: str) -> tuple[bytes, np.ndarray] | str:
-    try:
-        image = open_rgb(path)
-    except DataError as error:
-        return str(error)
+def _fingerprint(path: str) -> tuple[bytes, np.ndarray]:
+    image = open_rgb(path)
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     thumbnail = image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
     return digest, np.array(thumbnail).ravel()
 
 
-class _LookAlikes:
+class _ThumbnailIndex:
     """Thumbnails sorted by brightness, so that each query is compared with a few only."""
 
     def __init__(self, thumbnails: list[np.ndarray]) -> None:
@@ -72,9 +70,8 @@ class _LookAlikes:
         is_near = np.abs(self._coarse[low:high] - coarse).mean(axis=1) <= _MOST_MEAN_DIFFERENCE
         near = self._order[low:high][is_near]
         gaps = np.abs(self._fine[near].astype(np.int16) - thumbnail)
-        close = (gaps.max(axis=1) <= _MOST_DIFFERENCE) & (
-            gaps.mean(axis=1) <= _MOST_MEAN_DIFFERENCE
-        )
+        close = gaps.max(axis=1) <= _MOST_DIFFERENCE
+        close &= gaps.mean(axis=1) <= _MOST_MEAN_DIFFERENCE
         return int(near[close][0]) if close.any() else None
 
 

@@ -1,7 +1,7 @@
 """Gather what is known of a trainer's data: the datasets' own audits, and what loading shows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -10,6 +10,7 @@ from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.datasets.audit import Audit, Finding
 from robusttrain.vision.deploy.check import samples
 from robusttrain.vision.deploy.check.duplicates import image_findings
+from robusttrain.wording import listed
 
 _SAMPLES_WHEN_AUDITED, _SAMPLES_OTHERWISE = 64, 2000
 _IMBALANCE = 50
@@ -40,8 +41,8 @@ class Split:
 @dataclass
 class Inspection:
     splits: dict[str, Split]
-    notes: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    notes: list[str]
+    findings: list[Finding]
 
 
 def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
@@ -67,7 +68,8 @@ def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
 
 def _survey(name: str, dataset: Any, most: int | None, seed: int) -> Split:
     size = samples.length(dataset)
-    if not isinstance(dataset, IterableDataset) and (size is None or not _is_indexed(dataset)):
+    is_map_style = size is not None and hasattr(dataset, "__getitem__")
+    if not (is_map_style or isinstance(dataset, IterableDataset)):
         raise ConfigError(
             f'build_dataset("{name}") returned a {type(dataset).__name__}. Return a Dataset with '
             "__len__ and __getitem__, or an IterableDataset; the trainer makes the loader."
@@ -87,10 +89,6 @@ def _survey(name: str, dataset: Any, most: int | None, seed: int) -> Split:
         first = next((f"{where}: {error}" for where, error in survey.errors.items()), "it is empty")
         raise DataError(f"No training sample could be loaded ({survey.tried} tried): {first}")
     return Split(dataset, size, audit, survey)
-
-
-def _is_indexed(dataset: Any) -> bool:
-    return hasattr(dataset, "__getitem__")
 
 
 def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]:
@@ -141,16 +139,15 @@ def _class_findings(splits: dict[str, Split]) -> Iterator[Finding]:
     untrained = [name for name, count in val_counts.items() if count and name not in present]
     unscored = [name for name in present if not val_counts.get(name)]
     if untrained and train.is_counted_in_full:
-        message = f"Only in val, so never learnt: {_listed(untrained)}. Move some into train."
+        message = f"Only in val, so never learnt: {_quoted(untrained)}. Move some into train."
         yield Finding("class_not_in_train", message, count=len(untrained))
     if unscored and val.is_counted_in_full:
-        message = f"Only in train, so never scored: {_listed(unscored)}. Move some into val."
+        message = f"Only in train, so never scored: {_quoted(unscored)}. Move some into val."
         yield Finding("class_not_in_val", message, count=len(unscored), level="note")
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(f"'{name}'" for name in names[:12]) + more
+def _quoted(names: list[str]) -> str:
+    return listed([f"'{name}'" for name in names], 12)
 
 
 def _split_findings(splits: dict[str, Split]) -> Iterator[Finding]:

@@ -22,7 +22,7 @@ _MOST_PARTS = 12
 _MOST_CLASSES = 1000
 _KEPT_FOR_A_BATCH = 8
 _LABEL_KEYS = ("label", "labels", "target", "class", "mask", "y")
-_SMALLEST_PICTURE = 8
+_SMALLEST_IMAGE = 8
 _SMALLEST_DISTINCTIVE = 8
 
 
@@ -144,7 +144,7 @@ def draw_plain(sample: Any, dataset: Any, side: int) -> np.ndarray | None:
     for _, array in _arrays(sample, "sample"):
         with contextlib.suppress(ValueError):
             picture = as_rgb(array)
-            if min(picture.shape[:2]) >= _SMALLEST_PICTURE:
+            if min(picture.shape[:2]) >= _SMALLEST_IMAGE:
                 break
     else:
         return None
@@ -174,7 +174,7 @@ def _labels(sample: Any) -> np.ndarray | None:
         return None
     array = as_array(target)
     array = array[0] if array.ndim == 3 and len(array) == 1 else array
-    is_mask = array.ndim == 2 and min(array.shape) >= _SMALLEST_PICTURE
+    is_mask = array.ndim == 2 and min(array.shape) >= _SMALLEST_IMAGE
     return array if array.dtype.kind in "iu" and (array.ndim == 0 or is_mask) else None
 
 

@@ -6,7 +6,8 @@ import torch
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
-from robusttrain.vision.detection.models.base import Size, widened
+from robusttrain.vision.detection.batch import Size
+from robusttrain.vision.detection.models.base import widened
 
 STRIDES = (8, 16, 32, 64, 128)
 

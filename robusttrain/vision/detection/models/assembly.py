@@ -13,14 +13,10 @@ from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 from torchvision.ops.poolers import LevelMapper
 
+from robusttrain.vision.detection.models import torchvision_models
 from robusttrain.vision.detection.models.anchors import STRIDES, Anchors
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec
 from robusttrain.vision.detection.models.pyramid import TimmPyramid
-from robusttrain.vision.detection.models.torchvision_models import (
-    FasterRcnnDetector,
-    FcosDetector,
-    RetinaNetDetector,
-)
 
 COCO_ARCHITECTURES = {
     "fcos": "fcos_resnet50_fpn",
@@ -36,9 +32,9 @@ Parts = dict[str, Any]
 def assemble(spec: ModelSpec) -> DetectionModel:
     """On a timm backbone, or as torchvision's COCO model when the spec names none."""
     kind, own_parts = {
-        "fcos": (FcosDetector, _fcos_parts),
-        "retinanet": (RetinaNetDetector, _retinanet_parts),
-        "faster_rcnn": (FasterRcnnDetector, _faster_rcnn_parts),
+        "fcos": (torchvision_models.FcosDetector, _fcos_parts),
+        "retinanet": (torchvision_models.RetinaNetDetector, _retinanet_parts),
+        "faster_rcnn": (torchvision_models.FasterRcnnDetector, _faster_rcnn_parts),
     }[spec.model]
     parts = own_parts(spec.head_size, **spec.architecture) if spec.architecture else _coco(spec)
     # A checkpoint's head also finds classes that the data lacks, which are dropped afterwards.

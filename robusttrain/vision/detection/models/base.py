@@ -10,14 +10,11 @@ import torch
 from torch import nn
 
 from robusttrain.vision.boxes import Boxes
-from robusttrain.vision.detection.batch import BoxBatch
+from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.sizing import Sizing
 
 DESCRIPTION_VERSION = 1
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-Size = tuple[int, int]
-Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # corners, scores and class indices
 
 
 @dataclass

@@ -11,14 +11,8 @@ from torch import nn
 from torchvision.ops import box_convert
 
 from robusttrain.engine.losses import Logged, Summed
-from robusttrain.vision.detection.batch import BoxBatch
-from robusttrain.vision.detection.models.base import (
-    DetectionModel,
-    Found,
-    ModelSpec,
-    Size,
-    widen_output,
-)
+from robusttrain.vision.detection.batch import BoxBatch, Found, Size
+from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widen_output
 from robusttrain.vision.detection.models.detr_losses import LOSSES
 
 # These see a stretched square, and return their loss terms already weighted.
@@ -57,7 +51,7 @@ class DetrDetector(DetectionModel):
 
     def forward(self, batch: BoxBatch) -> dict[str, Summed | Logged]:
         """The loss is divided by this batch's counts. That is undone, for the global ones."""
-        sides = np.repeat(self._frames(batch), batch.box_counts, axis=0)[:, ::-1]
+        sides = np.repeat(self._box_scales(batch), batch.box_counts, axis=0)[:, ::-1]
         corners = batch.boxes / np.tile(sides, 2)
         centers = np.hstack(
             [(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]]
@@ -106,7 +100,7 @@ class DetrDetector(DetectionModel):
     def _masks_padding(self) -> bool:
         return not self.spec.sizing.stretch and self.model_type != "yolos"
 
-    def _frames(self, batch: BoxBatch) -> np.ndarray:
+    def _box_scales(self, batch: BoxBatch) -> np.ndarray:
         """The heights and widths that the model's boxes are fractions of."""
         canvas = np.broadcast_to(batch.images.shape[-2:], batch.sizes.shape)
         return batch.sizes if self._masks_padding else canvas

@@ -13,13 +13,9 @@ from typing import Any
 import torch
 
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.detection.models import fine_tuning
 from robusttrain.vision.detection.models.base import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from robusttrain.vision.detection.models.detr import REAL_TIME_TYPES, DetrDetector, class_layers
-from robusttrain.vision.detection.models.fine_tuning import (
-    load_fitting,
-    loading_summary,
-    outputs_for,
-)
 from robusttrain.vision.detection.sizing import Sizing
 
 _SQUARE_TYPES = (*REAL_TIME_TYPES, "lw_detr", "rf_detr")
@@ -88,7 +84,7 @@ class DetrCheckpoint:
         """`load=False` downloads no weights, for a model whose own are about to be replaced."""
         config = copy.deepcopy(self.config)
         known = [config.id2label.get(output, "") for output in range(config.num_labels)]
-        kept = outputs_for(classes, known) if self.pretrained else None
+        kept = fine_tuning.outputs_for(classes, known) if self.pretrained else None
         if not kept:
             config.id2label = dict(enumerate(classes))
             config.label2id = {name: output for output, name in enumerate(classes)}
@@ -110,7 +106,10 @@ class DetrCheckpoint:
         detector = build_untrained(spec)
         if self.pretrained and load:
             new = self._load_into(detector.network, keep_head=bool(kept))
-            notify(loading_summary(self.name, detector.network, new, bool(kept)), kind="data")
+            notify(
+                fine_tuning.loading_summary(self.name, detector.network, new, bool(kept)),
+                kind="data",
+            )
         return detector
 
     def _load_into(self, network: Any, keep_head: bool) -> set[str]:
@@ -125,7 +124,7 @@ class DetrCheckpoint:
             for name, tensor in source.state_dict().items()
             if name not in outcome["missing_keys"] and not name.startswith(dropped)
         }
-        return load_fitting(network, tensors)
+        return fine_tuning.load_fitting(network, tensors)
 
     def _published_config(self, second_version: bool, depth: int) -> Any:
         """RT-DETR's published sizes. transformers' defaults are those with ResNet-50."""

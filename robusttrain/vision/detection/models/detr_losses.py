@@ -6,6 +6,7 @@ stacked as [images, layers, queries, ...], so that each term is computed once fo
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ def rtdetr_loss(
 
 
 def detr_loss(
+    compute: Callable[[Tensor, Tensor, Objects, Any], Result],
     logits: Tensor,
     labels: Labels,
     device: torch.device,
@@ -77,10 +79,14 @@ def detr_loss(
     outputs_class: Tensor | None,
     outputs_coord: Tensor | None,
 ) -> Result:
-    """A cross-entropy whose last class is "no object", with L1 and GIoU terms."""
-    objects = Objects(labels)
+    """Stack the layers, and `compute` the terms of one of the two models below."""
     logits = _last_layer_first(logits, outputs_class, config)
     boxes = _last_layer_first(pred_boxes, outputs_coord, config)
+    return compute(logits, boxes, Objects(labels), config)
+
+
+def _softmax_terms(logits: Tensor, boxes: Tensor, objects: Objects, config: Any) -> Result:
+    """DETR: a cross-entropy whose last class is "no object", with L1 and GIoU terms."""
     cost = config.class_cost * _softmax_cost(logits, objects)
     pairs = match(cost, boxes, objects, config.bbox_cost, config.giou_cost)
     places, no_object = _places(logits, objects, pairs), logits.shape[-1] - 1
@@ -94,19 +100,8 @@ def detr_loss(
     return _with_box_terms(entropy, boxes[places], objects, pairs, config)
 
 
-def deformable_detr_loss(
-    logits: Tensor,
-    labels: Labels,
-    device: torch.device,
-    pred_boxes: Tensor,
-    config: Any,
-    outputs_class: Tensor | None,
-    outputs_coord: Tensor | None,
-) -> Result:
-    """Focal, L1 and GIoU terms."""
-    objects = Objects(labels)
-    logits = _last_layer_first(logits, outputs_class, config)
-    boxes = _last_layer_first(pred_boxes, outputs_coord, config)
+def _focal_terms(logits: Tensor, boxes: Tensor, objects: Objects, config: Any) -> Result:
+    """Deformable DETR: focal, L1 and GIoU terms."""
     cost = config.class_cost * _focal_cost(logits, objects, alpha=0.25, gamma=2.0)
     pairs = match(cost, boxes, objects, config.bbox_cost, config.giou_cost)
     places, wanted = _places(logits, objects, pairs), torch.zeros_like(logits)
@@ -119,9 +114,9 @@ def deformable_detr_loss(
 LOSSES: dict[str, Callable[..., Result]] = {
     "rt_detr": rtdetr_loss,
     "rt_detr_v2": rtdetr_loss,
-    "detr": detr_loss,
-    "conditional_detr": deformable_detr_loss,
-    "deformable_detr": deformable_detr_loss,
+    "detr": partial(detr_loss, _softmax_terms),
+    "conditional_detr": partial(detr_loss, _focal_terms),
+    "deformable_detr": partial(detr_loss, _focal_terms),
 }
 
 

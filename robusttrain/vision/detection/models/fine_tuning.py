@@ -49,12 +49,12 @@ def load_fitting(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[
 def loading_summary(source: str, model: nn.Module, new: Collection[str], head_kept: bool) -> str:
     names = [name for name in model.state_dict() if not name.endswith("num_batches_tracked")]
     new = set(new).intersection(names)
-    account = f"Loaded {len(names) - len(new):,} of {len(names):,} tensors from {source}."
+    summary = f"Loaded {len(names) - len(new):,} of {len(names):,} tensors from {source}."
     if new:
-        account += f" Not loaded, so untrained: {', '.join(_outermost(new, names))}."
+        summary += f" Not loaded, so untrained: {', '.join(_outermost(new, names))}."
     if head_kept:
-        account += " Its class head is kept, since it has all the data's class names."
-    return account
+        summary += " Its class head is kept, since it has all the data's class names."
+    return summary
 
 
 def _outermost(new: Collection[str], names: Collection[str]) -> list[str]:

@@ -10,14 +10,11 @@ from safetensors.torch import load_file
 from torchvision.models import get_model_weights
 
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.vision.detection.models import fine_tuning
 from robusttrain.vision.detection.models.assembly import COCO_ARCHITECTURES, assemble
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec
-from robusttrain.vision.detection.models.fine_tuning import (
-    load_fitting,
-    loading_summary,
-    outputs_for,
-)
 from robusttrain.vision.detection.sizing import Sizing
+from robusttrain.vision.weights import first_line
 from robusttrain.watch.heartbeat import note_progress
 
 _CLASS_LAYERS = ("head.classification_head.cls_logits.", "roi_heads.box_predictor.")
@@ -61,7 +58,9 @@ def build_torchvision_detector(
     if load and pretrained:
         source = f"timm's {backbone}" if tensors is None else str(pretrained)
         body = detector.get_submodule("backbone.body")
-        missed = load_fitting(body, _download_backbone(backbone) if tensors is None else tensors)
+        missed = fine_tuning.load_fitting(
+            body, _download_backbone(backbone) if tensors is None else tensors
+        )
         if len(missed) > len(body.state_dict()) / 20:
             raise DataError(
                 f"options.pretrained: {source} does not hold the weights of {backbone}: it lacks "
@@ -69,7 +68,7 @@ def build_torchvision_detector(
             )
         new = {name for name in detector.state_dict() if not name.startswith("backbone.body.")}
         new |= {f"backbone.body.{name}" for name in missed}
-        notify(loading_summary(source, detector, new, head_kept=False), kind="data")
+        notify(fine_tuning.loading_summary(source, detector, new, head_kept=False), kind="data")
     return detector
 
 
@@ -86,7 +85,7 @@ def _download_backbone(backbone: str) -> Tensors:
             return timm.create_model(backbone, pretrained=True, features_only=True).state_dict()
     except Exception as error:  # the hub's client raises many kinds
         raise DataError(
-            f"The pretrained weights of {backbone} could not be loaded ({_first_line(error)}). "
+            f"The pretrained weights of {backbone} could not be loaded ({first_line(error)}). "
             "Set options.pretrained to a file that holds them, or HF_ENDPOINT to a mirror of the "
             "hub, or options.pretrained=false to train from scratch."
         ) from None
@@ -102,7 +101,7 @@ def _from_coco(
         key.startswith(_CLASS_LAYERS) and len(value) in (len(categories), 9 * len(categories))
         for key, value in tensors.items()
     )
-    kept = outputs_for(spec.classes, categories) if has_coco_head else None
+    kept = fine_tuning.outputs_for(spec.classes, categories) if has_coco_head else None
     if kept:
         spec.head_size, spec.class_outputs = len(categories), kept
     detector = assemble(spec)
@@ -114,20 +113,20 @@ def _from_coco(
             tensors = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         except (OSError, RuntimeError) as error:
             raise DataError(
-                f"{source} could not be downloaded ({_first_line(error)}). Fetch {weights.url} "
+                f"{source} could not be downloaded ({first_line(error)}). Fetch {weights.url} "
                 "elsewhere and set options.pretrained to that file, or set options.pretrained=true "
                 "for a timm backbone."
             ) from None
         note_progress()
     usable = {k: v for k, v in tensors.items() if kept or not k.startswith(_CLASS_LAYERS)}
-    new = load_fitting(detector, _with_current_names(usable))
+    new = fine_tuning.load_fitting(detector, _with_current_names(usable))
     if missed := sorted(key for key in new if not key.startswith(_CLASS_LAYERS)):
         raise DataError(
             f"options.pretrained: {source} is not torchvision's {name}: it lacks {len(missed)} "
             f"tensors, such as {missed[0]}. Check options.model. To start from the weights of an "
             "earlier run, use train.init_from."
         )
-    notify(loading_summary(source, detector, new, head_kept=bool(kept)), kind="data")
+    notify(fine_tuning.loading_summary(source, detector, new, head_kept=bool(kept)), kind="data")
     return detector
 
 
@@ -157,9 +156,5 @@ def _read_file(path: Path) -> Tensors:
     except Exception as error:  # a damaged pickle raises many kinds
         raise DataError(
             f"options.pretrained: {path} is not a state dict that loads without running code "
-            f"({_first_line(error)}). Download it again, or save only the tensors."
+            f"({first_line(error)}). Download it again, or save only the tensors."
         ) from None
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

@@ -13,14 +13,8 @@ from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.image_list import ImageList
 
 from robusttrain.engine.losses import Summed
-from robusttrain.vision.detection.batch import BoxBatch
-from robusttrain.vision.detection.models.base import (
-    DetectionModel,
-    Found,
-    ModelSpec,
-    Size,
-    widen_output,
-)
+from robusttrain.vision.detection.batch import BoxBatch, Found, Size
+from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widen_output
 from robusttrain.vision.detection.models.fcos_loss import assign_cells, fcos_loss_sums
 
 
