@@ -9,13 +9,13 @@ trainer: robusttrain.recipes.deeplab:DeepLab
 
 options:
   data: null
-  backbone: resnet18   # any timm model that dilates; resnet50 is the usual step up on a GPU
+  backbone: resnet18   # any timm model that dilates; resnet50 is the usual choice on a GPU
   pretrained: true     # ImageNet weights from the hub; or a file; or false
   output_stride: 16    # 8 gives finer masks, for about three times the work
   image_size: auto     # the side of a training crop: your images' shorter side, up to 512
   resize: true         # false keeps their own scale: for large aerial or microscope images
-  flip: horizontal     # `any` adds upside down and quarter turns, for pictures with no up
-  loss: ce+dice        # Dice keeps small classes from being drowned
+  flip: horizontal     # `any` adds vertical flips and quarter turns, as for aerial images
+  loss: ce+dice        # Dice gives small classes more weight
 
 train:
   epochs: 40           # with under a hundred images, give train.steps=1000 instead

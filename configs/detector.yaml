@@ -18,7 +18,7 @@ options:
     zoom_out: 0.2
     iou_crop: 0.2
     scales: [0.8, 0.9, 1.0, 1.1, 1.2]
-    strong_until: 0.75  # after this share of the run, only the flips go on
+    strong_until: 0.75  # after this fraction of the run, only the flips are applied
 
 train:
   epochs: 30

@@ -15,7 +15,7 @@ options:
     zoom_out: 0.5
     iou_crop: 0.8
     scales: [0.75, 0.875, 1.0, 1.125, 1.25]
-    strong_until: 0.9           # after this share of the run, only the flips go on
+    strong_until: 0.9           # after this fraction of the run, only the flips are applied
 
 train:
   epochs: 72

@@ -83,7 +83,7 @@ class DeepLab(Trainer):
         options = self.options
         if split != "train":
             return self.data.dataset(split)
-        self.data.class_weights(options.class_weights)  # refuses a wrong count before any step
+        self.data.class_weights(options.class_weights)  # checks their number before any step
         augmentation = MaskAugmentation(options.scale_range, options.flip, options.color_jitter)
         return self.data.dataset(split, augmentation)
 

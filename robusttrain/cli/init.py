@@ -1,4 +1,4 @@
-"""`robusttrain init DIR`: start a project of your own, which trains at once."""
+"""`robusttrain init DIR`: write a new project that is ready to train."""
 
 import argparse
 import os
@@ -53,9 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     folder = Path(os.path.expanduser(arguments.folder))
     files = _files(arguments.template, folder.resolve().name)
-    for courtesy in ("README.md", ".gitignore"):  # a new repository has its own
-        if os.path.lexists(folder / courtesy):
-            del files[courtesy]
+    for optional in ("README.md", ".gitignore"):  # a new repository may already have these
+        if os.path.lexists(folder / optional):
+            del files[optional]
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise ConfigError(
             f"{folder / taken[0]}: exists, so nothing was written. Give a new folder."

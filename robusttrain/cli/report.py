@@ -1,4 +1,4 @@
-"""`robusttrain report RUN`: write the run's page again, from what its folder holds now."""
+"""`robusttrain report RUN`: write report.html again, from the run folder as it is now."""
 
 import argparse
 from pathlib import Path

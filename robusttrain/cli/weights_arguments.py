@@ -26,6 +26,6 @@ def user_path(text: str) -> Path:
 
 
 def require_weights(path: Path) -> None:
-    """Refuse a mistyped path now, not after the seconds that importing torch takes."""
+    """Report a mistyped path before torch is imported, which takes seconds."""
     if not os.path.exists(path):
         raise DataError(f"{path}: does not exist. Give a run folder or a .safetensors file.")

@@ -1,4 +1,4 @@
-"""Readers, models, losses and metrics for images, and the way from weights to predictions."""
+"""Datasets, models, losses and metrics for images, with prediction and ONNX export."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from robusttrain.vision.segmentation.losses import SegmentationLoss
     from robusttrain.vision.segmentation.scoring import score_masks, summarize_masks
 
-# Loaded on first use: segmentation should not pay for importing the detectors, nor the reverse.
+# Imported on first use, so that one task does not wait for the other's libraries to load.
 _EXPORTS = {
     "boxes": ["Boxes"],
     "datasets.audit": ["Audit", "Finding"],

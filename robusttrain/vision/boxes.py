@@ -1,4 +1,4 @@
-"""Boxes on one picture, as predictors return them and drawing takes them."""
+"""Boxes on one image, as predictors return them and `draw_labels` takes them."""
 
 from dataclasses import dataclass
 from typing import Any

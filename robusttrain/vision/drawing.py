@@ -1,4 +1,4 @@
-"""Draw masks, boxes and captions on pictures (HxWx3 uint8 arrays)."""
+"""Draw masks, boxes and captions on images (HxWx3 uint8 arrays)."""
 
 import colorsys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Colors = Sequence[Sequence[int]]
 
 _FIRST_COLORS = "3b6fe0 f2542d 1fb873 ffc31f b04fe0 19c6dc f06eb4 9bd12a a8672f 0f7f84".split()  # noqa: SIM905
 _BACKGROUND_NAMES = {"background", "_background_", "__background__", "bg", "背景"}
-# Pillow's own font has Latin letters only. It finds these by name in the system's font folders.
+# Pillow's own font has Latin letters only. It looks for these fonts in the system's font folders.
 _WIDE_FONTS = (
     "NotoSansCJK-Regular.ttc",
     "NotoSansSC-Regular.otf",
@@ -33,7 +33,7 @@ def draw_labels(
 ) -> np.ndarray:
     """A copy of `image` with `labels` on it: a mask of class indices, `Boxes`, or a caption.
 
-    Mask values that are no class index are ignored pixels, and are hatched.
+    Mask values that are not class indices mark ignored pixels, which are hatched.
     """
     picture = as_rgb(image)
     if isinstance(labels, Boxes):
@@ -46,7 +46,7 @@ def draw_labels(
 
 
 def as_rgb(image: Any) -> np.ndarray:
-    """HxWx3 uint8 from a Pillow image, array or tensor. Other dtypes are stretched to be seen."""
+    """HxWx3 uint8 from a Pillow image, array or tensor. Other dtypes are scaled to 0..255."""
     if isinstance(image, Image.Image):
         return np.array(image.convert("RGB"))
     array = as_array(image)
@@ -66,7 +66,7 @@ def as_rgb(image: Any) -> np.ndarray:
 
 
 def class_colors(count: int, colors: Colors | None = None) -> np.ndarray:
-    """[count, 3] uint8: the data's own colours, unless they are greys, which would not show."""
+    """[count, 3] uint8: the dataset's colours, unless all are grey, which is hard to see."""
     if colors is not None and len(colors) >= count:
         own = np.array(colors, np.uint8).reshape(-1, 3)[:count]
         if (own != own[:, :1]).any():
@@ -80,7 +80,7 @@ def class_colors(count: int, colors: Colors | None = None) -> np.ndarray:
 
 
 def shrink(image: Any, labels: Any, longest: int) -> tuple[np.ndarray, Any]:
-    """The picture and its labels with the longer side brought to `longest`, to be drawn sharp."""
+    """Resize an image and its labels to a longer side of `longest`. Draw after, for sharp lines."""
     picture = as_rgb(image)
     height, width = picture.shape[:2]
     scale = longest / max(height, width)

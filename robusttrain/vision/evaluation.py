@@ -1,4 +1,4 @@
-"""Leave an evaluation's details in the run folder for the report, and show them in TensorBoard."""
+"""Save an evaluation's details in the run folder for the report, and show them in TensorBoard."""
 
 import base64
 import io
@@ -34,11 +34,11 @@ def record_evaluation(
     """Write evaluation.json. Call it from `summarize`.
 
     `class_scores` maps a column's name to one score per class. `confusion` has the truth in rows
-    and predictions in columns; one more of each stands for the background. `image_scores` ranks
-    the validation images, higher being better. For the best and the worst few, `example(index)`
-    gives (name, picture, true labels, predicted labels), as `draw_labels` takes them.
+    and predictions in columns; an extra row and column stand for the background. `image_scores`
+    ranks the validation images; higher is better. For the best and the worst few, `example(index)`
+    gives (name, image, true labels, predicted labels), as `draw_labels` takes them.
     """
-    # A page for people to look at is never worth a run: failures here are announced, not raised.
+    # The report must never stop a run, so failures here are warnings.
     examples = []
     try:
         if example is not None:

@@ -1,4 +1,4 @@
-"""Predict a large picture piece by piece."""
+"""Predict a large image tile by tile."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ _EDGE_PIXELS = 2.0
 
 
 def tile_windows(height: int, width: int, size: int, overlap: float) -> list[Window]:
-    """Evenly spread (rows, columns) that cover the picture, row by row, all of one size."""
+    """Evenly spread (rows, columns) that cover the image, row by row, all of one size."""
     return [(r, c) for r in _spans(height, size, overlap) for c in _spans(width, size, overlap)]
 
 
@@ -33,7 +33,7 @@ def _spans(length: int, size: int, overlap: float) -> list[slice]:
 def blend_tiles(
     score: Callable[[np.ndarray], torch.Tensor], image: np.ndarray, size: int, overlap: float
 ) -> torch.Tensor:
-    """Class scores [C, H, W] for the whole picture, from `score` applied to each tile."""
+    """Class scores [C, H, W] for the whole image, from `score` applied to each tile."""
     return torch.cat(list(blended_bands(score, image, size, overlap)), dim=1)
 
 
@@ -42,7 +42,7 @@ def blended_bands(
 ) -> Iterator[torch.Tensor]:
     """The blended scores as bands [C, rows, W] from the top: one row of tiles is held at a time.
 
-    A tile counts least at its edges, where it has seen least, so that no seams show.
+    A tile has the least weight at its edges, where it lacks context, so that no seams show.
     """
     height, width = image.shape[:2]
     rows, columns = _spans(height, size, overlap), _spans(width, size, overlap)
@@ -80,7 +80,7 @@ def _coverage(spans: list[slice], ramp: torch.Tensor) -> torch.Tensor:
 def detect_in_tiles(
     detect: Callable[[np.ndarray], Boxes], image: np.ndarray, size: int, overlap: float
 ) -> Boxes:
-    """The boxes of all tiles in the picture's pixels, best first, each object once.
+    """The boxes of all tiles in the image's pixels, best first, each object once.
 
     An object that a tile's edge cuts is taken from a tile that saw it whole. Where none did,
     its pieces are joined.
@@ -120,17 +120,17 @@ def _merge(boxes: Boxes, cut: np.ndarray, views: np.ndarray) -> Boxes:
         free[index] = False
         kept.append(index)
         members = [index]
-        for member in members:  # grows while an object's pieces lead on from tile to tile
+        for member in members:  # grows as more pieces of the object are found in other tiles
             near = within_reach(tile_of.item(member), boxes.labels.item(index))
             near = near[free[near] & (_shared(boxes.xyxy[member], boxes.xyxy[near]) > 0)]
             same = near[_same_object(boxes.xyxy, cut, views, member, near)]
             for other in same[np.argsort(-boxes.scores[same], kind="stable")]:
-                # One box per tile: two in the same tile are two objects, as the model says.
+                # At most one box per tile: two boxes in the same tile are two objects.
                 if tile_of[other] in tile_of[members]:
                     continue
                 free[other] = False
                 members.append(other)
-        # A faint box is no better a witness of the object's extent for being whole.
+        # A low-scoring box does not decide the object's extent, even if it is uncut.
         trusted = [m for m in members if boxes.scores[m] >= boxes.scores[index] / 2]
         if uncut := [m for m in trusted if whole[m]]:
             corners[index] = boxes.xyxy[max(uncut, key=boxes.scores.__getitem__)]
@@ -143,7 +143,7 @@ def _merge(boxes: Boxes, cut: np.ndarray, views: np.ndarray) -> Boxes:
 def _same_object(
     corners: np.ndarray, cut: np.ndarray, views: np.ndarray, one: int, others: np.ndarray
 ) -> np.ndarray:
-    """Whether boxes from two tiles agree in the part of the picture that both tiles saw."""
+    """Whether boxes from two tiles agree in the part of the image that both tiles saw."""
     low = np.tile(np.maximum(views[one, :2], views[others, :2]), 2)
     high = np.tile(np.minimum(views[one, 2:], views[others, 2:]), 2)
     mine, theirs = np.clip(corners[one], low, high), np.clip(corners[others], low, high)

@@ -1,4 +1,4 @@
-"""A small classifier, to be made your own. Only `build_*` and `compute_losses` are required."""
+"""A small classifier to start from. Only `build_*` and `compute_losses` are required."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ CLASSES = ["disc", "square", "triangle"]
 
 
 class Shapes(Dataset):
-    """Stands in for your data. The trainer shuffles it, shards it and seeds each sample."""
+    """Replace with your data. The trainer shuffles it, shards it and seeds each sample."""
 
     classes = CLASSES
 
@@ -37,7 +37,7 @@ class Shapes(Dataset):
 
 
 def as_input(image: Image.Image, size: int) -> Tensor:
-    """Training and prediction share this, so that they cannot drift apart."""
+    """Training and prediction share this, so that their inputs always match."""
     return torch.from_numpy(np.array(image.resize((size, size)))).permute(2, 0, 1) / 255
 
 
@@ -73,7 +73,7 @@ class MyTrainer(Trainer):
     def summarize(self, totals: Any) -> dict[str, float]:
         return {"accuracy": float(totals["correct"] / totals["seen"])}
 
-    # The rest serves `robusttrain predict` and `export`.
+    # The rest is for `robusttrain predict` and `export`.
 
     def describe(self) -> dict[str, Any]:
         return {"task": "classification", "classes": CLASSES, "size": self.options.image_size}

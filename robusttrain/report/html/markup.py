@@ -13,7 +13,7 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """An element. Children may be nested lists; `class_` and `stroke_width` name attributes."""
+    """An element. Children may be nested lists; `class_` is class, `text_anchor` text-anchor."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()

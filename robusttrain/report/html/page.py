@@ -64,7 +64,7 @@ def render_page(record: RunRecord) -> str:
 
 
 def _guarded(builder: Callable[[RunRecord], Markup | None], record: RunRecord) -> Markup | None:
-    """The page matters most after a failure, so one malformed file costs only its section."""
+    """The page matters most after a failure, so a malformed file breaks only its section."""
     try:
         return builder(record)
     except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:

@@ -66,7 +66,7 @@ def _text(path: Path) -> str:
 
 
 def _read_metrics(path: Path, record: RunRecord) -> None:
-    """Parsing is the cost of a long run, so its training rows are thinned. Scores never are."""
+    """Parsing a long run is slow, so only some training rows are read. All scores are read."""
     record.stride = path.stat().st_size // _MOST_METRIC_BYTES + 1
     passed_over = b""
     with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""What every dataset reader needs from the disk. Nothing here imports torch."""
+"""Read datasets in place. `boxes` and `masks` share the modules here. None imports torch."""

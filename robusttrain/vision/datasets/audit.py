@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """One kind of oddity in the data. What stops training is a `DataError` instead."""
+    """One kind of problem in the data. A problem that stops training is a `DataError` instead."""
 
     kind: str
     """A stable name for scripts, such as "unpaired_image"."""
@@ -16,13 +16,13 @@ class Finding:
     """The cause, what was done about it, and the fix."""
     files: Sequence[str | Path] = ()
     count: int | None = None
-    """How often it occurs, where that is not once per file."""
+    """How often it occurs, if that is not once per file."""
     level: Literal["warning", "note"] = "warning"
 
 
 @dataclass(frozen=True)
 class Audit:
-    """One split's account of itself. Notes and findings that both splits give are shown once."""
+    """The audit of one split. Notes and findings that both splits give are shown once."""
 
     notes: Sequence[str] = ()
     """How the data was read, a line each."""

@@ -1,4 +1,4 @@
-"""Keep a folder's scan in the user's cache folder, so that one process makes it, once."""
+"""Cache scans and demo sets in the user's cache folder, so that only one process makes them."""
 
 import getpass
 import hashlib
@@ -30,7 +30,7 @@ _HEADER = "__header__"
 
 @dataclass
 class Scan:
-    facts: dict[str, Any]  # anything that JSON holds; it always comes back as JSON would give it
+    facts: dict[str, Any]  # JSON values; they pass through JSON even if the scan is not cached
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
 
@@ -92,7 +92,7 @@ def cache_folder(name: str) -> Path:
 
 @contextmanager
 def file_lock(lock_path: Path) -> Iterator[None]:
-    """Wait for whoever holds the lock. Waiting counts as progress: the holder is watched too."""
+    """Wait for the lock. Waiting counts as progress, since the watcher also checks the holder."""
     lock = FileLock(lock_path)
     while True:
         try:
@@ -101,7 +101,7 @@ def file_lock(lock_path: Path) -> Iterator[None]:
             note_progress()
             continue
         except (OSError, NotImplementedError):
-            pass  # A file system without locks costs only repeated work: writes are atomic.
+            pass  # Without file locks, work is only repeated: all writes are atomic.
         break
     try:
         yield

@@ -1,4 +1,4 @@
-"""Decode images as cameras, scanners and microscopes really write them."""
+"""Decode image files, including the unusual ones from cameras, scanners and microscopes."""
 
 import hashlib
 import io
@@ -48,7 +48,7 @@ class ImageFacts:
     orientation: int
     mode: str
     format: str
-    digest: int = 0  # 63 bits of the pixels, to find copies; only `inspect_image` sets it
+    digest: int = 0  # a 63-bit hash of the pixels, to find duplicates; only `inspect_image` sets it
 
 
 def is_image_name(name: str) -> bool:
@@ -79,7 +79,7 @@ def read_header(path: Path | str, data: bytes | None = None) -> ImageFacts:
 
 
 def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
-    """Like `read_header`, but proves that the file decodes, and fingerprints its pixels."""
+    """Like `read_header`, but also checks that the file decodes, and hashes its pixels."""
     with _explained(path), _open(path, data) as image:
         facts = _facts(image)
         image.draft(None, (1, 1))  # a JPEG at an eighth of its size, which still reads every byte
@@ -90,9 +90,9 @@ def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
 
 
 def decode(path: Path | str, data: bytes | None = None) -> tuple[Image.Image, int]:
-    """The stored pixels in their own mode, and the EXIF orientation that is still to apply.
+    """The stored pixels in their own mode, and the EXIF orientation to apply to them.
 
-    `data` is the image itself, where `path` only holds it.
+    `data` holds the image's bytes, if it is embedded in another file. `path` is then that file.
     """
     with _explained(path), _open(path, data) as image:
         orientation = _orientation(image)
@@ -131,7 +131,7 @@ def _stored_pixels(
         if image.format != "JPEG" or (repaired := _without_end_marker(path, data)) is None:
             raise
         return repaired
-    if image.format == "TIFF":  # Pillow has turned it, but its labels may be as it was stored
+    if image.format == "TIFF":  # undo Pillow's rotation: the labels may fit the stored pixels
         return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation))
     return image
 
@@ -179,7 +179,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _without_end_marker(path: Path | str, data: bytes | None) -> Image.Image | None:
-    """A JPEG that lost only its last marker: whatever is appended, the pixels are the same."""
+    """Decode a JPEG that lacks only its end marker, so that extra bytes change no pixel."""
     data = (data or Path(path).read_bytes()).removesuffix(b"\xff")
     first, second = (
         Image.open(io.BytesIO(data + filler + _JPEG_END)) for filler in (b"", b"\xa5" * 256)

@@ -1,4 +1,4 @@
-"""Strings in two arrays: a list of them would be copied, page by page, into every worker."""
+"""Strings in two arrays. A list would be copied into each worker, as its refcounts change."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import SupportsIndex

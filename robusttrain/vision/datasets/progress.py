@@ -1,4 +1,4 @@
-"""Read many files on a few threads, and say how far it has come."""
+"""Read many files on a few threads, and print the progress."""
 
 import copy
 import time

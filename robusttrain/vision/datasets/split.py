@@ -1,4 +1,4 @@
-"""Hold out validation images where the data has no split of its own."""
+"""Hold out validation images if the data has no split of its own."""
 
 import hashlib
 import unicodedata
@@ -14,8 +14,8 @@ def hold_out(
     """True for each validation image: at least one, and never all, when there are two or more.
 
     The choice follows a hash of the seed and each name, so it is the same on every machine, and
-    adding images moves few of the old ones. Images with one value in `groups` (copies of each
-    other) stay on one side.
+    adding images moves few of the old ones. Images with the same value in `groups` (duplicates)
+    stay in the same split.
     """
     group_of = list(range(len(names))) if groups is None else [int(group) for group in groups]
     sizes = Counter(group_of)

@@ -1,4 +1,4 @@
-"""List the files of a data folder, without what archivers and file managers leave in it."""
+"""List the files of a data folder, without the junk files of archivers and file managers."""
 
 import hashlib
 import os
@@ -23,11 +23,11 @@ class FileList:
     root: Path
     names: list[str]
     fingerprint: str  # changes with any file's name, size or modification time
-    skipped: list[str]  # "name (why)" for each broken link and each folder that is closed to us
+    skipped: list[str]  # "name (why)" for each broken link and each unreadable folder
 
 
 def list_files(root: Path | str) -> FileList:
-    """Every file under `root`. Links are followed, unless they lead back to a folder above."""
+    """Every file under `root`. Links are followed, unless they point to a parent folder."""
     root = Path(root).expanduser()
     if not root.is_dir():
         raise DataError(f"{root}: is not a folder. Give the folder that holds the data.")

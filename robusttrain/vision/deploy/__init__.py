@@ -1,1 +1,1 @@
-"""From a trainer or its weights to an audit, predictions and an ONNX file."""
+"""What `check`, `predict` and `export` do. Only this package imports the tasks."""

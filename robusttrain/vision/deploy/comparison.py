@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 _TOLERANCE = 1e-3
-"""Of a score, or of a tensor's largest value."""
+"""Absolute for a score. For a tensor, relative to its largest value."""
 _CORNER_PIXELS = 0.5
 _MOST_UNMATCHED = 0.02
-"""Rounding can tip a tie in non-maximum suppression or top-k, and so swap a box for another."""
+"""Rounding can break a tie in NMS or top-k the other way, and so replace one box with another."""
 
 
 class Mismatch(Exception):
@@ -48,7 +48,7 @@ class Comparison:
         ours, theirs = same.any(axis=1), same.any(axis=0)
         lost = np.concatenate([scores[~ours], their_scores[~theirs]])
         if len(scores) == len(their_scores) > 1 and ours.any():
-            # Which of several boxes that tie for the last place is kept is arbitrary.
+            # If several boxes tie for the last place, either runtime may keep any of them.
             lost = lost[~(np.abs(lost - scores.min()) <= 1e-5)]
         if len(lost) > _MOST_UNMATCHED * (len(scores) + len(their_scores)):
             raise Mismatch(

@@ -1,4 +1,4 @@
-"""Pictures to check an export on: real ones where there are any, and always of several shapes."""
+"""Images to check an export on: real ones if there are any, and always in several shapes."""
 
 import base64
 import contextlib
@@ -16,7 +16,7 @@ _FROM_THE_RUN = 2
 
 
 def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarray], str]:
-    """The pictures, and where they came from."""
+    """The images, and where they came from."""
     pictures, origin = [read_image(file) for file in files], "your pictures"
     if not pictures:
         pictures, origin = _validation_images(run_dir), "validation pictures"
@@ -26,8 +26,8 @@ def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarra
     height, width = first.shape[:2]
     wide = first[: max(1, min(height, width * 5 // 8) - 3)]
     tall = first[:, : max(1, min(width, height * 5 // 7) - 5)]
-    # A trace can bake in how many boxes its picture had, so try far fewer and far more as well.
-    # The grain keeps scores from tying, which would leave it to chance which boxes are kept.
+    # A trace can hard-code the number of boxes, so also try far fewer and far more boxes.
+    # The noise prevents equal scores, among which the choice of boxes would be arbitrary.
     blank = np.random.default_rng(1).integers(112, 144, first.shape, dtype=np.uint8)
     crowded = np.tile(first[::2, ::2], (2, 2, 1))
     return [*pictures, *map(np.ascontiguousarray, (wide, tall, blank, crowded))], origin
@@ -45,7 +45,7 @@ def _validation_images(run_dir: Path) -> list[np.ndarray]:
 
 
 def _generated() -> np.ndarray:
-    """Patches of colour with some grain, which excite a network more than noise alone does."""
+    """Noisy patches of colour, which activate a network more than noise alone does."""
     generator = np.random.default_rng(0)
     patches = generator.integers(0, 232, (6, 8, 3), dtype=np.uint8).repeat(48, 0).repeat(48, 1)
     return patches + generator.integers(0, 24, patches.shape, dtype=np.uint8)

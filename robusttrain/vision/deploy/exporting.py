@@ -37,19 +37,19 @@ class Exported:
     signature: list[str]
     comparison: Comparison
     fallback: str | None
-    """Why the file takes one size only, though the model takes any."""
+    """Why the file takes only one input shape, although the model takes any."""
 
 
 def export_onnx(
     predictor: Predictor, pictures: Sequence[np.ndarray], path: Path, source: dict[str, Any]
 ) -> Exported:
-    """Trace on the first picture and check on all of them. The predictor must be on the CPU."""
+    """Trace on the first image and check on all of them. The predictor must be on the CPU."""
     module = predictor.exported().eval()
     inputs = [predictor.prepare(picture).contiguous() for picture in pictures]
     first = inputs[0]
     same_size = [batch for batch in inputs if batch.shape == first.shape] + [first.flip(-1)]
     sizes = [2, 3] if first.ndim == 4 and any(b.shape != first.shape for b in inputs) else []
-    # Boxes come as one list, so a detector takes one picture at a time.
+    # Boxes come as one list, so a detector takes one image at a time.
     batches = [] if isinstance(predictor, BoxPredictor) else [0]
     pair = [torch.cat([first, first.flip(-1)])] if batches else []
     plans = [(batches + sizes, inputs + same_size[-1:] + pair)]
@@ -62,7 +62,7 @@ def export_onnx(
             expected = [_arrays(module(batch)) for batch in checked]
         names = _output_names(predictor, len(expected[0]))
         # The tracer is several times quicker and handles torchvision's detectors, but is
-        # deprecated. Either can be wrong in silence, which is what the check is for.
+        # deprecated. Either can be silently wrong, so the result is always checked.
         for use_dynamo in (False, True):
             if use_dynamo:
                 console.warn(f"Tracing failed. Trying torch.export, for up to {_EXPORT_SECONDS} s.")
@@ -95,7 +95,7 @@ class _Timeout(BaseException):
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """On some graphs, torch.export's reasoning about sizes does not end in useful time."""
+    """On some graphs, torch.export's shape inference takes far too long."""
 
     def give_up(*_: object) -> None:
         raise _Timeout
@@ -183,7 +183,7 @@ def _convert(
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of everything that might go wrong. The check finds what did."""
+    """Hide the exporters' many warnings. The check finds the real problems."""
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

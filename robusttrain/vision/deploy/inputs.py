@@ -1,4 +1,4 @@
-"""Which images `predict` reads, and where their results go. No torch: a typo is refused at once."""
+"""Which images `predict` reads, and where their results go. No torch, so a typo fails at once."""
 
 import os
 from collections import Counter
@@ -34,7 +34,7 @@ class Input:
     name: str
     """Relative to the input folder."""
     stem: str
-    """The same without its extension, and unlike any other input's."""
+    """`name` without its extension, made unique among the inputs."""
 
 
 def find_inputs(source: Path, output: Path) -> list[Input]:
@@ -61,7 +61,7 @@ def find_inputs(source: Path, output: Path) -> list[Input]:
 
 
 def _stems(names: list[str]) -> list[str]:
-    """a.jpg gives a, but beside a.png it gives a_jpg, also on a disk that ignores case."""
+    """a.jpg gives a, or a_jpg if a.png exists too. Case is ignored, as on some disks."""
     bare = [name.removesuffix(PurePosixPath(name).suffix) for name in names]
     counts = Counter(stem.casefold() for stem in bare)
     taken, stems = set(counts), []
@@ -76,7 +76,7 @@ def _stems(names: list[str]) -> list[str]:
 
 
 def _refuse_overwriting(source: Path, output: Path) -> None:
-    """A dataset's own masks/ must survive `--output` pointing at the dataset."""
+    """A dataset's own masks/ must not be overwritten if `--output` is the dataset."""
     elsewhere = "Give --output a new folder."
     if os.path.exists(output) and not output.is_dir():
         raise ConfigError(f"{output}: is a file, but predictions go into a folder. {elsewhere}")

@@ -71,7 +71,7 @@ def _from_trainer(trainer_class: Any, weights: Weights) -> nn.Module:
 
 
 def without_downloads(trainer: Any) -> Any:
-    """The trainer as it is when a checkpoint is about to replace its weights."""
+    """Mark the trainer as resuming, so that `build_model` downloads no pretrained weights."""
     trainer._runtime.resuming = True
     return trainer
 

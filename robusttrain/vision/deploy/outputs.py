@@ -34,7 +34,7 @@ def predict_files(
     settings: dict[str, Any],
     source: dict[str, Any],
 ) -> dict[str, Any]:
-    """Write everything, and return the index. Unreadable images are named there, and passed over.
+    """Write all results and return the index. Unreadable images are skipped and listed there.
 
     `settings` go to the predictor; `source` says in the index where the weights came from.
     """
@@ -128,12 +128,12 @@ def _save(picture: Image.Image, path: Path, **options: Any) -> None:
 
 
 def _mask_image(mask: np.ndarray, predictor: Predictor) -> Image.Image:
-    """Pixel values are class indices. The palette makes the file look like the user's own masks."""
+    """Pixel values are class indices. The palette gives them the colours of the user's masks."""
     if mask.dtype != np.uint8:
         return Image.fromarray(mask.astype(np.uint16))
     count = len(predictor.classes) or int(mask.max()) + 1
     picture = Image.fromarray(mask)
-    palette = np.zeros((256, 3), np.uint8)  # a full one, or Pillow packs several pixels in a byte
+    palette = np.zeros((256, 3), np.uint8)  # full, or Pillow packs several pixels in a byte
     palette[:count] = predictor.description.get("colors") or class_colors(count)
     picture.putpalette(palette.tobytes())
     return picture
@@ -156,7 +156,7 @@ def _box_entries(boxes: Boxes, classes: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def _write_index(output: Path, index: dict[str, Any]) -> None:
-    """One line an image: it can be read by eye, and searched with grep."""
+    """One line per image, so that the file is easy to read and to grep."""
 
     def dump(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=_plain)

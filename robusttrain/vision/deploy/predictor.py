@@ -1,4 +1,4 @@
-"""A trained model with its preprocessing: pictures in, labels out."""
+"""Predictors, which are trained models with their preprocessing, and how they are loaded."""
 
 import os
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class Predictor:
         return None
 
     def prepare(self, image: np.ndarray) -> torch.Tensor:
-        """The network's input for one picture, on the CPU. By default [1, 3, H, W] in uint8."""
+        """The network's input for one image, on the CPU. By default [1, 3, H, W] in uint8."""
         return torch.from_numpy(image.transpose(2, 0, 1).copy())[None]
 
     def exported(self) -> nn.Module:
@@ -67,7 +67,7 @@ class Predictor:
         return self.model
 
     def predict(self, image: np.ndarray) -> Any:
-        """The result for one picture: a mask, `Boxes`, or anything that JSON can hold."""
+        """The result for one image: a mask, `Boxes`, or anything that JSON can hold."""
         return self.model(self.prepare(image).to(self.device))[0].tolist()
 
     def __call__(
@@ -78,10 +78,10 @@ class Predictor:
         overlap: float = settings.OVERLAP,
         threshold: float = settings.THRESHOLD,
     ) -> Any:
-        """The prediction, in the upright picture's own pixels.
+        """The prediction, in the upright image's own pixels.
 
-        With `tile`, a larger picture is cut into squares of that many pixels, which share
-        `overlap` of their side. Boxes that score under `threshold` are left out.
+        With `tile`, a larger image is cut into squares of that many pixels, which overlap
+        by the fraction `overlap`. Boxes that score under `threshold` are left out.
         """
         settings.validate(tile, overlap, threshold)
         picture = upright_image(image)
@@ -95,7 +95,7 @@ class Predictor:
         return result
 
     def draw(self, image: Any, prediction: Any) -> np.ndarray:
-        """The picture with the prediction on it."""
+        """The image with the prediction on it."""
         colors = self.description.get("colors")
         return draw_labels(upright_image(image), prediction, self.classes, colors)
 
@@ -109,7 +109,7 @@ class MaskPredictor(Predictor):
     output_names = ("logits",)
 
     def logits(self, image: np.ndarray) -> torch.Tensor:
-        """Class scores [C, H, W] at the picture's own size."""
+        """Class scores [C, H, W] at the image's own size."""
         scores = self.model(self.prepare(image).to(self.device))
         return nn.functional.interpolate(scores, image.shape[:2], mode="bilinear")[0]
 
@@ -127,7 +127,7 @@ class BoxPredictor(Predictor):
     output_names = ("boxes", "scores", "labels")
 
     def detect(self, image: np.ndarray) -> Boxes:
-        """Every box that the model finds, in the picture's own pixels."""
+        """Every box that the model finds, in the image's own pixels."""
         batch = self.prepare(image)
         corners, scores, labels = self.exported()(batch.to(self.device))
         found = Boxes(corners, labels, scores)
@@ -139,7 +139,7 @@ class BoxPredictor(Predictor):
 
     def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
         def detect(tile: np.ndarray) -> Boxes:
-            found = self.detect(tile)  # fainter pieces never shape a box that passes the threshold
+            found = self.detect(tile)  # lower scores cannot affect a box that passes the threshold
             return found if found.scores is None else found[found.scores >= threshold / 2]
 
         return detect_in_tiles(detect, image, size, overlap)
@@ -157,7 +157,7 @@ class SegmentationPredictor(MaskPredictor):
 
     @cached_property
     def sizing(self) -> Scaling:
-        """A trainer of the user's own may describe no sizing: then pictures pass as they are."""
+        """A user's trainer may describe no sizing. Images are then not resized."""
         return Scaling(**self.description.get("sizing", vars(Scaling(0, False, 2**31))))
 
     @property
@@ -228,7 +228,7 @@ def load_predictor(
             f"{getattr(trainer_class, '__name__', trainer)} does not say how to predict. Give it a "
             "nested `class Predictor(vision.Predictor)`, as in docs/deploying.md."
         )
-    # Building a network draws random numbers, which are the caller's.
+    # Building a network draws random numbers. Leave the caller's generator as it was.
     with torch.random.fork_rng(devices=[]):
         model = loading.load_model(kind.build_model, weights, description, trainer_class)
     return kind(model, description, target), weights
@@ -241,7 +241,7 @@ def _best_class(scores: torch.Tensor) -> np.ndarray:
 
 
 def upright_image(image: Any) -> np.ndarray:
-    """The picture as training would have read it."""
+    """The image as training would have read it."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image))
     if isinstance(image, Image.Image):

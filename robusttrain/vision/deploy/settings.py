@@ -1,4 +1,4 @@
-"""Defaults and bounds of a prediction's settings. No torch: the command line checks them first."""
+"""Defaults and limits of the prediction settings. No torch, so the CLI can check them first."""
 
 from robusttrain.errors import ConfigError
 

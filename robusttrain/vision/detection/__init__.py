@@ -1,1 +1,1 @@
-"""Object detection: readers, augmentation, models and COCO scoring."""
+"""Object detection: datasets, augmentation, models and COCO scoring."""

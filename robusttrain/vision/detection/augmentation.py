@@ -18,8 +18,8 @@ _LEAST_VISIBLE_SHARE = 0.25
 class BoxAugmentation:
     """`flip`, `vertical_flip`, `color`, `zoom_out` and `iou_crop` are probabilities.
 
-    All but the flips stop once `strong_until` of the run is done, so that the model ends on
-    pictures like those that it will be given.
+    All except the flips stop after the fraction `strong_until` of the run, so that training ends
+    on images like those that the model will see later.
     """
 
     flip: float = 0.5
@@ -68,7 +68,7 @@ class BoxAugmentation:
         self, image: torch.Tensor, boxes: tv_tensors.BoundingBoxes, sizing: Sizing
     ) -> tuple[torch.Tensor, tv_tensors.BoundingBoxes]:
         height, width = image.shape[-2:]
-        # No crop keeps more detail than this, and padding a huge photograph is slow.
+        # Shrink first: no crop needs more detail than this, and padding a huge image is slow.
         shrink = 2 * sizing.longer_side / (min if sizing.stretch else max)(height, width)
         if shrink < 1:
             image, boxes = _resize(image, boxes, height * shrink, width * shrink)
@@ -97,7 +97,7 @@ def _resize(
 def _cut_to_fit(
     image: torch.Tensor, boxes: tv_tensors.BoundingBoxes, canvas: tuple[int, int]
 ) -> tuple[torch.Tensor, tv_tensors.BoundingBoxes, torch.Tensor]:
-    """A random window of an image that outgrew the canvas, and which boxes are left in it."""
+    """Crop an image that is larger than the canvas at random, and say which boxes remain."""
     height, width = min(image.shape[-2], canvas[0]), min(image.shape[-1], canvas[1])
     top = int(torch.randint(image.shape[-2] - height + 1, ()))
     left = int(torch.randint(image.shape[-1] - width + 1, ()))

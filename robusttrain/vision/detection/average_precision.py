@@ -26,7 +26,7 @@ class Detections:
 
     @classmethod
     def join(cls, per_image: Sequence[Boxes]) -> "Detections":
-        """Less those that are not finite, which a diverged model gives and JSON cannot hold."""
+        """Drops non-finite detections, which a diverged model gives and JSON cannot hold."""
         parts = [*per_image, Boxes([], [], [])]
         images = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         boxes, labels, scores = (
@@ -66,15 +66,15 @@ class AveragePrecision:
 def average_precision(
     truth: Annotations, found: Detections, class_count: int, max_detections: int = 100
 ) -> AveragePrecision:
-    """Scored a class at a time, on the images that hold it.
+    """Scores one class at a time, on the images that have it.
 
-    The result is the same, while time and memory follow the boxes and not images times classes.
+    The result is the same, but time and memory grow with the boxes, not with images x classes.
     """
     table = np.full((class_count, _THRESHOLDS, _SIZES), np.nan)
     recall = np.full((class_count, _THRESHOLDS), np.nan)
     number = _numbers_in_id_order(truth)
     true_images, found_images = number[truth.image_of_each_box()], number[found.images]
-    # An area outside every size range has a box ignored, without a crowd's looser matching.
+    # A box whose area is in no size range is ignored, but not matched loosely like a crowd box.
     true_areas = np.where(truth.flags == DIFFICULT, -1.0, truth.areas)
     found_areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
     rows = _rows_by_class(truth.labels, class_count), _rows_by_class(found.labels, class_count)
@@ -124,7 +124,7 @@ def _coco(
     last_column: np.ndarray,
     last_key: str = "iscrowd",
 ) -> COCO:
-    # Rounding gives back the widths as they were written: an IoU may lie exactly on a threshold.
+    # Rounding restores the widths as they were written: an IoU may be exactly on a threshold.
     extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(9)
     columns = (column.tolist() for column in (image_of_box, extents, areas, last_column))
     # Ids start at 1 whatever the data's are: to the scorer, id 0 means "matched nothing".

@@ -27,7 +27,7 @@ class BoxSample:
 
 @dataclass
 class BoxBatch:
-    """Only `images` goes to the device, so that counting and matching never wait for it."""
+    """Only `images` goes to the device, so that counting and matching need no host sync."""
 
     images: torch.Tensor
     """[B, 3, H, W] uint8, padded right and below."""

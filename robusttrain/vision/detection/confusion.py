@@ -1,4 +1,4 @@
-"""What was mistaken for what, and how well each image went."""
+"""The confusion matrix of detections, and a score for each image."""
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def count_confusions(
 
 
 def _overlaps(true: np.ndarray, found: np.ndarray, crowds: np.ndarray) -> np.ndarray:
-    """IoU; against a crowd, the share of the detection that lies in it."""
+    """IoU. For a crowd box, the fraction of the detection that is inside it."""
     low = np.maximum(true[:, None, :2], found[:, :2])
     shared = (np.minimum(true[:, None, 2:], found[:, 2:]) - low).clip(0).prod(2)
     true_areas, found_areas = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (true, found))

@@ -36,7 +36,7 @@ class DetectionData:
         if second is not None:
             files = replace(files, fingerprint=files.fingerprint + second.files.fingerprint)
             key += [second.files.root, second.chosen]
-        # The scan holds absolute paths, so a link to the same folder is another key.
+        # The scan holds absolute paths, so a link to the same folder needs its own entry.
         key.append(files.root)
         result = cached_scan(_SCAN_KIND, files, key, lambda: scan(first, second, chosen))
         self.train = Annotations.from_arrays(result.arrays, "train")
@@ -82,7 +82,7 @@ class DetectionData:
             )
 
     def describe(self, model: Any) -> dict[str, Any]:
-        """What a weights file says of a model trained on this data."""
+        """The description in the weights file of a model trained on this data."""
         own = model.describe() if hasattr(model, "describe") else {}
         return {
             "task": "detection",

@@ -15,7 +15,7 @@ from robusttrain.vision.drawing import draw_labels
 
 
 class DetectionDataset(Dataset[BoxSample]):
-    """Training samples all share one canvas, so that none depends on what else is in its batch."""
+    """All training samples are padded to one size, so that none depends on its batch."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class DetectionDataset(Dataset[BoxSample]):
         return BoxSample(image, objects, canvas, size, index)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The findings list files by name, which the workers have no use for.
+        # The findings list files by name, which the workers do not need.
         return {**vars(self), "_audit_text": ((), ())}
 
     def set_progress(self, fraction: float) -> None:

@@ -23,7 +23,7 @@ def build_detector(description: Mapping[str, Any]) -> DetectionModel:
     try:
         values = {each.name: description[each.name] for each in fields(ModelSpec)}
         spec = ModelSpec(**{**values, "sizing": Sizing(**values["sizing"])})
-        # Imported late: each takes seconds, and transformers is an extra.
+        # Imported late: each takes seconds, and transformers is optional.
         if spec.model == "transformers":
             from robusttrain.vision.detection.models.detr_checkpoint import build_untrained
 

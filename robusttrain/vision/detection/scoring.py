@@ -66,7 +66,7 @@ def score_detections(
 def write_results(
     path: Path, truth: Annotations, found: Detections, category_ids: Sequence[int | str]
 ) -> None:
-    """COCO's results format, with the data's own ids. Written in pieces, to spare memory."""
+    """COCO's results format, with the data's own ids. Written in pieces, to save memory."""
     image_ids = [truth.image_id(index) for index in range(len(truth))]
     corners = found.boxes
     extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(4)

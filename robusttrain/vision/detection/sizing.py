@@ -1,4 +1,4 @@
-"""How a picture is brought to the size at which a detector sees it."""
+"""Resize and pad an image to a detector's input size."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ PADDING_COLOR = (124, 116, 104)
 
 @dataclass(frozen=True)
 class Sizing:
-    """The longer side becomes `longer_side`, unless the other would then pass `shorter_side`."""
+    """The longer side becomes `longer_side`, unless the other would then exceed `shorter_side`."""
 
     longer_side: int
     shorter_side: int | None = None
@@ -39,7 +39,7 @@ class Sizing:
         return self.padded(*np.max(resized, axis=0).tolist())
 
     def resize(self, picture: np.ndarray) -> torch.Tensor:
-        """An HxWx3 picture as the network's 3xHxW uint8 input, not yet padded."""
+        """An HxWx3 image as the network's 3xHxW uint8 input, not yet padded."""
         size = self.resized(*picture.shape[:2])
         return functional.resize(as_tensor(picture), list(size), antialias=True)
 

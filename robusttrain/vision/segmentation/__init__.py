@@ -1,1 +1,1 @@
-"""Semantic segmentation: readers, DeepLabV3+, losses, scores and prediction."""
+"""Semantic segmentation: datasets, DeepLabV3+, losses, scores and inference."""

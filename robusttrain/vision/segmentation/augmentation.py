@@ -15,7 +15,7 @@ _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
 
 @dataclass(frozen=True)
 class MaskAugmentation:
-    """`flip="any"` gives all eight flips and quarter turns, for pictures that have no up.
+    """`flip="any"` gives all eight flips and quarter turns, for images with no natural top.
 
     It draws from `random`, which the trainer seeds for each sample.
     """
@@ -27,7 +27,7 @@ class MaskAugmentation:
     def __call__(
         self, image: Image.Image, mask: Image.Image, size: int, base_scale: float = 1.0
     ) -> tuple[Image.Image, Image.Image]:
-        """A `size` square of both. What the picture does not fill is ignored in the mask."""
+        """A square crop of both, `size` pixels wide. The padding is ignored in the mask."""
         scale = base_scale * math.exp(random.uniform(*map(math.log, self.scale_range)))
         left, right, width, x = _random_span(image.width, scale, size)
         top, bottom, height, y = _random_span(image.height, scale, size)
@@ -49,7 +49,7 @@ class MaskAugmentation:
 
 
 def _random_span(length: int, scale: float, size: int) -> tuple[float, float, int, int]:
-    """(start, end) in the source, the pixels that they become, and where those go in the crop."""
+    """The start and end in the source, the length after scaling, and the offset in the crop."""
     scaled = max(1, round(length * scale))
     if scaled <= size:
         return 0, length, scaled, random.randint(0, size - scaled)

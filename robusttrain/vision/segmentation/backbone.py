@@ -55,7 +55,7 @@ def _untrained(name: str, output_stride: int) -> Any:
 
 def _from_hub(name: str, output_stride: int) -> dict[str, torch.Tensor]:
     try:
-        # On a forked generator, so that the head starts alike wherever the weights come from.
+        # On a forked generator, so that the head's initial weights do not depend on the source.
         with torch.random.fork_rng(devices=[]):
             return timm.create_model(
                 name, pretrained=True, features_only=True, output_stride=output_stride
@@ -93,7 +93,7 @@ def _from_file(text: str) -> dict[str, torch.Tensor]:
 
 
 def _load(backbone: Any, weights: dict[str, torch.Tensor], problem: str) -> None:
-    """Every tensor must be there: timm itself would leave some backbones untrained in silence."""
+    """Every tensor must be there: timm itself would silently leave some backbones untrained."""
 
     def plain(key: str) -> str:  # timm flattens `stem.0` to `stem_0` in a feature extractor
         return re.sub(r"^((module|backbone|encoder)\.)+", "", str(key)).replace(".", "_")

@@ -1,4 +1,4 @@
-"""A folder of images and masks, read in place: its classes, its splits and its oddities."""
+"""A folder of images and masks, read in place: its classes, splits and findings."""
 
 import os
 from collections.abc import Callable
@@ -71,7 +71,7 @@ class SegmentationData:
     def dataset(
         self, split: str, augmentation: MaskAugmentation | None = None
     ) -> SegmentationDataset | None:
-        """Random crops with an `augmentation`, whole images without. None for want of "val"."""
+        """Random crops with an `augmentation`, whole images without. None if "val" is empty."""
         members = self._members[split]
         if split == "val" and not members.size:
             return None
@@ -101,7 +101,7 @@ class SegmentationData:
         return None if choice is None else [float(weight) for weight in choice]
 
     def describe(self) -> dict[str, Any]:
-        """The data's share of a weights file's description."""
+        """The data's part of a weights file's description."""
         classes = self._class_table.classes
         description: dict[str, Any] = {"classes": self.classes, "sizing": vars(self.sizing)}
         if all(one.color for one in classes):
@@ -133,7 +133,7 @@ class SegmentationData:
         return {"train": np.flatnonzero(train), "val": np.flatnonzero(val)}, line
 
     def _held_out(self, members: np.ndarray) -> np.ndarray:
-        # By the bare name where that is enough, so that moving or converting files keeps the split.
+        # By the bare name if that is unique, so that moving or converting files keeps the split.
         paths = [self._scan.images[index].rpartition(".")[0] for index in members]
         names = [path.rpartition("/")[2] for path in paths]
         names = names if len(set(names)) == len(names) else paths

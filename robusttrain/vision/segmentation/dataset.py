@@ -1,4 +1,4 @@
-"""One split's samples."""
+"""One split of a segmentation dataset, as samples for a loader."""
 
 import os
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class SegmentationDataset(Dataset[Sample]):
         return pixels, torch.from_numpy(np.array(mask)), index
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "summary": Audit()}  # workers have no use for its lists of files
+        return {**vars(self), "summary": Audit()}  # workers do not need its lists of files
 
     @staticmethod
     def collate(samples: list[Sample], split: str) -> Any:

@@ -55,7 +55,7 @@ class DeepLabV3Plus(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         height, width = images.shape[-2:]
         pixels = (images.to(self.mean.dtype) - self.mean) / self.std
-        # At a multiple of the stride, every upsampling is by a whole factor and nothing drifts.
+        # Pad to a multiple of the stride, so that upsampling keeps the pixels aligned.
         pixels = F.pad(pixels, (0, -width % self.output_stride, 0, -height % self.output_stride))
         features = self.backbone(pixels)
         context = self.aspp(features[-1])
@@ -69,8 +69,8 @@ class _ASPP(nn.Module):
         super().__init__()
         atrous = [_separable(channels, _WIDTH, rate) for rate in rates]
         for branch in atrous:
-            # On small crops the outer taps see only padding and never train. Starting from zero,
-            # they then add no noise when a larger image reaches them.
+            # On small crops the kernel's outer weights see only padding and never train. They
+            # start at zero, so that they add no noise on a larger image.
             nn.init.dirac_(branch.get_parameter("0.weight"), groups=channels)
         self.branches = nn.ModuleList([_pointwise(channels, _WIDTH), *atrous])
         # No BatchNorm here: it would see one value per image, and fail on a batch of one.
@@ -100,7 +100,7 @@ class _Decoder(nn.Module):
 class _Depthwise(nn.Conv2d):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         if self.training and self.dilation[0] >= max(features.shape[-2:]):
-            # Only the middle tap is inside the image, and a CPU is slow to find that out.
+            # Only the kernel's centre is inside the image. On a CPU, this is much faster.
             return features * self.weight[:, :, 1, 1, None].to(features.dtype)
         return super().forward(features)
 

@@ -1,4 +1,4 @@
-"""From a picture to a mask of its own size. Evaluation and `predict` both come through here."""
+"""Predict a mask at the image's own size. Evaluation and `predict` both use this code."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _UPSAMPLED_SCORES_AT_ONCE = 2**26
 
 @dataclass(frozen=True)
 class Scaling:
-    """The scale at which the network sees a picture, and the most that it sees at once."""
+    """The scale at which the network sees an image, and the largest tile that it gets."""
 
     image_size: int
     resize: bool
@@ -43,7 +43,7 @@ def class_scores(model: nn.Module, image: torch.Tensor, tile_size: int) -> torch
     """Logits [C, h, w] for one image [3, h, w] at the working size, in tiles when it is large."""
 
     def score(pixels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(pixels.device.type, enabled=False):  # score what will be deployed
+        with torch.autocast(pixels.device.type, enabled=False):  # in fp32, as when deployed
             return model(pixels.contiguous().permute(2, 0, 1)[None])[0].float()
 
     pixels = image.permute(1, 2, 0)

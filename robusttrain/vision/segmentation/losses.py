@@ -16,8 +16,8 @@ class SegmentationLoss:
 
     Return `count_items(masks)` from the trainer's method of that name. Cross-entropy and focal
     loss are means over the labelled pixels of the whole step, each pixel times its class's
-    weight. Dice is a mean over images, of the mean over the classes that the image holds: pooled
-    over a batch, it would depend on how the batch is split.
+    weight. Dice is averaged over the classes in each image, then over the images. If it were
+    pooled over a batch, it would depend on how the batch is split.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class SegmentationLoss:
 
     def __call__(self, logits: torch.Tensor, masks: torch.Tensor) -> dict[str, Summed]:
         precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        # Class by class in memory: with few classes, that is several times faster on a CPU.
+        # Not channels-last: with few classes, this layout is several times faster on a CPU.
         log_p = precise.contiguous().log_softmax(dim=1).flatten(2)
         target = masks.flatten(1).long()
         labelled = target != IGNORE

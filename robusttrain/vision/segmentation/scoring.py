@@ -26,7 +26,7 @@ def score_masks(model: nn.Module, batch: Any, data: SegmentationData) -> dict[st
 
 
 def summarize_masks(trainer: Any, totals: Any, data: SegmentationData) -> dict[str, float]:
-    """What `summarize` returns. It also leaves the details for the report and TensorBoard."""
+    """What `summarize` returns. It also saves the details for the report and TensorBoard."""
     confusion = totals["confusion"].cpu().numpy()
     ious, correct = class_ious(confusion), confusion.diagonal()
     indices, image_scores = zip(*totals["image_scores"], strict=True)

@@ -1,1 +1,1 @@
-"""One reader per annotation format. Each gives the boxes as the files state them."""
+"""Read box labels: `formats` picks a reader, and `scan` checks, splits and packs its result."""

@@ -1,4 +1,4 @@
-"""Work out which picture the boxes were drawn on: upright or as stored, at which size."""
+"""Decide how the boxes fit their image: drawn upright or as stored, and at which size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from robusttrain.vision.datasets.boxes.records import Record
 from robusttrain.vision.datasets.images import ImageFacts
 
 _MIN_BOXES = 20
-_SURELY_RESIZED, _PERHAPS_RESIZED = 0.25, 0.05  # shares of the boxes that miss the real image
+_SURELY_RESIZED, _PERHAPS_RESIZED = 0.25, 0.05  # fractions of boxes outside the real image
 
 
 @dataclass(slots=True)
 class LabelledImage:
-    """A record with its image. Its corners are scaled by `scale`, then turned by `turn`."""
+    """A record with its image. Boxes are scaled by `scale`, then get EXIF orientation `turn`."""
 
     record: Record
     facts: ImageFacts
@@ -24,7 +24,7 @@ class LabelledImage:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The width and height of the image, lying as it did when it was labelled."""
+        """The width and height of the image, in the orientation in which it was labelled."""
         upright = self.facts.width, self.facts.height
         return upright[::-1] if self.turn >= 5 else upright
 
@@ -68,7 +68,7 @@ def _drawn_on(item: LabelledImage) -> str | None:
 def resolve_scales(
     items: list[LabelledImage], choice: str, root: Path, findings: Findings
 ) -> list[LabelledImage]:
-    """The items that can be used. A wrong size is a wrong tag, or the image was resized since."""
+    """The usable images. A declared size may be a mistake, or the size before a later resize."""
     usable, resized = [], []
     for item in items:
         record, size = item.record, item.size
@@ -94,7 +94,7 @@ def resolve_scales(
 
 
 def _were_resized(suspects: list[tuple[LabelledImage, tuple[float, float]]], root: Path) -> bool:
-    """One verdict for the whole set, since a single image may have too few boxes to tell."""
+    """One decision for the whole set, since a single image may have too few boxes to tell."""
     total = sum(len(item.record.boxes) for item, _ in suspects)
     beyond_declared = sum(item.boxes_beyond(declared) for item, declared in suspects)
     if not total or beyond_declared > _PERHAPS_RESIZED * total:
@@ -102,7 +102,7 @@ def _were_resized(suspects: list[tuple[LabelledImage, tuple[float, float]]], roo
     beyond_real = sum(item.boxes_beyond(item.size) for item, _ in suspects) / total
     if beyond_real >= _SURELY_RESIZED:
         return True
-    # Boxes that all keep to the declared corner of a larger image were hardly drawn on that image.
+    # If a larger image has boxes only within the declared size, it was probably resized too.
     confined = sum(
         len(item.record.boxes)
         for item, declared in suspects

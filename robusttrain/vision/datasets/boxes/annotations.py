@@ -1,4 +1,4 @@
-"""The boxes of many images in a few arrays, which worker processes share without growing."""
+"""The boxes of many images in a few arrays, which worker processes share without copying."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Annotations:
         return slice(self.offsets[index], self.offsets[index + 1])
 
     def objects(self, index: int) -> Boxes:
-        """The image's single objects: every box but the crowds."""
+        """The image's boxes, except crowd boxes."""
         rows = self.rows(index)
         return Boxes(self.boxes[rows], self.labels[rows])[self.flags[rows] != CROWD]
 
@@ -46,7 +46,7 @@ class Annotations:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def select(self, indices: np.ndarray) -> "Annotations":
-        """Those images, in that order."""
+        """The annotations of these images, in this order."""
         counts = np.diff(self.offsets)[indices]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.offsets[indices] - offsets[:-1], counts) + np.arange(offsets[-1])

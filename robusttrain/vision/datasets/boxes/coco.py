@@ -91,7 +91,7 @@ def _read_images(
         size = parsing.declared_size(entry.get("width"), entry.get("height"))
         record = Record(source, image, reference, _own_id(entry["id"]), size)
         earlier = by_file.setdefault(image or reference, record)
-        if earlier.wanted != reference:  # two paths with one file name, and only one file
+        if earlier.wanted != reference:  # two different paths matched the same file
             loser = min((record, earlier), key=lambda each: _shared_ending(each.wanted, image))
             loser.image = None
             by_file[image or reference] = earlier if loser is record else record
@@ -114,7 +114,7 @@ def _read_categories(
     categories: list[dict[str, Any]],
     annotations: list[dict[str, Any]],
 ) -> tuple[dict[str, str], dict[str, int | str], set[str]]:
-    """Names by id, ids by name, and the placeholders that Roboflow puts above its classes."""
+    """Names by id, ids by name, and the unused parent categories that Roboflow adds."""
     used = {_key(entry.get("category_id")): entry.get("category_id") for entry in annotations}
     categories = categories or [{"id": value} for value in used.values() if value is not None]
     parents = {str(entry.get("supercategory")) for entry in categories if entry.get("id") != 0}
@@ -180,7 +180,7 @@ def _box(folder: DataFolder, source: str, entry: dict[str, Any]) -> Corners:
 
 
 def _refuse_other_box_formats(folder: DataFolder, source: str, records: list[Record]) -> None:
-    """Converters also write fractions, or two corners, where COCO has x, y, width and height."""
+    """Some converters write fractions, or two corners, where COCO has x, y, width and height."""
     boxes = [(box, record.declared_size) for record in records for box in record.boxes]
     fault = None
     if parsing.are_fractions([box for box, _ in boxes]):

@@ -1,4 +1,4 @@
-"""Count what a scan mends or leaves out, and say what each kind means."""
+"""Count what a scan repairs or leaves out, and say what each kind means."""
 
 from collections import Counter, defaultdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""A data folder's files, and the image that a label file means."""
+"""A data folder's files: find the image of each label file, and read label files in turn."""
 
 import posixpath
 import re
@@ -36,7 +36,7 @@ def stem_of(path: str) -> str:
 
 
 def image_key(reference: str) -> str:
-    """What names an image whatever its extension. A bare "scan.2" keeps its ".2"."""
+    """The normalised path without an image extension. A bare "scan.2" keeps its ".2"."""
     return folded(without_suffix(reference) if is_image_name(reference) else reference)
 
 
@@ -75,9 +75,9 @@ class DataFolder:
             self.findings.add("foreign_path", source)
 
     def image_for(self, label_file: str, declared: str = "") -> str | None:
-        """The image of a one-image label file: that of the same name, or else the one it names.
+        """A label file's image: the one with the same name, or else the one that it names.
 
-        People rename both files and leave the name inside stale, so the file's own name leads.
+        The file's own name comes first: people rename both files, but not the name inside.
         """
         own = stem_of(label_file)
         declared_name = posixpath.basename(declared.replace("\\", "/"))
@@ -96,10 +96,10 @@ class DataFolder:
             if found := self._at.get(folder + key):
                 return self._nearest(found, reference, source, split)
         split = self._split_of(posixpath.dirname(key)) or split
-        # The label's own folders come first: they tell clip7/0001.jpg from a thousand namesakes.
+        # Try the label's own folders first: they tell clip7/0001.jpg from every other 0001.jpg.
         for ending in endings(folded(f"{home}/{key}")):
             found = self._ending_in.get(ending, [])
-            # val/1.jpg must not stand in for a train/1.jpg that is missing.
+            # val/1.jpg must not replace a train/1.jpg that is missing.
             if split and split in self._image_splits:
                 allowed = (split, None, "trainval")
                 found = [n for n in found if self._split_of(posixpath.dirname(n)) in allowed]
@@ -144,7 +144,7 @@ class DataFolder:
         return sibling != source and (self.root / sibling).is_file()
 
     def one_record_per_image(self, records: Sequence[Record]) -> None:
-        """Where two label files lead to one image, the nearer keeps it. Equals are refused."""
+        """If two label files match one image, the nearer one keeps it. A tie is an error."""
         claims = defaultdict(list)
         for record in records:
             if record.image is not None:
@@ -207,7 +207,7 @@ def _refuse_fractions(folder: DataFolder, labels: Labels) -> None:
 
 
 def _usual_image_folders(label_folder: str) -> list[str]:
-    """Beside the labels, or where one part of their path is swapped for "images"."""
+    """The labels' own folder, and its path with one part replaced by "images" or the like."""
     parts = folded(label_folder).split("/") if label_folder else []
     swapped = [
         [*parts[:place], word, *parts[place + 1 :]]

@@ -1,4 +1,4 @@
-"""Tell which format a folder's labels are in, and read them."""
+"""Detect the format of a folder's labels, and call its reader."""
 
 import math
 import posixpath
@@ -77,7 +77,7 @@ def read_labels(
 
 
 def _label_files(folder: DataFolder) -> dict[str, list[str]]:
-    """For each format, the files that may be in it. Empty unless some plainly are."""
+    """For each format, the files that may be in it. Empty unless at least one clearly is."""
     json_files = folder.with_suffix(".json")
     paired = {name for name in json_files if folder.has_image_named_like(name)}
     labelme = _if_any(folder, sorted(paired) or json_files, lambda text: '"shapes"' in text)
@@ -99,7 +99,7 @@ def _label_files(folder: DataFolder) -> dict[str, list[str]]:
 
 
 def _if_any(folder: DataFolder, names: list[str], test: Callable[[str], bool]) -> list[str]:
-    """All the names, if one passes. Empty files say nothing, so they are not counted as tried."""
+    """All the names, if one of a sample passes `test`. Empty files do not count as tried."""
     tried = 0
     stride = max(1, len(names) // _PEEKED_FILES)
     for name in (name for start in range(stride) for name in names[start::stride]):
@@ -113,7 +113,7 @@ def _if_any(folder: DataFolder, names: list[str], test: Callable[[str], bool]) -
 
 
 def _peek(path: Path) -> str:
-    """The ASCII in a file's two ends, whatever its encoding."""
+    """The ASCII characters at the start and the end of a file, in any encoding."""
     try:
         with path.open("rb") as file:
             head = file.read(_PEEK_BYTES)
@@ -124,7 +124,7 @@ def _peek(path: Path) -> str:
 
 
 def _looks_like_coco(name: str, text: str) -> bool:
-    """An empty val.json counts, so that a failed export is refused and not passed over."""
+    """An empty val.json counts, so that a failed export is an error and is not skipped."""
     return bool(_COCO_KEY.search(text) if text.strip() else split_named_in(name))
 
 
@@ -157,7 +157,7 @@ def _only_format(folder: DataFolder, sources: dict[str, list[str]]) -> str:
 def _handle_unlabelled_images(
     folder: DataFolder, labels: Labels, as_empty: bool, manifest: Manifest
 ) -> None:
-    """Only images among labelled ones, or listed for training: others are masks or previews."""
+    """Only in folders with labels, or listed for training. Other images are masks or previews."""
     trained = manifest.entries.get("train", [])
     listed = tuple(f"/{folded(entry)}" for entry in trained if len(trained) > 1)
     labelled = {record.image for record in labels.records if record.image}

@@ -30,13 +30,13 @@ def are_fractions(boxes: list[Corners]) -> bool:
 
 
 def class_name(value: Any) -> str:
-    """Names that look the same are one class, whichever spaces they were typed with."""
+    """Normalise Unicode and spaces, so that names that look the same are one class."""
     spaced = " ".join(unicodedata.normalize("NFC", str(value)).split())
     return _CONTROLS.sub("", spaced).strip()
 
 
 def number(value: Any) -> float:
-    """A number from JSON or text, with a decimal point or comma. NaN if it is none."""
+    """A number from JSON or text, with a decimal point or comma. NaN for anything else."""
     try:
         if isinstance(value, str):
             return float(unicodedata.normalize("NFKC", value).replace(",", ".").replace("−", "-"))
@@ -61,7 +61,7 @@ def box_around(xs: Sequence[float], ys: Sequence[float]) -> Corners:
 
 
 def split_named_in(path: str) -> str | None:
-    """The split that the nearest part of a path names: "train" for images/train2017/1.jpg."""
+    """The innermost split name in a path: "train" for images/train2017/1.jpg."""
     for part in reversed(path.lower().split("/")):
         found = {_SPLIT_WORDS.get(word) for word in re.findall(r"[^\W\d_]+", part)} - {None}
         if found == {"train", "val"}:

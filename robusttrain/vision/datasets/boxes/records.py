@@ -40,8 +40,8 @@ class Labels:
     classes: dict[str, int | str]
     """Each name's id in the data, in the data's order."""
     splits: dict[str, list[Record]] = field(default_factory=dict)
-    """Empty where the format itself names none."""
+    """Empty if the format has no splits of its own."""
     ids_by_source: dict[str, dict[str, int | str]] = field(default_factory=dict)
-    """Where each file numbers the classes for itself."""
+    """The class ids of each label file, if each has its own."""
     refused: list[str] = field(default_factory=list)
     """Label files that could not be read."""

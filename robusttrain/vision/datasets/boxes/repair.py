@@ -1,4 +1,4 @@
-"""Bring boxes into their upright images' pixels, mend or drop the bad ones, and pack the rest."""
+"""Convert boxes to pixels of the upright image, repair or drop bad ones, and pack the rest."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -12,7 +12,7 @@ from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, Anno
 from robusttrain.vision.datasets.boxes.findings import Findings
 from robusttrain.vision.datasets.packed import PackedStrings
 
-_ROUNDING = 0.51  # pixels by which a box may pass the edge without a word
+_ROUNDING = 0.51  # a box may pass the edge by this many pixels without a finding
 
 
 def pack(
@@ -70,13 +70,13 @@ def pack(
 
 
 def _place(item: LabelledImage) -> str:
-    """The label file, and the image too where that file labels many."""
+    """The label file, and also the image if that file labels many images."""
     source, image = item.record.source, str(item.record.image)
     return source if Path(source).stem == Path(image).stem else f"{source} ({image})"
 
 
 def _upright(corners: np.ndarray, items: list[LabelledImage], image: np.ndarray) -> np.ndarray:
-    """[N, 2, 2] corners through their images' EXIF orientations, top left first."""
+    """Apply each image's EXIF orientation to [N, 2, 2] corners. The top left comes first."""
     turns = np.array([item.turn for item in items], np.int64)[image]
     sizes = np.array([item.size for item in items], np.float64).reshape(-1, 2)[image]
     mirrored = np.stack([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=1)

@@ -1,4 +1,4 @@
-"""From a folder to packed training and validation annotations, with an account of how."""
+"""Scan a folder into packed training and validation annotations, with notes and findings."""
 
 import re
 from collections import defaultdict
@@ -52,7 +52,7 @@ class LabelSource:
 
 @dataclass
 class _Part:
-    """The records that one side of the split is taken from."""
+    """The records that the training or the validation split is taken from."""
 
     root: Path
     labels: Labels
@@ -65,7 +65,7 @@ def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings
     labels = _read(data, settings, findings)
     train, val = (_Part(data.files.root, labels) for _ in range(2))
     if val_data is not None:
-        # YOLO's numbers mean what they do in training, unless this folder has names of its own.
+        # YOLO's class numbers get the training set's names, unless this folder has its own.
         is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
         names = settings.classes or (list(labels.classes) if is_named else None)
         val = _Part(
@@ -127,7 +127,7 @@ def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> La
 
 
 def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: Findings) -> None:
-    """Leaves `val` empty where the data has no validation split."""
+    """Leaves `val` empty if the data has no validation split."""
     splits, apart = train.labels.splits, val.labels is not train.labels
     for key, part in (("train_split", train), ("val_split", val)):
         if (asked := getattr(settings, key)) and asked not in part.labels.splits:
@@ -140,7 +140,7 @@ def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: F
     assigned = {id(record) for members in splits.values() for record in members}
     loose = [record for record in train.labels.records if id(record) not in assigned]
     if named is None and not apart and not settings.val_split and not loose:
-        held = None  # only "val" or "test": it must serve for training too
+        held = None  # there is only "val" or "test", so training must use it too
     if held or apart:
         val.name = str(val.root) if apart else f"its {held} split"
         val.records = val.labels.splits[held] if held else val.labels.records

@@ -60,7 +60,7 @@ def find_splits(
 
 
 class _Finder:
-    """Finds records by the longest ending of a path, since its start is often another machine's."""
+    """Finds records by the longest ending of a path, since it may be from another machine."""
 
     def __init__(self, folder: DataFolder, records: list[Record]) -> None:
         self.folder = folder

@@ -17,7 +17,7 @@ _LARGEST_FRACTION = 2.0  # beyond this a value is in pixels, not merely out of r
 def read_yolo(
     folder: DataFolder, sources: Sequence[str], manifest: Manifest, given_names: Sequence[str]
 ) -> Labels:
-    """`given_names` name the class numbers, where the set itself does not."""
+    """`given_names` name the class numbers, if the dataset itself does not."""
     read_file = partial(_read_file, has_keypoints=manifest.has_keypoints)
     labels = read_each(folder, sources, "YOLO", read_file)
     names = manifest.names or dict(enumerate(given_names))

@@ -1,4 +1,4 @@
-"""What a YOLO set says of itself: class names and splits, from data.yaml or Darknet's files."""
+"""A YOLO dataset's class names and splits, from data.yaml or Darknet's files."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ def root_named_in(manifest: Path) -> Path:
     base, train = content.get("path"), content.get("train")
     if isinstance(base, str) and isinstance(train, str):
         root = (manifest.parent / Path(base).expanduser()).resolve()
-        # A copy of a set may still name the original, so images beside the file come first.
+        # A copied dataset may still point to the original, so prefer images beside the file.
         if not (manifest.parent / train).exists() and (root / train).exists():
             return root
     return manifest.parent
@@ -70,7 +70,7 @@ def is_name_list(name: str) -> bool:
 
 
 def _load_yaml(path: Path) -> dict[str, Any]:
-    """Every scalar stays text: a class may well be called "no" or "010"."""
+    """Every scalar stays text: a class may be called "no" or "010"."""
     text = read_text(path, _MAX_BYTES).replace("\t", "  ").replace("\u00a0", " ")
     try:
         content = yaml.load(text, yaml.BaseLoader)

@@ -33,7 +33,7 @@ CITYSCAPES_CLASSES: list[tuple[str, int, Color]] = [
 
 
 def voc_color(index: int) -> Color:
-    """VOC deals an index's bits out to red, green and blue in turn, from the top bit down."""
+    """VOC gives an index's bits to red, green and blue in turn, filling each from the top bit."""
     red, green, blue = (
         sum((index >> (3 * turn + channel) & 1) << (7 - turn) for turn in range(3))
         for channel in range(3)

@@ -24,7 +24,7 @@ class ClassTable:
     classes: list[MaskClass]
     ignored: tuple[int, ...]
     by_index: bool  # palette masks are read by index, not by colour
-    tolerance: float = 0.0  # an unknown colour takes a known one's class up to this distance
+    tolerance: float = 0.0  # an unknown colour gets the class of a known one within this distance
 
     def encode(self, mask: Mask) -> np.ndarray:
         """The mask as class indices, in uint8."""

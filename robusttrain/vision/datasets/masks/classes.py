@@ -1,4 +1,4 @@
-"""Decide what a dataset's mask values mean, say so, and refuse where it cannot be known."""
+"""Decide which class each mask value means. Raise an error if that cannot be known."""
 
 import re
 
@@ -16,7 +16,7 @@ _PASCAL_NAME = re.compile(r"JPEGImages/20\d\d_\d{6}\.jpg$")
 
 
 def read_classes(stats: MaskStats) -> tuple[ClassTable, str]:
-    """The codebook, and a line that says how the masks were read. Findings go to `stats`."""
+    """The class table, and a line that says how the masks were read. Findings go to `stats`."""
     draft = stats.without_ignored(_draft(stats))
     if not 2 <= len(draft.classes) <= IGNORE:
         found = draft.names() or "none"
@@ -76,7 +76,7 @@ def _draft(stats: MaskStats) -> Draft:
 
 
 def _are_train_ids(stats: MaskStats) -> bool:
-    """Of Cityscapes' plain ids, trees, sky and cars are all above the last train id."""
+    """With Cityscapes' plain ids, trees, sky and cars would all be above the last train id."""
     return all(value < 20 or value == 255 for value in stats.histogram(True)[0].values)
 
 

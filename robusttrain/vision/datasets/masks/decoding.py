@@ -24,7 +24,7 @@ _MOST_CODES_KEPT = 1024
 
 @dataclass
 class Mask:
-    """`pixels` holds codes, or places in `table` (a palette, or labelme's labels)."""
+    """`pixels` holds codes, or indices into `table` (a palette, or labelme's labels)."""
 
     pixels: np.ndarray
     kind: str  # "grey", "palette", "color" or "labelme"
@@ -36,7 +36,7 @@ class Mask:
 
 @dataclass
 class ValueCounts:
-    """One mask's distinct values. `solid` counts the pixels whose four neighbours are alike."""
+    """A mask's distinct values. `solid` counts pixels whose four neighbours are equal to them."""
 
     values: np.ndarray
     counts: np.ndarray
@@ -100,7 +100,7 @@ def read_mask(path: Path | str) -> Mask:
 
 
 def codes_of(mask: Mask, values: np.ndarray) -> np.ndarray:
-    """The codes of some of `mask.pixels`' values; for a palette, those of its colours."""
+    """The codes of `values`, which are from `mask.pixels`. For a palette, its colours' codes."""
     if mask.table is not None:
         return mask.table[values]
     return packed_to_codes(values) if mask.kind == "color" else values.astype(np.int64)
@@ -131,7 +131,7 @@ def is_photograph(found: ValueCounts, mask: Mask) -> bool:
 
 
 def mask_likeness(path: Path) -> int | None:
-    """0 for a photograph; more for few values, a lossless format and one channel."""
+    """0 for a photograph. Few values, a lossless format and one channel each raise the score."""
     try:
         mask = read_mask(path)
     except DataError:

@@ -1,4 +1,4 @@
-"""A small generated dataset: discs, squares and triangles on a mottled ground."""
+"""A small generated dataset: discs, squares and triangles on a noisy background."""
 
 import colorsys
 import math

@@ -1,4 +1,4 @@
-"""Put into words what a scan met among a folder's files."""
+"""Turn the problems that a scan found in a folder's files into findings."""
 
 from pathlib import Path
 
@@ -57,10 +57,10 @@ def file_findings(scan: FolderScan, files: FileList) -> list[Finding]:
 
 
 def mask_turns(scan: FolderScan, root: Path, frame: str) -> tuple[np.ndarray, list[Finding]]:
-    """The EXIF orientation to apply to each mask, so that it lies on its upright image.
+    """The EXIF orientation to apply to each mask, so that it fits its upright image.
 
-    Sizes decide where they can. A square image, or one that is upside down or mirrored, follows
-    `frame`; with "auto", the other images; failing those, how the outlines fit the picture.
+    The sizes decide, except for square, upside-down or mirrored images. For those, `frame` does.
+    With "auto" they follow the other images, or else the better fit of the mask's outlines.
     """
     pairs = scan.pairs
     rotated = pairs["orientation"] != 1

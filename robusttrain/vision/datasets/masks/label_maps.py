@@ -51,7 +51,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A class's name (None: ignore) and what stands for it. A bare name counts by its place."""
+    """A class name (None: ignore) and its value, colour or label. Without one, its position."""
 
     name: str | None
     value: int | None = None
@@ -86,7 +86,7 @@ def from_option(option: Mapping[Any, Any] | str, root: Path) -> LabelMap:
 
 
 def find_label_maps(files: FileList) -> list[str]:
-    """The label maps that lie in the folder, outermost first."""
+    """The label map files in the folder, outermost first."""
     found = [n for n in files.names if n[-1] in "tvnlTVNL" and _FILE_NAME.search(n[-32:])]
     return sorted(found, key=lambda name: name.count("/"))
 
@@ -155,7 +155,7 @@ def read_label_map(path: Path) -> LabelMap:
 
 
 def plain_label(text: Any) -> str:
-    """An accent stored apart from its letter, or another kind of space, makes no second class."""
+    """Normalise Unicode and spaces, so that labels that look the same are one class."""
     return " ".join(unicodedata.normalize("NFC", str(text)).split())
 
 
@@ -232,7 +232,7 @@ def _from_table(lines: list[str]) -> list[Entry] | None:
 
 
 def _from_lines(lines: list[str]) -> list[Entry]:
-    """Every line has one form, so that `class 1` among plain names stays a name."""
+    """All lines must have the same form, so that `class 1` among plain names stays a name."""
     if len(lines) == 1:
         lines = [name for name in re.split("[,，;]", lines[0]) if name.strip()]
     for forms in (_LINE_FORMS[:1], _LINE_FORMS[1:3], _LINE_FORMS[3:4], _LINE_FORMS[4:]):

@@ -1,4 +1,4 @@
-"""Fit a label map, a list of names or labelme's labels to the mask values."""
+"""Match a label map, a list of names or labelme's labels to the mask values."""
 
 import re
 from collections import defaultdict
@@ -32,7 +32,7 @@ def from_label_map(stats: MaskStats, label_map: LabelMap) -> Draft:
             return renamed(stats, draft, [e.name for e in entries], label_map.source)
         if from_one:
             entries = [Entry(None), *entries]
-        # A list of names fits VOC's colours as it fits the indices behind them.
+        # A list of names gives indices, so it also names VOC's colours for those indices.
         entries = [replace(entry, color=voc_color(at)) for at, entry in enumerate(entries)]
     if all(entry.value is None and entry.label is None for entry in entries):
         entries = [replace(entry, value=at) for at, entry in enumerate(entries)]
@@ -98,13 +98,13 @@ def _draft_of(
 
 
 def _has_indices(histogram: Histogram) -> bool:
-    """Whether 255 stands beside class numbers, and so is not the object of a 0/255 mask."""
+    """Whether 255 occurs with class indices, and so is not the foreground of a 0/255 mask."""
     small = histogram.pixels[(histogram.codes > 0) & (histogram.codes < 25)].sum()
     return bool(small > 0.01 * histogram.pixels[histogram.codes == 255].sum())
 
 
 def _unnamed(stats: MaskStats, draft: Draft) -> tuple[float, list[int], Draft]:
-    """The values that the draft leaves out, and their share of what is not background."""
+    """The values that the draft leaves out, and their share of the foreground pixels."""
     histogram, _ = stats.histogram(draft.by_index)
     known = [*draft.ignored, *stats.ignored_codes()]
     known += [code for one in draft.classes for code in one.codes]

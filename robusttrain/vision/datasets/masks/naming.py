@@ -1,4 +1,4 @@
-"""What the names of folders and files say: image or mask, and which split."""
+"""Read a file's role (image or mask) and its split from folder and file names."""
 
 import re
 import unicodedata
@@ -72,7 +72,7 @@ def neutral_parts(folder: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def split_of(folder: str) -> str:
-    """The split that the innermost folder with one split's name gives, or ""."""
+    """The split of the innermost folder whose name has exactly one split in it, or ""."""
     for part in reversed(folder_words(folder)):
         named = [name for name, word in _SPLIT_WORDS.items() if word.search(part)]
         if len(named) == 1:

@@ -1,9 +1,9 @@
 """Find which mask belongs to which image.
 
-Files are grouped by what is left of their paths once words such as `images` and `_mask` are taken
-out. That is tried strictly first, then more loosely on the files that are still single. Within a
-group only the differences between the paths say which file is the mask, so a dataset about face
-masks is no trouble. Where the names say nothing, the pixels decide.
+Files are grouped by their paths, with words such as `images` and `_mask` removed. The grouping is
+strict at first, then looser for the files that are still unpaired. Within a group, only the
+differences between the paths decide which file is the mask, so a dataset about face masks works.
+If the names do not decide, the pixels do.
 """
 
 import fnmatch
@@ -140,7 +140,7 @@ def _plain_stem(name: str) -> str:
 
 
 def _select(root: Path, names: list[str], pattern: str, option: str) -> dict[str, str]:
-    """The matching files, each with its stem less the fixed text around the pattern's `*`."""
+    """The matching files, and their stems without the fixed text around the pattern's `*`."""
     text = pattern.replace("\\", "/").removeprefix(f"{root.resolve().as_posix()}/")
     text = text.removeprefix("./").strip("/").casefold()
     forms = (text, f"*/{text}", f"{text}/*", f"*/{text}/*")
@@ -176,7 +176,7 @@ class _Matcher:
 
     def run(self) -> Pairing:
         for level, place_of in enumerate(self._places()):
-            # A folder that has found its partner is not matched with a stranger's leftovers.
+            # Once a folder is paired, its other files are not matched with those of a third.
             free = [f for f in self.single.values() if f.folder not in self.paired_folders]
             for stem_of in self._stems(free):
                 groups: dict[Hashable, list[_File]] = defaultdict(list)
@@ -230,7 +230,7 @@ class _Matcher:
             masks = [file for file in group if file.is_json]
         if not images or not masks:
             return
-        if len(masks) > 1:  # SBD's masks stand in only where VOC has none of its own
+        if len(masks) > 1:  # use SBD's mask only if VOC has none for this image
             masks = [file for file in masks if "SegmentationClassAug" not in file.folder] or masks
         if len(images) > 1:  # with options.masks, other sets of masks count as images
             images = _lowest(images, lambda file: file.mask_words)

@@ -32,8 +32,8 @@ PAIR = np.dtype(
         ("width", "i4"),
         ("height", "i4"),
         ("orientation", "i1"),
-        ("frame", "i1"),  # by its size, the mask fits: 1 the upright image, -1 the stored, 0 both
-        ("stored_fit", "f4"),  # above 0 where its outlines follow the stored image's edges better
+        ("frame", "i1"),  # the mask's size fits: 1 the upright image, -1 the stored one, 0 both
+        ("stored_fit", "f4"),  # above 0 if its outlines fit the stored image's edges better
         ("resized", "?"),
         ("kind", "i1"),
         ("lossy", "?"),
@@ -179,7 +179,7 @@ def _fit_by_size(image: ImageFacts, mask: decoding.Mask, path: Path) -> tuple[in
 
 
 def _stored_fit(image_path: Path, mask: decoding.Mask, orientation: int) -> float:
-    """The log ratio of the image's contrast along the outlines: turned with it, against not."""
+    """The log ratio of the image's contrast along the mask's outlines, rotated to unrotated."""
     grey = np.asarray(open_rgb(image_path).resize(_THUMBNAIL, Image.Resampling.BOX), np.float32)
     contrast = np.hypot(*np.gradient(grey, axis=(0, 1))).sum(axis=2) + 1
     small = Image.fromarray(mask.pixels).resize(_THUMBNAIL, Image.Resampling.NEAREST)

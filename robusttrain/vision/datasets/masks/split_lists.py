@@ -1,4 +1,4 @@
-"""Read the train.txt and val.txt that VOC and others name their splits in."""
+"""Read split lists, such as VOC's train.txt and val.txt."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ _SPLIT_OF_LIST = {"valid": "val", "validation": "val", "aug": "train", "trainaug
 
 @dataclass
 class Splits:
-    of_image: list[str]  # "train", "val", "test", UNLISTED, or "" where nothing says
+    of_image: list[str]  # "train", "val", "test", UNLISTED, or "" if it is not known
     lists: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # listed for train or val, but not found
     in_both: list[str] = field(default_factory=list)
@@ -90,7 +90,7 @@ def _read_list(
         if line and not line.startswith("#"):
             column_ends = [gap.start() for gap in re.finditer(r"[\s,;]+", line)][:8]
             tries = [line[:end] for end in reversed(column_ends)]
-            # A second path would be the mask's, so then the line is tried whole only last.
+            # In a line of paths the second may be the mask's, so try the whole line last.
             tries.insert(len(tries) if "/" in line.replace("\\", "/") else 0, line)
             tries.sort(key=lambda text: len(re.findall(r"\.\w{3,4}(?:[\s,;]|$)", text)) != 1)
             entries[line] = next((i for i in map(find, tries) if i is not None), None)

@@ -1,4 +1,4 @@
-"""What the masks of a scan hold, for the code that decides on classes, and what it found."""
+"""Count a dataset's mask values, and tell real classes from the blends at blurred edges."""
 
 import re
 from collections.abc import Iterable
@@ -44,11 +44,13 @@ class Histogram:
 
 @dataclass
 class Draft:
+    """A candidate for the dataset's classes. `how` says how the masks were read."""
+
     how: str
     classes: list[MaskClass]
     ignored: list[int]
     by_index: bool
-    numbered: bool = False  # the classes' first codes are indices, so a list of names fits them
+    numbered: bool = False  # each class's first code is an index, so a list of names can be used
 
     def names(self) -> str:
         return listed([one.name for one in self.classes], 12)
@@ -66,7 +68,7 @@ class MaskStats:
         self._histograms: dict[bool, tuple[Histogram, bool]] = {}
 
     def histogram(self, by_index: bool) -> tuple[Histogram, bool]:
-        """The values that may be classes, and whether blends of them were taken out."""
+        """The values that may be classes, and whether blended values were removed."""
         if by_index not in self._histograms:
             histogram = histogram_of(self.rows, by_index)
             clean = None if "labelme" in self.kinds else without_blends(histogram, self.lossy)
@@ -143,7 +145,7 @@ class MaskStats:
 
 
 def blend_tolerance(known: list[int]) -> float:
-    """Two classes share every shade between them. More must not claim each other's blends."""
+    """How far a blend may be from its class. With only two classes, every blend gets one."""
     colors = decoding.colors_of(np.unique(known))
     distances = np.linalg.norm(colors[:, None] - colors, axis=2)
     if len(colors) == 2:
@@ -162,7 +164,7 @@ def histogram_of(rows: np.ndarray, by_index: bool) -> Histogram:
 
 
 def palettes_agree(rows: np.ndarray) -> bool:
-    """Whether a palette index means the same in every file. Optimisers number each file anew."""
+    """Whether palette indices mean the same in every file. PNG optimisers renumber them."""
     rows = rows[rows["index"] >= 0]
     colors = np.unique(rows["code"], return_inverse=True)[1].astype(np.int64)
     if len(np.unique(rows["pair"].astype(np.int64) << 32 | colors)) < len(rows):
@@ -172,7 +174,7 @@ def palettes_agree(rows: np.ndarray) -> bool:
 
 
 def without_blends(histogram: Histogram, lossy: bool) -> Histogram | None:
-    """The codes that fill areas, where JPEG or smoothing has added others; else None."""
+    """If JPEG or smoothing has added blended values, the codes that fill areas. Else None."""
     filled = histogram.solid >= _SOLID_SHARE_OF_A_CLASS * histogram.pixels
     if not lossy:
         blurred = (~filled).sum() >= max(_FEWEST_BLENDS, filled.sum() + 1)
@@ -189,6 +191,6 @@ def without_blends(histogram: Histogram, lossy: bool) -> Histogram | None:
 
 
 def _fills_areas(histogram: Histogram, place: int, centres: list[int]) -> bool:
-    # Small or thin shapes keep few flat pixels in a JPEG, so the second class needs no proof.
+    # Small or thin shapes keep few flat pixels in a JPEG, so always accept the second class.
     share = histogram.solid[place] / histogram.pixels[place]
     return len(centres) == 1 or (share >= 0.3 and histogram.solid[place] >= 32)

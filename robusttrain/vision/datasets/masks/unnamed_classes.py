@@ -60,7 +60,7 @@ def infer_classes(stats: MaskStats) -> Draft:
 
 
 def _find_strays(histogram: Histogram, masks: int) -> np.ndarray:
-    """True for the values that are a few pixels of a few files, and continue no sequence."""
+    """True for each value that covers few pixels of few files, unless value - 1 occurs too."""
     share = histogram.pixels / histogram.pixels.sum()
     tiny = (share < _STRAY_SHARE) | (
         (histogram.pixels <= _SPECK_PIXELS * histogram.files) & (share < 2e-3)

@@ -62,7 +62,7 @@ class _ThumbnailIndex:
         self._brightness = self._coarse.mean(axis=1)
 
     def find(self, thumbnail: np.ndarray) -> int | None:
-        if thumbnail.std() < _LEAST_CONTRAST:  # all near-blank pictures look alike
+        if thumbnail.std() < _LEAST_CONTRAST:  # all nearly blank images look alike
             return None
         coarse = _coarse(thumbnail)[0]
         limits = coarse.mean() - _MOST_MEAN_DIFFERENCE, coarse.mean() + _MOST_MEAN_DIFFERENCE

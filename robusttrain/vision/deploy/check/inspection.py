@@ -1,4 +1,4 @@
-"""Gather what is known of a trainer's data: the datasets' own audits, and what loading shows."""
+"""Inspect a trainer's data: collect the datasets' own audits, and load some samples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Inspection:
 
 
 def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
-    """Raises what `fit` would refuse. Everything else is a finding."""
+    """Raise an error for what would stop `fit`. Every other problem is a finding."""
     splits = {}
     for name in ("train", "val"):
         samples.seed_sample(trainer.config.run.seed, 0)

@@ -1,4 +1,4 @@
-"""What can be learnt of any dataset by loading its samples."""
+"""Load samples of any dataset, and collect their shapes, ranges, labels and errors."""
 
 import contextlib
 import dataclasses
@@ -140,7 +140,7 @@ def label_counts(survey: Survey, dataset: Any) -> dict[str, int]:
 
 
 def draw_plain(sample: Any, dataset: Any, side: int) -> np.ndarray | None:
-    """The sample's first picture, with its mask or its class if it seems to have one."""
+    """The sample's first image, with its mask or its class if it seems to have one."""
     for _, array in _arrays(sample, "sample"):
         with contextlib.suppress(ValueError):
             picture = as_rgb(array)
@@ -165,7 +165,7 @@ def _class_names(dataset: Any) -> list[str]:
 
 
 def _labels(sample: Any) -> np.ndarray | None:
-    """The class index, or the mask of class indices, where samples usually keep it."""
+    """The sample's class index or mask, if it is in one of the usual places."""
     if isinstance(sample, Mapping):
         target = next((sample[key] for key in _LABEL_KEYS if key in sample), None)
     else:

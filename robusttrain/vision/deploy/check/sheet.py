@@ -16,7 +16,7 @@ _SIDE, _GAP, _CAPTION = 320, 8, 20
 
 
 def contact_sheet(dataset: Any, seed: int) -> bytes | None:
-    """A PNG file, or None if the samples are not pictures."""
+    """A PNG file, or None if the samples are not images."""
     cells = []
     for index, sample in samples.load(dataset, _COLUMNS * _ROWS, seed):
         if isinstance(sample, Exception):

@@ -1,4 +1,4 @@
-"""Anchors at full precision, and where the feature cells really are."""
+"""Anchors in full precision, at the true positions of the feature cells."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,11 @@ STRIDES = (8, 16, 32, 64, 128)
 
 
 class Anchors(AnchorGenerator):
-    """torchvision's anchors, less two faults.
+    """torchvision's anchor generator, with two faults fixed.
 
     It makes them in the features' dtype, which rounds them under autocast. And it takes a level's
-    stride to be image size // grid size: 106, not 128, at 320 px. Its COCO weights have learnt
-    those strides, so they are built without `true_strides`.
+    stride to be image size // grid size: 106, not 128, at 320 px. Its COCO weights were trained
+    with those strides, so their models are built without `true_strides`.
     """
 
     def __init__(self, sizes: Sequence, aspect_ratios: Sequence, true_strides: bool) -> None:

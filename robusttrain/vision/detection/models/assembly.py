@@ -1,4 +1,4 @@
-"""Put a torchvision detector together, untrained, from its `ModelSpec`."""
+"""Build an untrained torchvision detector from its `ModelSpec`."""
 
 from functools import partial
 from typing import Any
@@ -47,14 +47,14 @@ def assemble(spec: ModelSpec) -> DetectionModel:
 
 def _fcos_parts(outputs: int, backbone: str, width: int, head_depth: int) -> Parts:
     head = FCOSHead(width, 1, outputs, num_convs=head_depth)
-    # Distances pass through a ReLU, where half of them would start dead at a bias of zero.
+    # Distances pass through a ReLU. With a bias of zero, half of them would get no gradient.
     nn.init.constant_(head.regression_head.bbox_reg.bias, 2.0)
     return {
         "backbone": TimmPyramid(backbone, width, LastLevelP6P7(width, width)),
         "num_classes": outputs,
         "head": head,
         "anchor_generator": Anchors([(s,) for s in STRIDES], [(1.0,)] * 5, true_strides=True),
-        "score_thresh": 0.05,  # of a square root
+        "score_thresh": 0.05,  # FCOS's score is a square root
     }
 
 
@@ -116,7 +116,7 @@ def _region_pool(finest: int) -> MultiScaleRoIAlign:
     """Pools from strides 2**finest to 32."""
     levels = range(finest, 6)
     pool = MultiScaleRoIAlign([str(place) for place in range(len(levels))], 7, 2)
-    # Left unset, these are guessed once from the first batch, and wrongly if it has much padding.
+    # Otherwise torchvision infers these from the first batch, wrongly if it has much padding.
     pool.scales = [2.0**-level for level in levels]
     pool.map_levels = LevelMapper(finest, 5)
     return pool

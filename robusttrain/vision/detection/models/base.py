@@ -1,4 +1,4 @@
-"""What every detector offers to a recipe, whichever library it comes from."""
+"""The interface of every detector, whichever library it comes from."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass
 class ModelSpec:
-    """All that it takes to build a detector again, offline. Weights files carry it."""
+    """All that is needed to rebuild a detector offline. It is stored in weights files."""
 
     model: str
     classes: list[str]
@@ -59,13 +59,13 @@ class DetectionModel(nn.Module):
         return {}
 
     def find(self, images: torch.Tensor, sizes: Sequence[Size]) -> list[Found]:
-        """Each padded uint8 image's detections in its own pixels, the surest first."""
+        """Each padded uint8 image's detections in its own pixels, the highest score first."""
         raise NotImplementedError
 
     def detect(self, batch: BoxBatch) -> list[Boxes]:
         """Each image's detections, in the pixels of the original image.
 
-        Padding changes a network's output, so each image gets its own, whatever shares its batch.
+        Padding changes a network's output, so each image is padded as if it were alone.
         """
         members = defaultdict(list)
         sizes = [(height, width) for height, width in batch.sizes.tolist()]
@@ -74,7 +74,7 @@ class DetectionModel(nn.Module):
         detections = {}
         for (height, width), positions in members.items():
             images = batch.images[positions, :, :height, :width]
-            with torch.autocast(images.device.type, enabled=False):  # score what will be deployed
+            with torch.autocast(images.device.type, enabled=False):  # in fp32, as when deployed
                 results = self.find(images, [sizes[position] for position in positions])
             for position, (corners, scores, labels) in zip(positions, results, strict=True):
                 found = Boxes(corners, labels, scores)
@@ -103,7 +103,7 @@ class DetectionModel(nn.Module):
 def upload(
     values: np.ndarray, device: torch.device, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """A copy that the host does not wait for. From pageable memory, CUDA may make it wait."""
+    """A non-blocking copy to the device. From memory that is not pinned, CUDA may block."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
@@ -120,5 +120,5 @@ def widened(value: Any) -> Any:
 
 
 def widen_output(module: nn.Module, inputs: Any, output: Any) -> Any:
-    """A forward hook, for a layer whose dtype a library hands on to box coordinates."""
+    """A forward hook, for a layer whose output dtype becomes that of the box coordinates."""
     return widened(output)

@@ -50,7 +50,7 @@ class DetrDetector(DetectionModel):
         return counts
 
     def forward(self, batch: BoxBatch) -> dict[str, Summed | Logged]:
-        """The loss is divided by this batch's counts. That is undone, for the global ones."""
+        """The network divides by this batch's counts. Undo that: the trainer uses global ones."""
         sides = np.repeat(self._box_scales(batch), batch.box_counts, axis=0)[:, ::-1]
         corners = batch.boxes / np.tile(sides, 2)
         centers = np.hstack(
@@ -76,7 +76,7 @@ class DetrDetector(DetectionModel):
         return {**losses, "matched": Summed(rest * boxes, per="boxes")}
 
     def find(self, images: torch.Tensor, sizes: Sequence[Size]) -> list[Found]:
-        """As transformers' image processors do it. Outside training there is no padding."""
+        """Post-process as transformers does. Outside training there is no padding."""
         output = self.network(pixel_values=self.normalise(images))
         logits, boxes = output.logits.float(), output.pred_boxes.float()
         outputs = torch.where(self.class_of_output >= 0)[0]

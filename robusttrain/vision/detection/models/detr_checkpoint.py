@@ -81,7 +81,7 @@ class DetrCheckpoint:
         load: bool = True,
         notify: Callable[..., None] = lambda message, kind: None,
     ) -> DetrDetector:
-        """`load=False` downloads no weights, for a model whose own are about to be replaced."""
+        """`load=False` downloads no weights, for a model that is about to load a checkpoint."""
         config = copy.deepcopy(self.config)
         known = [config.id2label.get(output, "") for output in range(config.num_labels)]
         kept = fine_tuning.outputs_for(classes, known) if self.pretrained else None
@@ -169,7 +169,7 @@ class DetrCheckpoint:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Keeps transformers' own tables and bars off the console, and explains a failure."""
+        """Hides transformers' own tables and progress bars, and explains a failure."""
         logging = self.transformers.logging
         verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
         logging.set_verbosity_error()
@@ -190,7 +190,7 @@ class DetrCheckpoint:
 
 
 def build_untrained(spec: ModelSpec) -> DetrDetector:
-    """From the spec alone, which may come from a stranger's file: nothing is fetched by it."""
+    """From the spec alone, which may come from an untrusted file: it downloads nothing."""
     transformers = import_transformers()
     settings = _without_sources(spec.architecture)
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)

@@ -39,7 +39,7 @@ def rtdetr_loss(
     denoising_meta_values: Mapping[str, Any] | None,
     **unused: Any,
 ) -> Result:
-    """Varifocal, L1 and GIoU terms, weighted, for each decoder layer and the encoder's choice."""
+    """Weighted varifocal, L1 and GIoU terms for each decoder layer and the encoder's proposals."""
     objects, denoising = Objects(labels), denoising_meta_values
     all_logits, all_boxes = widened(outputs_class), widened(outputs_coord)
     layers = all_logits.shape[1]
@@ -144,7 +144,7 @@ def _box_sums(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def _denoising_pairs(objects: Objects, denoising: Mapping[str, Any]) -> Pairs:
-    """Each group of noised queries repeats the image's objects in order, so none is matched."""
+    """No matching is needed: each group of noised queries repeats the objects in order."""
     repeated = np.concatenate([np.tile(r, denoising["dn_num_group"]) for r in objects.by_image])
     queries = torch.cat(list(denoising["dn_positive_idx"]))
     return Pairs(upload(repeated, queries.device)[:, None], queries[:, None])

@@ -48,12 +48,12 @@ def match(
     `class_cost` is [objects, layers, queries], for the queries of the object's own image. `boxes`
     is [images, layers, queries, 4].
     """
-    from scipy.optimize import linear_sum_assignment  # an extra, whose absence is explained earlier
+    from scipy.optimize import linear_sum_assignment  # optional; `import_transformers` checks it
 
     predicted, wanted = boxes[objects.images], objects.boxes[:, None, None]
     distance, (_, giou) = (predicted - wanted).abs().sum(-1), overlaps(predicted, wanted)
     cost = l1_weight * distance + class_cost - giou_weight * giou
-    # scipy refuses NaN. A query that gives it is chosen last, and the trainer skips the step if
+    # scipy rejects NaN. A query with a NaN cost is chosen last, and the trainer skips the step if
     # the loss or a gradient is then not finite.
     worst = torch.finfo(cost.dtype).max
     on_host = cost.nan_to_num(worst, worst, worst).cpu().numpy()

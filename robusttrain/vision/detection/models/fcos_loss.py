@@ -1,7 +1,7 @@
 """FCOS's loss, with torchvision's assignment of cells to boxes made on the host.
 
-The loss is divided by the number of positive cells. Knowing them before the forward pass lets that
-number be summed over all ranks, and spares the device every boolean index and its sync.
+The loss is divided by the number of positive cells. They are known before the forward pass, so
+that number can be summed over all ranks, and no boolean indexing causes a host sync.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Positives:
 
 
 def assign_cells(batch: BoxBatch, anchors: Anchors) -> Positives:
-    """A cell predicts the smallest box that it is near the centre of, and whose size suits it."""
+    """Each cell predicts the smallest box whose centre is near and whose size suits its level."""
     canvas = batch.images.shape[-2:]
     grids = [(-(-canvas[0] // stride), -(-canvas[1] // stride)) for stride in STRIDES]
     starts = np.cumsum([0] + [rows * columns for rows, columns in grids])
@@ -56,7 +56,7 @@ def assign_cells(batch: BoxBatch, anchors: Anchors) -> Positives:
 def _along_axis(
     edges: np.ndarray, step: int, length: int, stride: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The grid lines near each box's centre, their distances to its edges, and which may serve."""
+    """The grid lines near each box's centre, their distances to its edges, and which are valid."""
     center = edges.mean(1, keepdims=True)
     lines = np.rint(center / step).astype(np.int64) + _NEIGHBOURS
     distances = np.stack([lines * step - edges[:, :1], edges[:, 1:] - lines * step], 2) / stride
@@ -75,7 +75,7 @@ def fcos_loss_sums(
     predicted = outputs["bbox_regression"].flatten(0, 1)[cells]
     edges = distances.view(-1, 2, 2)
     centerness = (edges.amin(1) / edges.amax(1)).prod(1).sqrt()
-    # Unlike torchvision, weighted towards the central cells: theirs are the boxes that survive NMS.
+    # Unlike in torchvision, central cells get more weight, since their boxes survive NMS.
     misfit = 1 - _generalized_iou(predicted, distances)
     return {
         "classification": sigmoid_focal_loss(logits, wanted, reduction="sum"),
@@ -87,7 +87,7 @@ def fcos_loss_sums(
 
 
 def _generalized_iou(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Of boxes given as distances from one shared point, so that they always meet."""
+    """GIoU of boxes given as distances from one shared point, so that they always overlap."""
 
     def area(distances: torch.Tensor) -> torch.Tensor:
         return (distances[:, 0] + distances[:, 2]) * (distances[:, 1] + distances[:, 3])

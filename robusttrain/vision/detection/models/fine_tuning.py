@@ -1,4 +1,4 @@
-"""Start from a checkpoint: whether its class head can stay, and an account of what was loaded."""
+"""Start from a checkpoint: decide whether to keep its class head, and say what was loaded."""
 
 import re
 from collections import Counter
@@ -32,7 +32,7 @@ def _plain(name: str) -> str:
 
 
 def load_fitting(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """Load every tensor whose name and shape fit, and return the names that stay as they were."""
+    """Load every tensor whose name and shape fit, and return the names that were not loaded."""
     # timm's feature extractors rename "stages.0" to "stages_0".
     given = {name.replace(".", "_"): tensor for name, tensor in tensors.items()}
     untouched = set()

@@ -16,7 +16,7 @@ class TimmPyramid(nn.Module):
     def __init__(self, architecture: str, width: int, extra_levels: ExtraFPNBlock) -> None:
         super().__init__()
         self.body, self._levels, channels = _feature_extractor(architecture)
-        # Normalised, or the level with the largest activations drowns the others at first.
+        # Without the norm, the level with the largest activations dominates early training.
         self.fpn = FeaturePyramidNetwork(channels, width, extra_levels, partial(nn.GroupNorm, 16))
         self.out_channels = width
 

@@ -77,7 +77,7 @@ class RetinaNetDetector(_OneStageDetector, RetinaNet):
     compute_loss: Any
 
     def forward(self, batch: BoxBatch) -> dict[str, torch.Tensor]:
-        """Means over images, each normalised by its own positives: the same on any split."""
+        """Image means, each normalised by its own positives, so the sharding has no effect."""
         image_list, features, targets = self._training_inputs(batch)
         levels = list(features.values())
         anchors = self.anchor_generator(image_list, levels)
@@ -94,7 +94,7 @@ class FasterRcnnDetector(_TorchvisionDetector, FasterRCNN):
         self.roi_heads.box_predictor.register_forward_hook(widen_output)
 
     def forward(self, batch: BoxBatch) -> dict[str, torch.Tensor]:
-        """Means over sampled regions. Images give equally many, so these are means over images."""
+        """Means over sampled regions. All images have as many, so these are image means."""
         image_list, features, targets = self._training_inputs(batch)
         proposals, proposal_losses = self.rpn(image_list, features, targets)
         _, box_losses = self.roi_heads(features, proposals, image_list.image_sizes, targets)
