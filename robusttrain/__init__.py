@@ -8,7 +8,7 @@ from robusttrain.errors import ConfigError, DataError, TrainingFailed, TrainingS
 if TYPE_CHECKING:
     from robusttrain.config.loading import load_config
     from robusttrain.engine.losses import Logged, Summed
-    from robusttrain.engine.trainer import Trainer
+    from robusttrain.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +27,7 @@ _HOMES = {
     "load_config": "robusttrain.config.loading",
     "Logged": "robusttrain.engine.losses",
     "Summed": "robusttrain.engine.losses",
-    "Trainer": "robusttrain.engine.trainer",
+    "Trainer": "robusttrain.trainer",
 }
 
 

@@ -8,7 +8,7 @@ EXIT_INTERRUPTED = 130
 
 
 class RobustTrainError(Exception):
-    """An error whose message is the whole story: it is shown without a traceback."""
+    """An error whose message says everything, so it is shown without a traceback."""
 
     exit_status = EXIT_FAILED
 
@@ -39,6 +39,18 @@ class TrainingStopped(RobustTrainError):
 
 class PeerLost(TrainingFailed):
     """A collective failed, so the cause lies with another rank or with the link to it."""
+
+
+class StopRequested(Exception):
+    """Raised on all ranks together, between steps."""
+
+    def __init__(self, reason: int) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class RestartNeeded(Exception):
+    """This rank has stored a remedy, which all ranks will apply after a restart."""
 
 
 class Stalled(BaseException):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import zipfile
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,8 @@ from robusttrain.watch.heartbeat import Phase
 
 FORMAT_VERSION = 1
 
+State = dict[str, Any]
+
 
 class CheckpointStore:
     def __init__(self, folder: RunFolder, keep: int, events: EventLog) -> None:
@@ -26,21 +28,23 @@ class CheckpointStore:
         self.keep = keep
         self.events = events
         self.snapshotter = Snapshotter()
-        self.must_be_finite: Callable[[dict[str, Any]], Any] = lambda state: state
         self._writer: threading.Thread | None = None
 
-    def save_in_background(self, step: int, state: dict[str, Any]) -> None:
+    def save_in_background(self, step: int, state: State, parameters: Collection[str]) -> None:
         """Returns once the state is copied. A failure to write is announced, and not raised."""
         self.finish()
-        snapshot = self.snapshotter.take(state)
+        arguments = step, self.snapshotter.take(state), parameters
         self._writer = threading.Thread(
-            target=self._write_or_announce, args=(step, snapshot), name="checkpoint", daemon=True
+            target=self._write_or_announce, args=arguments, name="checkpoint", daemon=True
         )
         self._writer.start()
 
-    def save(self, step: int, state: dict[str, Any], verify: bool = True) -> None:
+    def save(
+        self, step: int, state: State, parameters: Collection[str], verify: bool = True
+    ) -> None:
+        """`parameters` names the model's entries that must be finite. A buffer need not be."""
         self.finish()
-        self._write(step, self.snapshotter.take(state, copy=False), verify)
+        self._write(step, self.snapshotter.take(state, copy=False), parameters, verify)
 
     def finish(self) -> None:
         if self._writer:
@@ -70,15 +74,20 @@ class CheckpointStore:
             )
             self.events.announce("checkpoint_damaged", step, message)
 
-    def _write_or_announce(self, step: int, snapshot: dict[str, Any]) -> None:
+    def _write_or_announce(self, step: int, snapshot: State, parameters: Collection[str]) -> None:
         try:
-            self._write(step, snapshot, verify=True)
+            self._write(step, snapshot, parameters, verify=True)
         except TrainingFailed as error:
             self.events.announce("checkpoint_failed", step, f"{error} Training goes on.")
 
-    def _write(self, step: int, snapshot: dict[str, Any], verify: bool) -> None:
+    def _write(self, step: int, snapshot: State, parameters: Collection[str], verify: bool) -> None:
         failed = f"The checkpoint of step {step} was not written"
-        if bad := next(not_finite(self.must_be_finite(snapshot)), None):
+        checked = {
+            "model": {name: snapshot["model"].get(name) for name in parameters},
+            "optimizer": snapshot["optimizer"]["state"],
+            "average": snapshot["average"],
+        }
+        if bad := next(not_finite(checked), None):
             raise TrainingFailed(f"{failed}: {bad} holds NaN or infinity. Lower optim.lr.")
         try:
             with replacing(self.folder.checkpoint(step)) as scratch:

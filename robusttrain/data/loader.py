@@ -16,7 +16,7 @@ import torch
 
 from robusttrain.data import worker
 from robusttrain.data.inheritance import settings_of
-from robusttrain.data.quarantine import Quarantine
+from robusttrain.data.quarantine import samples_to_avoid
 from robusttrain.data.reading import Reader, StepBatches
 from robusttrain.data.sampling import Request
 from robusttrain.data.transport import Payload, receive
@@ -24,6 +24,7 @@ from robusttrain.errors import ConfigError, PeerLost, Stalled, TrainingFailed
 from robusttrain.process.fork_server import Child, ForkServer
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.remedies import Remedies, StalledSample
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.control_dir import ControlDir, Flag
 from robusttrain.watch.heartbeat import NO_SAMPLE, HeartbeatReading, read_heartbeat
@@ -48,6 +49,7 @@ class LoaderContext:
     control: ControlDir
     rank_info: RankInfo
     events: EventLog
+    remedies: Remedies
     current_step: Callable[[], int]
     pinned: bool = False
 
@@ -65,7 +67,7 @@ class Loader:
         self.reader = reader
         self.workers = workers
         self.context = context
-        self.quarantine = Quarantine(context.events, reader.split)
+        self._avoid: dict[int, int] = {}
         self._requests: Iterator[Request] = iter(())
         self._pending: deque[_Pending] = deque()
         self._children: dict[int, Child] = {}
@@ -74,6 +76,10 @@ class Loader:
         self._issued = 0
         self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
         self._recycled_at = -_RECYCLED_LATELY
+
+    def refresh_quarantine(self) -> None:
+        """Learn of the samples that have stalled on other ranks, or before a restart."""
+        self._avoid = samples_to_avoid(self.context.remedies, self.reader.split)
 
     def feed(self, requests: Iterator[Request], resend_dataset: bool = False) -> None:
         """Drop whatever was asked for before, and start on `requests`."""
@@ -110,7 +116,7 @@ class Loader:
         """The samples that a stream has not delivered, and whether that count is complete."""
         self._requests, rest = iter(()), 0
         while self._pending and (fetched := self.next()):
-            rest += fetched.left_over + sum(map(len, fetched.indices))
+            rest += fetched.left_over + len(fetched.all_indices)
         counts = [] if self.workers else [self.reader.count_rest()]
         for child in self._children.values():
             with contextlib.suppress(OSError, EOFError):
@@ -127,7 +133,7 @@ class Loader:
     def _read_here(self, request: Request) -> StepBatches:
         while True:
             try:
-                return self.reader.read(request, self.quarantine.avoid)
+                return self.reader.read(request, self._avoid)
             except Stalled:
                 reading = read_heartbeat(self.context.control.rank_heartbeat(self.reader.rank))
                 if not reading or reading.sample < 0:
@@ -162,7 +168,7 @@ class Loader:
         with contextlib.suppress(OSError):  # a dead worker is dealt with when its turn comes
             if pending.slot not in self._children:
                 self._start_worker(pending.slot)
-            arguments = pending.request, self.quarantine.avoid
+            arguments = pending.request, self._avoid
             self._children[pending.slot].channel.send(("read", arguments))
 
     def _start_worker(self, slot: int) -> None:
@@ -229,11 +235,14 @@ class Loader:
         step = self.context.current_step()
         message = f"{what} while loading {name_sample(reading.sample, reading.file)}"
         message += f", {place}." if place else "."
-        self.quarantine.strike(step, reading.sample, reading.epoch, message)
-        plan = (
-            "Going on without it" if reading.sample in self.quarantine.avoid else "Trying it again"
+        stalled = StalledSample(self.reader.split, reading.sample, reading.epoch)
+        problem = self.context.remedies.add(stalled)
+        self.context.events.record(stalled.kind, step, message, **dataclasses.asdict(stalled))
+        self.refresh_quarantine()
+        plan = "Going on without it" if reading.sample in self._avoid else "Trying it again"
+        self.context.events.announce(
+            kind, step, f"{message} {plan}. {problem}".rstrip(), sample=reading.sample
         )
-        self.context.events.announce(kind, step, f"{message} {plan}.", sample=reading.sample)
 
     def _obey_flags(self) -> None:
         flags = self.context.control.flags

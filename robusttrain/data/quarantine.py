@@ -1,36 +1,37 @@
-"""Samples that stall or crash their reader: tried once more, then replaced."""
+"""Samples that cannot be read, or that stall or crash their reader."""
 
 from collections import Counter
 
+from robusttrain.data.reading import BadSample
 from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.remedies import Remedies, StalledSample
+from robusttrain.watch.messages import name_sample
 
-_KIND = "sample_stalled"
+
+def samples_to_avoid(remedies: Remedies, split: str) -> dict[int, int]:
+    """For each sample that failed twice in one epoch, the first such epoch."""
+    failures = Counter((s.sample, s.epoch) for s in remedies.all(StalledSample) if s.split == split)
+    # Reversed, so that a sample's earliest epoch comes last and wins.
+    return dict(sorted((key for key, count in failures.items() if count >= 2), reverse=True))
 
 
-class Quarantine:
-    """Kept in the event log, so that it holds across restarts and reaches the other ranks."""
+class BadSampleLog:
+    """Announces each unreadable sample once."""
 
     def __init__(self, events: EventLog, split: str) -> None:
         self.events = events
         self.split = split
-        self.strikes: Counter[tuple[int, int]] = Counter()
-        self.avoid: dict[int, int] = {}
-        self._log_size = 0
-        self.refresh()
+        self.announced = {e["sample"] for e in events.read("bad_sample") if e["split"] == split}
 
-    def refresh(self) -> None:
-        size = self.events.path.stat().st_size if self.events.path.exists() else 0
-        if size != self._log_size:
-            self._log_size = size
-            own = [event for event in self.events.read(_KIND) if event["split"] == self.split]
-            self.strikes |= Counter((event["sample"], event["epoch"]) for event in own)
-            self._update()
-
-    def strike(self, step: int, sample: int, epoch: int, message: str) -> None:
-        self.strikes[sample, epoch] += 1
-        self._update()
-        self.events.record(_KIND, step, message, split=self.split, sample=sample, epoch=epoch)
-
-    def _update(self) -> None:
-        twice = sorted((key for key, strikes in self.strikes.items() if strikes >= 2), reverse=True)
-        self.avoid = dict(twice)  # each sample's earliest epoch comes last
+    def report(self, step: int, samples: list[BadSample]) -> None:
+        for bad in samples:
+            name = f"Rank {self.events.rank}: {self.split} {name_sample(bad.index, bad.file)}"
+            if bad.recovered:
+                message = f"{name} was read only at the second try: {bad.error}"
+                self.events.announce("warning", step, message, sample=bad.index)
+            elif bad.index not in self.announced:
+                self.announced.add(bad.index)
+                fate = "left out" if bad.replacement is None else f"replaced by {bad.replacement}"
+                message = f"{name} cannot be read, and is {fate}: {bad.error}"
+                details = {"split": self.split, "sample": bad.index, "file": bad.file}
+                self.events.announce("bad_sample", step, message, **details)

@@ -37,7 +37,11 @@ class StepBatches:
     indices: list[list[int]] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     left_over: int = 0
-    opening: str = ""  # a digest of the stream's first sample, which all readers seed alike
+    first_sample: str = ""  # a digest of the stream's first sample, which all readers seed alike
+
+    @property
+    def all_indices(self) -> list[int]:
+        return [index for micro_batch in self.indices for index in micro_batch]
 
 
 @dataclass
@@ -68,14 +72,14 @@ class Reader:
                 samples = self._from_stream(request.epoch, indices)
                 read = indices[: len(samples)]
                 if samples and indices[0] == 0 and request.epoch == 0:
-                    fetched.opening = digest(samples[0])
+                    fetched.first_sample = digest(samples[0])
             else:
                 found = [self._sample(request.epoch, i, avoid, fetched.bad) for i in indices]
                 read = [pair[0] for pair in found if pair]
                 samples = [pair[1] for pair in found if pair]
             heartbeat.current().set_sample(NO_SAMPLE)
             if len(read) < len(indices) and self.split == "train":
-                return StepBatches(left_over=sum(map(len, fetched.indices)) + len(read))
+                return StepBatches(left_over=len(fetched.all_indices) + len(read))
             if samples:
                 fetched.batches.append(self.collate(samples, self.split))
                 fetched.indices.append(read)

@@ -17,8 +17,8 @@ from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import mix
 from robusttrain.data.transport import Payload, receive
 from robusttrain.errors import RobustTrainError
-from robusttrain.process.fork_server import ignore_stop_signals
 from robusttrain.process.rank_info import RankInfo
+from robusttrain.process.signals import ignore_stop_signals
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase

@@ -44,7 +44,7 @@ class Buffers:
         self._parts: list[Tensor] = []  # views of the message, one for each shared buffer
 
     @torch.no_grad()
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         live = _tensors(self.slots)
         is_resized = [b.shape for b in live] != [copy.shape for copy in self._copies]
         if is_resized or any(map(operator.is_not, live, self._live)):
@@ -70,7 +70,7 @@ class Buffers:
         slots = self.checked.items()
         return [label for label, (holder, name) in slots if not holder[name].isfinite().all()]
 
-    def start_sharing(self) -> None:
+    def start_broadcast(self) -> None:
         """Send rank 0's unsynchronised buffers to all, so that any survivor can save them."""
         if not self.shared:
             return
@@ -85,7 +85,7 @@ class Buffers:
         work = dist.broadcast(self._message, 0, self.comm.gradient_group, async_op=True)
         self.comm.add_pending(work, "the broadcast of rank 0's buffers")
 
-    def finish_sharing(self) -> None:
+    def finish_broadcast(self) -> None:
         if self.shared:
             self.comm.wait_for_pending()
             _copy(_tensors(self.shared), self._parts)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from robusttrain.config.schema import GuardsConfig
 from robusttrain.distributed import nccl
 from robusttrain.distributed.monitor import Monitor
 from robusttrain.distributed.stopwatch import Stopwatch
@@ -21,7 +22,6 @@ from robusttrain.errors import PeerLost, TrainingFailed
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch import heartbeat
 from robusttrain.watch.control_dir import ControlDir, Flag
-from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.stalls import TimeLimits
 
 Value = TypeVar("Value")
@@ -60,11 +60,11 @@ class Communicator:
     NCCL can deadlock when two communicators run at once.
     """
 
-    def __init__(self, rank_info: RankInfo, control: ControlDir, limits: TimeLimits) -> None:
+    def __init__(self, rank_info: RankInfo, control: ControlDir, guards: GuardsConfig) -> None:
         self.rank_info = rank_info
         self.rank, self.world_size = rank_info.rank, rank_info.world_size
         self.control = control
-        self.limits = limits
+        self.limits = TimeLimits(guards)
         self.device = torch.device("cpu")
         self.backend = "gloo"
         self.store: Any = None
@@ -77,10 +77,14 @@ class Communicator:
         self._latest: tuple[Any, str] | None = None  # the last collective that a stream waits for
         self._owns_default_group = False
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
     def connect(self, store: dist.Store) -> None:
         self.store = store
         self.device, has_own_gpu = choose_device(self.rank_info)
-        if self.device.type == "cuda":
+        if self.on_gpu:
             torch.cuda.set_device(self.device)
         store.set(f"gpu/{self.rank}", str(int(has_own_gpu and dist.is_nccl_available())))
         if all(store.get(f"gpu/{rank}") == b"1" for rank in range(self.world_size)):
@@ -110,17 +114,17 @@ class Communicator:
         self.stopwatch = Stopwatch(self.device)
         self.monitor = Monitor(self.device, uses_nccl=self.backend == "nccl")
         if self.backend == "nccl":
-            self.monitor.repeat(partial(self._check_peers, _Patience()), _SLICE.total_seconds())
-            self.monitor.repeat(partial(self._post_gpu_wait, _Patience()), _POST_SECONDS)
+            self.monitor.repeat(partial(self._check_peers, _StallTimer()), _SLICE.total_seconds())
+            self.monitor.repeat(partial(self._post_gpu_wait, _StallTimer()), _POST_SECONDS)
 
-    def disconnect(self, in_order: bool) -> None:
+    def disconnect(self, cleanly: bool) -> None:
         self.monitor.close()
         groups = [
             group
             for group in (self.control_group, self.gradient_group, self.sync_bn_group)
             if group
         ]
-        if groups and (not in_order or self.monitor.has_aborted):
+        if groups and (not cleanly or self.monitor.has_aborted):
             # A group's destructor waits for its pending work, which may never end: leak them.
             for group in (*groups, dist.group.WORLD):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
@@ -134,7 +138,7 @@ class Communicator:
         """Cancel NCCL kernels that wait for a lost rank, so that the weights can be read."""
         self.monitor.abort()
         heartbeat.note_progress()
-        if self.device.type == "cuda":
+        if self.on_gpu:
             torch.cuda.synchronize(self.device)
 
     def raise_if_aborted(self) -> None:
@@ -227,14 +231,14 @@ class Communicator:
 
     def _wait(self, is_done: Callable[[float], bool], name: str) -> None:
         """Wait in slices, so that signals are handled and a lost rank ends the wait."""
-        beat, patience = heartbeat.current(), _Patience()
+        beat, timer = heartbeat.current(), _StallTimer()
         beat.wait_in(name)
         try:
-            while not is_done(patience.waited):
+            while not is_done(timer.waited):
                 self.raise_if_aborted()
                 if self.control.flags[Flag.ABORT]:
                     raise self._lost(name)
-                if failure := self._timeout(patience, name):
+                if failure := self._timeout(timer, name):
                     raise failure
         except TrainingFailed:
             raise
@@ -243,24 +247,24 @@ class Communicator:
         finally:
             beat.stop_waiting()
 
-    def _check_peers(self, patience: "_Patience") -> PeerLost | None:
+    def _check_peers(self, timer: "_StallTimer") -> PeerLost | None:
         """The checks of `_wait`, for a main thread that is blocked behind an NCCL kernel."""
         name = self._latest[1] if self._latest else "a collective"
         if self.control.flags[Flag.ABORT]:
             return self._lost(name)
         if nccl.has_failed():
             return PeerLost(f"{self._lost(name)} NCCL met an error, which NCCL_DEBUG=WARN prints.")
-        failure = self._timeout(patience, name)
+        failure = self._timeout(timer, name)
         return failure if failure and self._gpu_waits() else None
 
     def _gpu_waits(self) -> bool:
         return self._latest is not None and not nccl.is_finished(self._latest[0])
 
-    def _post_gpu_wait(self, patience: "_Patience") -> None:
+    def _post_gpu_wait(self, timer: "_StallTimer") -> None:
         """Tell the watcher what no stack shows: that a collective holds up this rank's GPU."""
         beat = heartbeat.current()
         position = [beat.ticks, beat.collectives]
-        if patience.count(position, _POST_SECONDS):
+        if timer.count(position, _POST_SECONDS):
             stray = nccl.blocking_stray_collective([self.gradient_group, self.sync_bn_group])
             facts = {"position": position, "waits": self._gpu_waits(), **stray}
             self.control.post(f"gpu-{self.rank}", facts)
@@ -268,27 +272,20 @@ class Communicator:
     def _lost(self, name: str) -> PeerLost:
         return PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
 
-    def _timeout(self, patience: "_Patience", name: str) -> PeerLost | None:
+    def _timeout(self, timer: "_StallTimer", name: str) -> PeerLost | None:
         """Count one more slice. The clock stands while the watcher sees that all is well."""
         beat = heartbeat.current()
-        key, limit = self._limit(beat.phase)
+        key, limit = self.limits.for_collective(beat.phase)
         progress = beat.ticks, self.control.flags[Flag.EXTEND_DEADLINE]
-        if patience.count(progress, _SLICE.total_seconds()) <= limit:
+        if timer.count(progress, _SLICE.total_seconds()) <= limit:
             return None
         return PeerLost(
-            f"On rank {self.rank}, {name} timed out after {limit:.0f} s ({key}): "
+            f"On rank {self.rank}, {name} timed out after {limit:.0f} s (guards.{key}): "
             "another rank never reached it."
         )
 
-    def _limit(self, phase: Phase) -> tuple[str, float]:
-        if phase == Phase.COMPUTING:
-            return "guards.hang_timeout", self.limits.guards.hang_timeout
-        key = "eval_timeout" if phase in (Phase.EVALUATING, Phase.SCORING) else "save_timeout"
-        key = "startup_timeout" if phase <= Phase.RESTORING else key
-        return f"guards.{key}", self.limits.long_limit(key)
 
-
-class _Patience:
+class _StallTimer:
     """Counts slices of time, not the clock, so that a suspension is not held against anyone."""
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
 from robusttrain.watch.waits import Waits
+from robusttrain.wording import listed
 
 _PROBE_SIZE = 2**18
 _SHOWN_DIFFERENCES = 5
@@ -87,13 +88,12 @@ def differences(comm: Communicator, facts: Mapping[str, Any], name: str) -> str:
     """A line for each fact on which a rank differs from rank 0, with both values."""
     first, *others = comm.all_gather_object(dict(facts), name)
     lines = [
-        f"\n  {key}: rank 0 has {first.get(key, 'none')}, rank {rank} has {other.get(key, 'none')}"
+        f"{key}: rank 0 has {first.get(key, 'none')}, rank {rank} has {other.get(key, 'none')}"
         for rank, other in enumerate(others, 1)
         for key in {**first, **other}
         if first.get(key) != other.get(key)
     ]
-    hidden = len(lines) - _SHOWN_DIFFERENCES
-    return "".join(lines[:_SHOWN_DIFFERENCES]) + (f"\n  and {hidden} more" if hidden > 0 else "")
+    return "\n  " + listed(lines, _SHOWN_DIFFERENCES, separator="\n  ") if lines else ""
 
 
 def weight_differences(comm: Communicator, state: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from robusttrain.distributed.backward_plan import plan_backward
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.distributed.sync_bn import SyncBN
 from robusttrain.distributed.sync_bn_calls import CallLog
 from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat
@@ -81,10 +82,10 @@ class _SpendWarning(torch.autograd.Function):
 class GradientReducer:
     """Buckets are sent during the backward pass: as they fill, or with SyncBN, by its plan."""
 
-    def __init__(self, model: nn.Module, comm: Communicator, sync_bn_calls: CallLog | None) -> None:
+    def __init__(self, model: nn.Module, comm: Communicator, sync_bn: SyncBN | None) -> None:
         self.model = model
         self.comm = comm
-        self.sync_bn_calls = sync_bn_calls
+        self.sync_bn_calls = sync_bn.calls if sync_bn else None
         self.parameters = list(model.parameters())
         self.trainable: list[bool] = []
         self.ddp: Any = None
@@ -120,7 +121,7 @@ class GradientReducer:
         finally:
             heartbeat.current().stop_waiting()
 
-    def everyones_health(self) -> Tensor:
+    def global_health(self) -> Tensor:
         return self.ddp.module.finite_flag.grad[0]
 
     def own_gradient_is_finite(self) -> bool:

@@ -1,14 +1,14 @@
-"""Settle the global batch: once, at a run's first start."""
+"""Choose the global batch, which is fixed at a run's first start, and the micro-batch."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from robusttrain.config.schema import TrainConfig
-from robusttrain.data.loader import Loader
+from robusttrain.data.reading import Reader
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.remedies import Remedies, SmallerMicroBatch
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,14 @@ class FirstStart:
     workers: int
 
 
-def settle_first_start(
-    config: TrainConfig,
-    loader: Loader,
-    comm: Communicator,
-    folder: RunFolder,
-    warn: Callable[[str], None],
-) -> FirstStart:
-    samples = None if loader.reader.is_stream else len(loader.reader.dataset)
-    wanted = config.batch_size or (config.batch_size_per_device or 1) * comm.world_size
-    now = FirstStart(min(wanted, samples or wanted), comm.world_size, samples, loader.workers)
+def first_start(
+    trainer: BaseTrainer, comm: Communicator, folder: RunFolder, reader: Reader, workers: int
+) -> tuple[FirstStart, int]:
+    """What was fixed at the run's first start, and the number of loader workers to use now."""
+    config, ranks = trainer.config.train, comm.world_size
+    samples = None if reader.is_stream else len(reader.dataset)
+    wanted = config.batch_size or (config.batch_size_per_device or 1) * ranks
+    now = FirstStart(min(wanted, samples or wanted), ranks, samples, workers)
     stored = folder.fix_at_first_start(asdict(now)) if comm.rank == 0 else {}
     first = FirstStart(**comm.broadcast_object(stored, "the choice of the batch size"))
     if first.samples != samples:
@@ -44,26 +42,38 @@ def settle_first_start(
             f"The run in {folder.name} reads a stream, which can be replayed only on the "
             f"{first.world_size} ranks that it began with. Set run.devices={first.world_size}."
         )
-    if samples is None and max(first.workers, 1) != max(loader.workers, 1):
-        warn(f"Keeping data.workers={first.workers}: a stream's order depends on it.")
-        loader.workers = first.workers
-    if samples and first.batch_size == samples < wanted:
-        warn(
-            f"The training set has only {samples} samples, so the batch is {samples}, not {wanted}."
+    if samples is None and max(first.workers, 1) != max(workers, 1):
+        workers = first.workers
+        trainer.notify(
+            f"Keeping data.workers={workers}: a stream's order depends on it.", "warning"
         )
-    if first.batch_size < comm.world_size:
+    if samples and first.batch_size == samples < wanted:
+        message = f"The training set has only {samples} samples, so the batch is {samples}"
+        trainer.notify(f"{message}, not {wanted}.", "warning")
+    if first.batch_size < ranks:
         raise ConfigError(
-            f"The global batch is {first.batch_size}, too small for {comm.world_size} ranks: each needs "
+            f"The global batch is {first.batch_size}, too small for {ranks} ranks: each needs "
             f"a sample. Raise train.batch_size, or set run.devices={first.batch_size}."
         )
-    return first
+    return first, workers
 
 
-def require_equal_micro_batches(plan: BatchPlan) -> None:
-    if not plan.has_equal_micro_batches:
+def plan_batches(
+    trainer: BaseTrainer, comm: Communicator, remedies: Remedies, first: FirstStart, sync_bn: bool
+) -> BatchPlan:
+    configured = trainer.config.train.micro_batch_size
+    sizes = [
+        r.micro_batch_size for r in remedies.all(SmallerMicroBatch) if r.configured == configured
+    ]
+    micro = comm.broadcast_object(min(sizes, default=configured), "the choice of the micro-batch")
+    if micro != configured:
+        trainer.notify(f"Keeping train.micro_batch_size={micro}, since memory ran out.")
+    plan = BatchPlan(first.batch_size, comm.world_size, micro)
+    if sync_bn and not plan.has_equal_micro_batches:
         even = plan.local_sizes[0] * plan.world_size
         raise ConfigError(
             f"A batch of {plan.global_size} on {plan.world_size} ranks cannot be cut into equally "
             f"many passes of train.micro_batch_size={plan.micro_size}, which SyncBN needs. Set "
             f"train.batch_size={even}, raise train.micro_batch_size, or set train.sync_bn=false."
         )
+    return plan

@@ -2,30 +2,31 @@
 
 import inspect
 from collections.abc import Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from robusttrain.checkpoint.weights import Weights, load_matching, require_storable
+from robusttrain.checkpoint.weights import require_storable
 from robusttrain.data.identity import dataset_facts
-from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
 from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import differences, weight_differences
+from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
+from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.optim.defaults import lr_scaling
+from robusttrain.optim.module_names import modules_named
 from robusttrain.optim.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
-from robusttrain.watch import heartbeat
-
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
+from robusttrain.watch import heartbeat, stacks
 
 _SEED_SLOTS = {"train": 0, "val": 1, "model": 2}
 
 
-def build_dataset(trainer: "Trainer", comm: Communicator, split: str) -> Any:
+def _build_dataset(trainer: BaseTrainer, comm: Communicator, split: str) -> Any:
     seed_for(trainer, split)
     dataset = trainer.build_dataset(split)
     is_stream = isinstance(dataset, IterableDataset)
@@ -55,7 +56,7 @@ def build_dataset(trainer: "Trainer", comm: Communicator, split: str) -> Any:
     return dataset
 
 
-def build_model(trainer: "Trainer", comm: Communicator) -> nn.Module:
+def build_model(trainer: BaseTrainer) -> nn.Module:
     seed_for(trainer, "model")
     model = trainer.build_model()
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
@@ -66,13 +67,25 @@ def build_model(trainer: "Trainer", comm: Communicator) -> nn.Module:
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ConfigError("The model has lazy layers. Call it once in build_model, to shape them.")
     require_storable(model.state_dict())
-    model.to(comm.device)
+    model.to(trainer.device)
     if trainer.config.train.channels_last:
         for parameter in model.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
-    trainer._runtime.model = model
     return model
+
+
+def prepare_for_training(trainer: BaseTrainer, model: nn.Module) -> None:
+    if next(model.parameters(), None) is None:
+        raise ConfigError("The model has no parameters, so there is nothing to train.")
+    in_eval_mode = [name for name, module in model.named_modules() if not module.training]
+    if model.training and in_eval_mode:
+        trainer.notify(
+            f"build_model left {len(in_eval_mode)} module(s) in eval mode, from {in_eval_mode[0]} "
+            "on. They stay so in training; call .train() on them there if they should not."
+        )
+    else:
+        model.train()
 
 
 def require_equal_weights(comm: Communicator, model: nn.Module) -> None:
@@ -84,34 +97,11 @@ def require_equal_weights(comm: Communicator, model: nn.Module) -> None:
         )
 
 
-def load_weights(trainer: "Trainer", model: nn.Module, weights: Weights, whole: bool) -> None:
-    """With `whole`, every tensor must fit, and so must the classes."""
-    missing = load_matching(model, weights)
-    total = sum(isinstance(value, torch.Tensor) for value in model.state_dict().values())
-    listed = ", ".join(missing[:6]) + (f" and {len(missing) - 6} more" if len(missing) > 6 else "")
-    if missing and (whole or len(missing) == total):
-        raise DataError(
-            f"{weights.path} does not fit this model: it has nothing of the right name and shape "
-            f"for {listed}. Use the options that those weights were trained with."
-        )
-    theirs, ours = weights.description.get("classes"), trainer.describe().get("classes")
-    if whole and theirs and ours and list(theirs) != list(ours):
-        raise DataError(
-            f"{weights.path} was trained on the classes {theirs}, but this data has {list(ours)}, "
-            "so the score would be wrong. Give the classes in the weights' order."
-        )
-    rest = f" Left as built, since their name or shape differs: {listed}." if missing else ""
-    step = f" (step {weights.step})" if weights.step else ""
-    trainer.notify(
-        f"Loaded {total - len(missing)} of {total} tensors from {weights.path}{step}.{rest}"
-    )
-
-
-def agree_on_precision(trainer: "Trainer", comm: Communicator, model: nn.Module) -> Precision:
+def agree_on_precision(trainer: BaseTrainer, comm: Communicator, model: nn.Module) -> Precision:
     own = resolve_precision(trainer.config.train.precision, comm.device, model)
     if own == "bf16" and only_emulates_bf16(comm.device):
         problem = "train.precision is bf16, which this GPU lacks"
-        if not trainer._runtime.resuming:
+        if not trainer.resuming:
             raise ConfigError(f"{problem}. Set it to auto or fp16.")
         trainer.notify(f"{problem}. The run goes on with it emulated, slowly.", "fallback")
     return Precision(
@@ -120,20 +110,48 @@ def agree_on_precision(trainer: "Trainer", comm: Communicator, model: nn.Module)
     )
 
 
-def build_loader(trainer: "Trainer", dataset: Any, split: str, context: LoaderContext) -> Loader:
+def build_reader(trainer: BaseTrainer, comm: Communicator, split: str) -> Reader | None:
+    if (dataset := _build_dataset(trainer, comm, split)) is None:
+        return None
     static = inspect.getattr_static(trainer, "collate")
     if inspect.isfunction(static) and "collate" not in vars(trainer):
         raise ConfigError(
             f"{type(trainer).__name__}.collate runs in the loader workers, so it must be static: "
             "put @staticmethod above `def collate(samples, split)`."
         )
-    reader = Reader(dataset, trainer.collate, split, trainer.config.run.seed, trainer.rank)
-    workers = trainer.config.data.workers
-    if workers == "auto":
-        workers = fitting_workers(context.rank_info.local_size, context.pinned, reader.is_stream)
-    return Loader(reader, workers, context)
+    return Reader(dataset, trainer.collate, split, trainer.config.run.seed, trainer.rank)
 
 
-def seed_for(trainer: "Trainer", what: str) -> None:
+def build_sync_bn(trainer: BaseTrainer, comm: Communicator, model: nn.Module) -> SyncBN | None:
+    train, is_alone = trainer.config.train, comm.world_size == 1
+    excluded = modules_named(model, train.sync_bn_exclude, "train.sync_bn_exclude")
+    layers = batch_norm_layers(model, train.sync_bn and not is_alone, excluded)
+    # torch's own SyncBatchNorm refuses the CPU, even on one rank.
+    if not layers or (is_alone and comm.on_gpu):
+        return None
+    return SyncBN(layers, comm, stacks.place_of_function(trainer.compute_losses))
+
+
+def build_optimizer(trainer: BaseTrainer, model: nn.Module, ranks: int) -> tuple[Optimizer, str]:
+    """With its learning rate scaled for the `ranks` of the first start, and a note that says so."""
+    optimizer = trainer.build_optimizer(model)
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer).__name__
+        raise ConfigError(f"build_optimizer returned {kind}. Return one torch optimizer.")
+    known = set(model.parameters())
+    if any(p not in known for group in optimizer.param_groups for p in group["params"]):
+        raise ConfigError(
+            "The optimizer has parameters that are not the model's, so they would be neither "
+            "synchronised nor saved. Make their module a part of what build_model returns."
+        )
+    rule, factor = lr_scaling(trainer.config.optim, optimizer, ranks)
+    if not trainer.config.train.batch_size_per_device or factor == 1:
+        return optimizer, ""
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * factor
+    return optimizer, f" (scaled by {factor:.3g}: {rule}, for {ranks} ranks)"
+
+
+def seed_for(trainer: BaseTrainer, what: str) -> None:
     heartbeat.note_progress()
     seed_generators(mix(trainer.config.run.seed, Purpose.BUILD, _SEED_SLOTS[what]), trainer.device)

@@ -1,60 +1,48 @@
-"""Score each validation sample exactly once, on whichever rank it falls to."""
+"""Score each validation sample exactly once, whatever the number of ranks."""
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from robusttrain.data.identity import digest
 from robusttrain.data.loader import Loader
+from robusttrain.data.quarantine import BadSampleLog
 from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import BatchPlan, Request, stream_requests, validation_requests
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
-from robusttrain.engine.kernels import device_error
-from robusttrain.engine.recovery import is_out_of_memory, release_memory
+from robusttrain.engine.base_trainer import BaseTrainer
+from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
 from robusttrain.engine.totals import add_into, on_host
-from robusttrain.engine.train_data import BadSampleLog
 from robusttrain.engine.transfer import Transfer
-from robusttrain.errors import ConfigError, DataError, PeerLost
+from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested
 from robusttrain.optim.precision import Precision
+from robusttrain.rundir.events import EventLog
 from robusttrain.watch import heartbeat
 from robusttrain.watch.control_dir import Flag
 from robusttrain.watch.heartbeat import Phase
 
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
-
 _NAME = "the exchange of evaluation results"
 
 
-class StopRequested(Exception):
-    """Raised on all ranks together, at a step's end."""
-
-    def __init__(self, reason: int) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-
+@dataclass
 class Evaluator:
-    def __init__(
-        self,
-        trainer: "Trainer",
-        comm: Communicator,
-        loader: Loader,
-        precision: Precision,
-        batch_size: int,
-    ) -> None:
-        self.trainer = trainer
-        self.comm = comm
-        self.loader = loader
-        self.precision = precision
-        self.batch_size = self.pass_size = batch_size
-        self.transfer = Transfer(comm.device)
-        self.events = loader.context.events
+    trainer: BaseTrainer
+    comm: Communicator
+    events: EventLog
+    loader: Loader
+    precision: Precision
+    batch_size: int
+    set_eval_input: Callable[[Any, int], None]
+
+    def __post_init__(self) -> None:
+        self.micro_size = self.batch_size
+        self.transfer = Transfer(self.comm.device)
         self.bad_samples = BadSampleLog(self.events, "val")
         self._first_batch = ""
 
@@ -86,14 +74,14 @@ class Evaluator:
                 return self._score(model)
             except Exception as error:
                 has_failed = device_error(error, self.comm.device)
-                if has_failed or not is_out_of_memory(error) or self.pass_size == 1:
+                if has_failed or not is_out_of_memory(error) or self.micro_size == 1:
                     raise
             finally:
                 self.loader.close()  # forking new workers is cheap, and idle ones hold memory
             release_memory()
-            self.pass_size = (self.pass_size + 1) // 2
+            self.micro_size = (self.micro_size + 1) // 2
             message = f"Rank {self.comm.rank} ran out of memory in evaluation. Scoring "
-            message += f"{self.pass_size} samples at a time."
+            message += f"{self.micro_size} samples at a time."
             self.events.announce("out_of_memory", self.trainer.step, message)
 
     def _score(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
@@ -110,7 +98,7 @@ class Evaluator:
             for batch, indices in zip(fetched.batches, fetched.indices, strict=True):
                 if not scored and self.loader.reader.is_stream:
                     self._first_batch = digest(batch)
-                trainer._runtime.eval_input = batch, len(indices)
+                self.set_eval_input(batch, len(indices))
                 seed = mix(trainer.config.run.seed, Purpose.EVALUATION, indices[0])
                 seed_generators(seed, self.comm.device)
                 with self.precision.autocast():
@@ -122,10 +110,10 @@ class Evaluator:
 
     def _batches(self) -> Iterator[StepBatches]:
         loader, comm = self.loader, self.comm
-        loader.quarantine.refresh()
+        loader.refresh_quarantine()
         if loader.reader.is_stream:
             readers, empty = max(loader.workers, 1), 0
-            loader.feed(stream_requests(BatchPlan(self.pass_size, 1), 0, 0, readers))
+            loader.feed(stream_requests(BatchPlan(self.micro_size, 1), 0, 0, readers))
             while empty < readers and (fetched := loader.next()):
                 empty = 0 if fetched.batches else empty + 1
                 yield fetched
@@ -133,7 +121,7 @@ class Evaluator:
         whole = validation_requests(
             len(loader.reader.dataset), self.batch_size, comm.rank, comm.world_size
         )
-        size = self.pass_size
+        size = self.micro_size
         loader.feed(
             Request(0, [indices[start : start + size] for start in range(0, len(indices), size)])
             for request in whole

@@ -57,13 +57,3 @@ def autotuning() -> Iterator[None]:
         yield
     finally:
         cudnn.benchmark = cudnn.benchmark and not was_off
-
-
-def device_error(error: BaseException, device: torch.device) -> str:
-    """CUDA's words, if a kernel has failed. This process can then do nothing more on its GPU."""
-    if device.type == "cuda" and isinstance(error, Exception):
-        try:
-            torch.cuda.current_stream(device).query()
-        except RuntimeError as lasting:  # whatever `error` says, such as that cuDNN or NCCL failed
-            return str(lasting).splitlines()[0]
-    return ""

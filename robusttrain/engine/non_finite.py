@@ -1,4 +1,4 @@
-"""Steps that meet NaN or infinity: say whose they are, and know when to give up."""
+"""Steps that meet NaN or infinity: find the rank, sample and layer at fault."""
 
 import contextlib
 import math
@@ -12,7 +12,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from robusttrain.data.reading import Reader, StepBatches
-from robusttrain.engine.step import TrainStep
+from robusttrain.distributed.gradients import GradientReducer
+from robusttrain.engine.state import Components
+from robusttrain.engine.step import StepResult
+from robusttrain.wording import listed
 
 WINDOW = 100
 _WINDOW_FACTOR = 5
@@ -48,25 +51,28 @@ def name_samples(reader: Reader, indices: list[int]) -> str:
         return f"stream positions {indices[0]} to {indices[-1]}"
     shown = indices[:_SHOWN_SAMPLES]
     names = [f"{i} ({file})" if (file := reader.file_of(i)) else str(i) for i in shown]
-    more = f" and {len(indices) - len(shown)} more" if len(indices) > len(shown) else ""
-    return f"sample{'s' * (len(indices) > 1)} {', '.join(names)}{more}"
+    return f"sample{'s' * (len(indices) > 1)} {listed(names, _SHOWN_SAMPLES, len(indices))}"
 
 
-def own_finding(stepper: TrainStep, reader: Reader, fetched: StepBatches) -> tuple[bool, str]:
-    """Whether this rank's own input is at fault, and what went bad here, if anything did."""
-    everything = [index for indices in fetched.indices for index in indices]
-    bad_input = any(not _is_finite(batch) for batch in fetched.batches)
-    for (term, number), value in zip(stepper.terms, stepper.term_values, strict=True):
+def own_finding(
+    result: StepResult,
+    fetched: StepBatches,
+    components: Components,
+    reducer: GradientReducer | None,
+    reader: Reader,
+) -> tuple[bool, str]:
+    """Whether this rank's batch holds NaN or infinity, and what is not finite here, if anything."""
+    indices, bad_input = fetched.all_indices, not _is_finite(fetched.batches)
+    for term, number, value in result.terms:
         if term.is_trained and not math.isfinite(value):
             what, indices = f"the loss '{term.name}' is {value}", fetched.indices[number]
             break
     else:
-        buffers = stepper.state.buffers.not_finite()
-        reducer, indices = stepper.reducer, everything
-        if buffers:
+        if buffers := components.buffers.not_finite():
             what = f"the buffer {buffers[0]} is not finite"
         elif reducer is None or not reducer.own_gradient_is_finite():
-            what = f"the loss is finite, but the gradient of {_last_bad_gradient(stepper)} is not"
+            parameter = _last_bad_gradient(components.model)
+            what = f"the loss is finite, but the gradient of {parameter} is not"
         else:
             return False, ""
     cause = "; the batch itself holds NaN or infinity" if bad_input else ""
@@ -74,7 +80,7 @@ def own_finding(stepper: TrainStep, reader: Reader, fetched: StepBatches) -> tup
 
 
 def blame(findings: list[tuple[bool, str]]) -> tuple[int | None, str]:
-    """SyncBN spreads one rank's NaN to all, so a rank with bad input goes before the rest."""
+    """SyncBN spreads one rank's NaN to all, so a rank with bad input is blamed first."""
     found = [(rank, text) for rank, (is_source, text) in enumerate(findings) if is_source]
     found = found or [(rank, text) for rank, (_, text) in enumerate(findings) if text]
     if not found:
@@ -83,7 +89,7 @@ def blame(findings: list[tuple[bool, str]]) -> tuple[int | None, str]:
 
 
 class LayerTrace:
-    """Finds the first layer whose output is not finite. Slow, so kept for the last try."""
+    """Finds the first layer whose output is not finite. Slow, so used only on the last try."""
 
     def __init__(self) -> None:
         self.finding = ""
@@ -112,9 +118,9 @@ class LayerTrace:
                 handle.remove()
 
 
-def _last_bad_gradient(stepper: TrainStep) -> str:
-    """The backward pass meets the last layer first."""
-    named = reversed(list(stepper.state.model.named_parameters()))
+def _last_bad_gradient(model: nn.Module) -> str:
+    """The last, since the backward pass spreads NaN from there to the earlier layers."""
+    named = reversed(list(model.named_parameters()))
     return next((name for name, p in named if not _is_finite(p.grad)), "the model")
 
 

@@ -1,43 +1,53 @@
 """Where rank 0 sends rows, progress and weights."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 from robusttrain.checkpoint.weights import write_weights
 from robusttrain.config.loading import storable
-from robusttrain.errors import ConfigError
-from robusttrain.report.metrics import MetricsLog, Row
-from robusttrain.report.progress import ProgressDisplay
+from robusttrain.engine.base_trainer import BaseTrainer
+from robusttrain.engine.runtime import Progress
+from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.report.metrics import MetricsLog
+from robusttrain.report.progress import ProgressDisplay, format_metrics
 from robusttrain.report.writers import QueuedWriter, TensorBoardWriter
+from robusttrain.rundir import console
 from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.files import append_line
 from robusttrain.rundir.folder import RunFolder
 
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
 
-
+@dataclass
 class Reporter:
-    """Every rank has one; all but rank 0's do nothing."""
+    """Every rank has one, but only rank 0's does anything."""
 
-    def __init__(self, trainer: "Trainer", folder: RunFolder, events: EventLog) -> None:
-        self.trainer = trainer
-        self.folder = folder
-        self.events = events
-        self.is_active = trainer.rank == 0
-        self.metrics = MetricsLog(folder.metrics, events)
+    trainer: BaseTrainer
+    progress: Progress
+    folder: RunFolder
+    events: EventLog
+
+    def __post_init__(self) -> None:
+        self.is_active = self.trainer.rank == 0
+        self.metrics = MetricsLog(self.folder.metrics, self.events)
         self.writers: list[QueuedWriter] = []
         self.display: ProgressDisplay | None = None
 
+    def open_tensorboard(self, for_training: bool) -> QueuedWriter | None:
+        if not (self.is_active and self.trainer.config.log.tensorboard):
+            return None
+        resumed = self.progress.step if for_training and self.trainer.resuming else None
+        writer = TensorBoardWriter(self.folder.tensorboard, resumed)
+        self.writers.append(QueuedWriter("TensorBoard", writer, self.events))
+        return self.writers[-1]
+
     def open(self, for_training: bool) -> None:
-        trainer, runtime = self.trainer, self.trainer._runtime
+        trainer = self.trainer
         if not self.is_active:
             return
-        if trainer.config.log.tensorboard:
-            resumed = trainer.step if for_training and runtime.resuming else None
-            control = TensorBoardWriter(self.folder.tensorboard, resumed)
-            runtime.tensorboard = QueuedWriter("TensorBoard", control, self.events)
-            self.writers.append(runtime.tensorboard)
         for writer in trainer.build_writers():
             name = getattr(writer, "__name__", type(writer).__name__)
             if not callable(writer):
@@ -46,25 +56,39 @@ class Reporter:
                 )
             self.writers.append(QueuedWriter(f"The writer {name}", writer, self.events))
         if for_training:
-            self._facts()  # better refused now than when the first weights are written
-            self.metrics.resume(runtime.progress.row)
+            self._facts()  # fails now, rather than when the first weights are written
+            self.metrics.resume(self.progress.row)
             self.display = ProgressDisplay(trainer.step, trainer.total_steps)
 
-    def write(self, row: Row) -> None:
+    def write_row(self) -> None:
         if self.is_active:
-            self.metrics.write(row)
+            self.metrics.write(self.progress.row)
+            for writer in self.writers:
+                writer.put(self.progress.row)
+
+    def write_scores(self, metrics: dict[str, float]) -> None:
+        """The result of `robusttrain eval`."""
+        if self.is_active:
+            row = {"step": self.progress.step, "eval": True, **metrics}
+            append_line(self.folder.metrics, row)
             for writer in self.writers:
                 writer.put(row)
+            console.say("\n".join(format_metrics({name: v}) for name, v in metrics.items()))
 
     def show_progress(self) -> None:
         if self.display:
-            progress = self.trainer._runtime.progress
-            self.display.advance(progress.step, progress.epoch, progress.row)
+            self.display.advance(self.progress.step, self.progress.epoch, self.progress.row)
 
-    def write_weights(self, path: Path, metrics: dict[str, float]) -> None:
+    def write_weights(self, path: Path, model: nn.Module, metrics: dict[str, float]) -> None:
         if self.is_active:
-            state = self.trainer._runtime.model.state_dict()  # type: ignore[union-attr]
-            write_weights(path, state, **self._facts(), step=self.trainer.step, metrics=metrics)
+            step = self.progress.step
+            write_weights(path, model.state_dict(), **self._facts(), step=step, metrics=metrics)
+
+    def write_best_weights(self, model: nn.Module, metrics: dict[str, float]) -> None:
+        try:
+            self.write_weights(self.folder.best_weights, model, metrics)
+        except TrainingFailed as error:
+            self.events.announce("checkpoint_failed", self.progress.step, str(error))
 
     def close(self) -> None:
         if self.display:
@@ -72,7 +96,6 @@ class Reporter:
             self.display = None
         while self.writers:
             self.writers.pop().close(self.trainer.step)
-        self.trainer._runtime.tensorboard = None
 
     def _facts(self) -> dict[str, Any]:
         config, description = self.trainer.config, self.trainer.describe()

@@ -6,35 +6,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from robusttrain.process.rank_info import RankInfo
+from robusttrain.process.rank_info import RankInfo, rank_info_from_environment
 from robusttrain.report.writers import QueuedWriter
 from robusttrain.rundir.events import EventLog
 
 
 @dataclass
 class Progress:
-    """The same on every rank, so that any of them can save it."""
+    """The same on every rank, so that any of them can save it. Checkpoints store these names."""
 
     step: int = 0
     epoch: int = 0
     batch: int = 0  # steps taken in this epoch
     epoch_has_begun: bool = False
-    owed: list[str] = field(default_factory=list)  # what the last step has yet to be followed by
+    owed: list[str] = field(default_factory=list)  # post-step tasks that are still pending
     row: dict[str, Any] = field(default_factory=dict)  # the latest row of metrics.jsonl
     evaluated_step: int = -1
     metrics: dict[str, float] = field(default_factory=dict)
     best: float | None = None
     evaluations_since_best: int = 0
     recent_skips: list[int] = field(default_factory=list)
-    updates: int = 0
+    updates: int = 0  # steps that changed the model
     bad_samples: int = 0  # in this epoch
     stopped_early: bool = False
     finished: bool = False
 
+    def next_epoch(self) -> None:
+        self.epoch, self.epoch_has_begun = self.epoch + 1, False
+        self.batch = self.bad_samples = 0
+
+    def load(self, stored: dict[str, Any]) -> None:
+        """In place, because the trainer and the parts of the loop share this object."""
+        vars(self).update(vars(Progress(**stored)))
+
 
 @dataclass
 class Runtime:
-    rank_info: RankInfo = field(default_factory=RankInfo)
+    """What a trainer's properties read. The `Session` fills it in as it builds the run."""
+
+    rank_info: RankInfo = field(default_factory=rank_info_from_environment)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     progress: Progress = field(default_factory=Progress)
     total_steps: int | None = None
@@ -42,8 +52,11 @@ class Runtime:
     model: nn.Module | None = None
     events: EventLog | None = None
     tensorboard: QueuedWriter | None = None
-    is_repeating_start: bool = False  # a restart builds everything again, and need not say so
+    is_quiet: bool = False  # while a restart builds again, and would repeat the same notices
     eval_input: tuple[Any, int] = (None, 1)  # the batch being scored, on the host, and its size
+
+    def set_eval_input(self, batch: Any, samples: int) -> None:
+        self.eval_input = batch, samples
 
     def __getstate__(self) -> dict[str, Any]:
         """A dataset may hold its trainer, and be sent to a worker."""

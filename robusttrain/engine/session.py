@@ -1,283 +1,305 @@
-"""Put the parts of a run together on one rank, for training or for evaluation."""
+"""Build the parts of a run on one rank, connect them, and train or evaluate."""
 
 import contextlib
-import inspect
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import torch
+import torch.distributed as dist
 from torch import nn
 
 from robusttrain.checkpoint.store import CheckpointStore, load_checkpoint
-from robusttrain.checkpoint.weights import (
-    Weights,
-    find_weights,
-    read_weights,
-    starting_weights,
-    weights_in_checkpoint,
-)
-from robusttrain.data.loader import Loader, LoaderContext
-from robusttrain.data.sampling import BatchPlan
+from robusttrain.checkpoint.weights import read_weights, starting_weights
+from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
+from robusttrain.data.reading import Reader
 from robusttrain.distributed.buffers import Buffers
-from robusttrain.distributed.communicator import Communicator
-from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
-from robusttrain.engine import batching, building, overview
+from robusttrain.distributed.communicator import Communicator, choose_device
+from robusttrain.distributed.gradients import GradientReducer
+from robusttrain.distributed.sync_bn import SyncBN
+from robusttrain.doctor.gpu import require_usable_gpus
+from robusttrain.engine import batching, building, kernels, loading, overview, preflight
+from robusttrain.engine.base_trainer import BaseTrainer, attach, overrides
 from robusttrain.engine.evaluation import Evaluator
+from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.loop import Loop
-from robusttrain.engine.recovery import remembered_micro_batch
+from robusttrain.engine.post_step import (
+    EVALUATE,
+    HOOK,
+    PeriodicCheckpoint,
+    PostStepTasks,
+    Task,
+    log_task,
+)
+from robusttrain.engine.pre_step import PreStep
+from robusttrain.engine.recovery import Recovery
 from robusttrain.engine.reporting import Reporter
-from robusttrain.engine.state import TrainingState
+from robusttrain.engine.runtime import Runtime
+from robusttrain.engine.state import Components, TrainingState
 from robusttrain.engine.step import TrainStep
 from robusttrain.engine.train_data import TrainData
-from robusttrain.engine.transfer import Transfer
-from robusttrain.errors import ConfigError, DataError
-from robusttrain.optim import defaults
+from robusttrain.engine.validation import Validation
+from robusttrain.errors import ConfigError, DataError, StopRequested, TrainingFailed
 from robusttrain.optim.ema import EMA
 from robusttrain.optim.freezing import Freezer
-from robusttrain.optim.module_names import modules_named
+from robusttrain.optim.precision import Precision
 from robusttrain.process.fork_server import ForkServer
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
-from robusttrain.rundir.files import append_line
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch import heartbeat
+from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.stacks import Frame
-
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
 
 
 class Session:
     def __init__(
-        self, trainer: "Trainer", comm: Communicator, folder: RunFolder, fork_server: ForkServer
+        self,
+        trainer: BaseTrainer,
+        comm: Communicator,
+        folder: RunFolder,
+        fork_server: ForkServer,
+        is_restart: bool,
     ) -> None:
-        self.trainer = trainer
-        self.comm = comm
-        self.folder = folder
-        self.config, self.runtime = trainer.config, trainer._runtime
-        self.events = folder.events(comm.rank)
-        on_gpu = comm.device.type == "cuda"
-        self.loading = LoaderContext(
-            fork_server, comm.control, comm.rank_info, self.events, lambda: trainer.step, on_gpu
-        )
-        self.store = CheckpointStore(folder, self.config.checkpoint.keep, self.events)
-        self.reporter = Reporter(trainer, folder, self.events)
-        self.state: TrainingState | None = None
-        self.loaders: list[Loader] = []
-        self.on_ready: Callable[[], None] = lambda: None
-        self.places = {
-            "train": _place_of(trainer.compute_losses),
-            "eval": _place_of(trainer.eval_batch),
-        }
-        comm.control.post(f"places-{comm.rank}", self.places)
+        self._trainer, self._config = trainer, trainer.config
+        self._comm, self._folder, self._fork_server = comm, folder, fork_server
+        self._events, self._remedies = folder.events(comm.rank), folder.remedies()
+        self._runtime = Runtime(comm.rank_info, events=self._events, is_quiet=is_restart)
+        self._progress = self._runtime.progress
+        attach(trainer, self._runtime)
+        self._store = CheckpointStore(folder, self._config.checkpoint.keep, self._events)
+        self._reporter = Reporter(trainer, self._progress, folder, self._events)
+        self._state: TrainingState | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._close_reporter)
+        self._cleanup.callback(self._store.finish)
 
-    def fit(self) -> dict[str, float]:
-        checkpoint = self._newest_checkpoint()
-        if self.folder.final_weights.exists() and not checkpoint:
+    def connect(self, store: dist.Store) -> None:
+        trainer, comm = self._trainer, self._comm
+        heartbeat.current().enter(Phase.JOINING)
+        warn = functools.partial(trainer.notify, kind="warning")
+        require_usable_gpus(warn)
+        if self._config.train.deterministic:
+            self._cleanup.enter_context(
+                kernels.deterministic(choose_device(comm.rank_info)[0], warn)
+            )
+        comm.connect(store)
+        self._runtime.device = comm.device
+        methods = {"train": trainer.compute_losses, "eval": trainer.eval_batch}
+        places = {name: stacks.place_of_function(method) for name, method in methods.items()}
+        comm.control.post(f"places-{comm.rank}", places)
+
+    def fit(self, on_ready: Callable[[], None]) -> dict[str, float]:
+        self._preflight("fit")
+        checkpoint = loading.newest_checkpoint(self._comm, self._store)
+        has_final_weights = self._folder.final_weights.exists()
+        if has_final_weights and not checkpoint:
             return self._already_finished()
-        self.runtime.resuming = checkpoint is not None
+        self._runtime.resuming = checkpoint is not None
         loop = self._build_loop(checkpoint)
-        if loop.progress.finished and self.folder.final_weights.exists():
+        if has_final_weights and self._progress.finished:
             return self._already_finished()
-        self.reporter.open(for_training=True)
-        self.on_ready()
-        loop.run()
-        self.reporter.close()
-        if self.comm.rank == 0:
-            weights = self.folder.shown(self.folder.final_weights)
-            console.say(f"Finished at step {self.trainer.step}. Weights: {weights}")
-        return loop.final_metrics()
+        self._open_reporter(for_training=True)
+        on_ready()
+        try:
+            loop.run()
+        except StopRequested:
+            loop.state.save(in_background=False)
+            self._comm.barrier("the wait for the checkpoint")
+            raise
+        return self._finish(loop)
 
-    def evaluate(self) -> dict[str, float]:
-        trainer, train = self.trainer, self.config.train
-        weights = self._weights_to_score()
-        self.runtime.resuming = weights is not None
-        heartbeat.current().enter(Phase.BUILDING)
+    def evaluate(self, on_ready: Callable[[], None]) -> dict[str, float]:
+        trainer, comm, train = self._trainer, self._comm, self._config.train
+        self._preflight("eval")
+        weights = loading.weights_to_score(self._config, comm, self._store)
+        self._runtime.resuming = weights is not None
         # The model may take its shape from the training set, as in `fit`; but there may be none.
         with contextlib.suppress(NotImplementedError, DataError):
             building.seed_for(trainer, "train")
             trainer.build_dataset("train")
-        loader = self._loader("val")
-        if loader is None:
+        if not (reader := building.build_reader(trainer, comm, "val")):
             raise ConfigError('There is nothing to evaluate: build_dataset("val") gave no data.')
-        model = building.build_model(trainer, self.comm)
+        self._runtime.model = model = building.build_model(trainer)
         if weights:
-            building.load_weights(trainer, model, weights, whole=True)
-            self.runtime.progress.step = weights.step
+            loading.load_weights(trainer, model, weights, whole=True)
+            self._progress.step = weights.step
         else:
-            trainer.notify(f"{self.folder.name} has no weights: scoring the model as it is built.")
-        building.require_equal_weights(self.comm, model)
-        precision = building.agree_on_precision(trainer, self.comm, model)
-        share = train.batch_size_per_device or math.ceil(
-            (train.batch_size or 1) / self.comm.world_size
-        )
-        size = self.config.eval.batch_size or min(share, train.micro_batch_size or share)
-        samples = f"{overview.describe_size(loader)} for validation, {size} at a time"
-        overview.show(trainer, {"samples": samples, "precision": precision.name})
-        self.reporter.open(for_training=False)
-        self.on_ready()
-        scores = Evaluator(trainer, self.comm, loader, precision, size).evaluate(model)
+            trainer.notify(f"{self._folder.name} has no weights: scoring the model as it is built.")
+        building.require_equal_weights(comm, model)
+        precision = building.agree_on_precision(trainer, comm, model)
+        local = train.batch_size_per_device or math.ceil((train.batch_size or 1) / comm.world_size)
+        size = self._config.eval.batch_size or min(local, train.micro_batch_size or local)
+        samples = f"{overview.describe_size(reader)} for validation, {size} at a time"
+        self._show({"samples": samples, "precision": precision.name})
+        self._open_reporter(for_training=False)
+        on_ready()
+        scores = self._evaluator(reader, precision, size).evaluate(model)
         trainer.on_eval_end(dict(scores))
         metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
-        if self.comm.rank == 0:
-            row = {"step": trainer.step, "eval": True, **metrics}
-            append_line(self.folder.metrics, row)
-            for writer in self.reporter.writers:
-                writer.put(row)
-            console.say("\n".join(format_metrics({name: v}) for name, v in metrics.items()))
+        self._reporter.write_scores(metrics)
         return metrics
 
-    def close(self) -> None:
-        for loader in self.loaders:
-            loader.close()
-        self.store.finish()
-        self.reporter.close()
+    def rescue(self) -> None:
+        if self._state:
+            self._state.rescue()
 
-    def _newest_checkpoint(self) -> Path | None:
-        heartbeat.current().enter(Phase.BUILDING)
-        found = self.store.newest_intact() if self.comm.rank == 0 else None
-        name = self.comm.broadcast_object(found and found.name, "the choice of a checkpoint")
-        return self.folder.checkpoints / name if name else None
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _preflight(self, command: str) -> None:
+        preflight.check(self._config, self._comm, self._folder, command)
+        if self._comm.rank == 0 and not self._runtime.is_quiet:
+            console.say(overview.title(self._trainer, self._folder))
+        self._show({"devices": overview.devices(self._comm)})
+        preflight.announce_fallbacks(self._trainer, self._comm, self._folder)
+
+    def _build_loop(self, checkpoint: Path | None) -> Loop:
+        trainer, comm, config, progress = self._trainer, self._comm, self._config, self._progress
+        train, events = config.train, self._events
+        start = None if checkpoint or not train.init_from else starting_weights(train.init_from)
+        reader, val_reader = (building.build_reader(trainer, comm, s) for s in ("train", "val"))
+        assert reader
+        first, workers = batching.first_start(
+            trainer, comm, self._folder, reader, self._workers(reader)
+        )
+
+        self._runtime.model = model = building.build_model(trainer)
+        building.prepare_for_training(trainer, model)
+        if start:
+            loading.load_weights(trainer, model, start, whole=False)
+        if not checkpoint:
+            building.require_equal_weights(comm, model)
+        sync_bn = building.build_sync_bn(trainer, comm, model)
+
+        plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
+        loader, may_change = self._loader(reader, workers), overrides(trainer, "on_epoch_start")
+        data = TrainData(config, comm, progress, events, loader, plan, bool(sync_bn), may_change)
+        self._runtime.total_steps = data.total_steps
+
+        precision = building.agree_on_precision(trainer, comm, model)
+        parts, scaling = self._components(model, sync_bn, precision, first.world_size)
+        self._state = state = TrainingState(trainer, comm, parts, progress, self._store)
+        hooks = Hooks(trainer, state, Freezer(model, train.freeze))
+        self._show(overview.training(trainer, data, val_reader, parts, precision, sync_bn, scaling))
+        self._restore(state, checkpoint)
+        if train.compile:
+            model.compile()
+
+        reducer = GradientReducer(model, comm, sync_bn) if comm.world_size > 1 else None
+        step = TrainStep(trainer, comm, parts, precision, sync_bn, reducer, data.peek_batch)
+        recovery = Recovery(
+            config, comm, progress, parts, reducer, step, data, self._remedies, events
+        )
+        size = config.eval.batch_size or plan.largest_micro_batch
+        evaluator = self._evaluator(val_reader, precision, size) if val_reader else None
+        validation = Validation(
+            trainer,
+            comm,
+            progress,
+            state,
+            parts,
+            hooks,
+            self._reporter,
+            evaluator,
+            data.total_epochs,
+        )
+        checkpoints = PeriodicCheckpoint(config.checkpoint, state)
+        tasks = [
+            Task(HOOK, lambda _: overrides(trainer, "on_step_end"), hooks.step_end),
+            Task(EVALUATE, validation.is_due, validation.run),
+            log_task(config.log, validation.is_due, self._reporter.write_row),
+            checkpoints.task,
+        ]
+        pre_step = PreStep(trainer, comm, model, reducer, checkpoints.timer_has_expired)
+        post_step = PostStepTasks(tasks, progress, self._reporter.show_progress)
+        return Loop(progress, state, data, hooks, pre_step, step, recovery, validation, post_step)
+
+    def _components(
+        self, model: nn.Module, sync_bn: SyncBN | None, precision: Precision, first_world_size: int
+    ) -> tuple[Components, str]:
+        optimizer, scaling = building.build_optimizer(self._trainer, model, first_world_size)
+        buffers = Buffers(model, self._comm, set(sync_bn.layers.values()) if sync_bn else ())
+        scheduler = self._trainer.build_scheduler(optimizer, self._runtime.total_steps)
+        ema = EMA(model, decay) if (decay := self._config.optim.ema_decay) else None
+        return Components(
+            model, buffers, optimizer, scheduler, precision.new_scaler(), ema
+        ), scaling
+
+    def _workers(self, reader: Reader) -> int:
+        if (workers := self._config.data.workers) != "auto":
+            return workers
+        return fitting_workers(self._comm.rank_info.local_size, self._comm.on_gpu, reader.is_stream)
+
+    def _loader(self, reader: Reader, workers: int) -> Loader:
+        comm, progress = self._comm, self._progress
+        shared = self._fork_server, comm.control, comm.rank_info, self._events, self._remedies
+        loader = Loader(reader, workers, LoaderContext(*shared, lambda: progress.step, comm.on_gpu))
+        self._cleanup.callback(loader.close)
+        return loader
+
+    def _evaluator(self, reader: Reader, precision: Precision, size: int) -> Evaluator:
+        loader, set_input = (
+            self._loader(reader, self._workers(reader)),
+            self._runtime.set_eval_input,
+        )
+        return Evaluator(
+            self._trainer, self._comm, self._events, loader, precision, size, set_input
+        )
+
+    def _restore(self, state: TrainingState, checkpoint: Path | None) -> None:
+        heartbeat.current().enter(Phase.RESTORING)
+        if checkpoint:
+            state.restore(load_checkpoint(checkpoint))
+            if self._comm.rank == 0 and not self._progress.finished:
+                message = f"Resuming from step {self._progress.step}."
+                self._events.record("resume", self._progress.step, message)
+                console.say(message)
+        else:
+            state.require_storable()
+        heartbeat.current().set_step(self._progress.step, self._runtime.total_steps)
+
+    def _finish(self, loop: Loop) -> dict[str, float]:
+        progress, state = self._progress, loop.state
+        if not progress.updates and not loop.hooks.freezer.parameters:
+            cause = loop.recovery.last_cause or "no loss gave any parameter a gradient"
+            raise TrainingFailed(f"None of the {progress.step} steps changed the model: {cause}.")
+        state.require_finite_weights()
+        progress.finished = True
+        try:
+            state.save(in_background=False)
+        except TrainingFailed as error:
+            if not state.can_be_saved:
+                raise
+            self._events.announce("checkpoint_failed", progress.step, str(error))
+        trained = {name: value for name, value in progress.row.items() if name.startswith("train/")}
+        metrics, file = {**progress.metrics, **trained}, self._folder.final_weights
+        with state.evaluated_weights() as model:
+            self._reporter.write_weights(file, model, metrics)
+        self._comm.barrier("the wait for the final weights")
+        self._close_reporter()
+        if self._comm.rank == 0:
+            console.say(f"Finished at step {progress.step}. Weights: {self._folder.shown(file)}")
+        return metrics
 
     def _already_finished(self) -> dict[str, float]:
-        weights = read_weights(self.folder.final_weights)
-        self.runtime.progress.step = weights.step
-        if self.comm.rank == 0:
+        weights = read_weights(self._folder.final_weights)
+        self._progress.step = weights.step
+        if self._comm.rank == 0:
             console.say(
-                f"The run in {self.folder.name} has already finished, at step {weights.step}: "
+                f"The run in {self._folder.name} has already finished, at step {weights.step}: "
                 f"{format_metrics(weights.metrics)}\nTo train again, set run.dir to a new folder."
             )
         return weights.metrics
 
-    def _weights_to_score(self) -> Weights | None:
-        folder = self.folder
-        if self.config.eval.weights:
-            return read_weights(find_weights(self.config.eval.weights))
-        if not folder.final_weights.exists() and (checkpoint := self._newest_checkpoint()):
-            return weights_in_checkpoint(checkpoint)
-        if folder.final_weights.exists() or folder.best_weights.exists():
-            return read_weights(find_weights(folder.name))
-        start = self.config.train.init_from
-        return starting_weights(start) if start else None
+    def _show(self, lines: dict[str, str]) -> None:
+        if self._comm.rank == 0 and not self._runtime.is_quiet:
+            console.say("\n".join(f"  {name:<10} {text}" for name, text in lines.items()))
 
-    def _loader(self, split: str) -> Loader | None:
-        dataset = building.build_dataset(self.trainer, self.comm, split)
-        if dataset is None:
-            return None
-        self.loaders.append(building.build_loader(self.trainer, dataset, split, self.loading))
-        return self.loaders[-1]
+    def _open_reporter(self, for_training: bool) -> None:
+        self._runtime.tensorboard = self._reporter.open_tensorboard(for_training)
+        self._reporter.open(for_training)
+        self._runtime.is_quiet = False
 
-    def _build_loop(self, checkpoint: Path | None) -> Loop:
-        trainer, comm, train = self.trainer, self.comm, self.config.train
-        start = None if checkpoint or not train.init_from else starting_weights(train.init_from)
-        training, validation = self._loader("train"), self._loader("val")
-        assert training
-        first = batching.settle_first_start(
-            train, training, comm, self.folder, lambda text: trainer.notify(text, "warning")
-        )
-        model = self._trainable_model()
-        if start:
-            building.load_weights(trainer, model, start, whole=False)
-        if not checkpoint:
-            building.require_equal_weights(comm, model)
-        sync_bn = self._sync_bn(model)
-        feed = TrainData(training, self._plan(first, sync_bn), comm, self.config, bool(sync_bn))
-        feed.dataset_may_change = trainer._overrides("on_epoch_start")
-        self.runtime.total_steps = feed.total_steps
-        precision = building.agree_on_precision(trainer, comm, model)
-        optimizer, scaling = self._optimizer(model, first.world_size)
-        decay = self.config.optim.ema_decay
-        self.state = TrainingState(
-            trainer,
-            comm,
-            self.store,
-            model,
-            Buffers(model, comm, set(sync_bn.layers.values()) if sync_bn else ()),
-            optimizer,
-            trainer.build_scheduler(optimizer, feed.total_steps),
-            precision.new_scaler(),
-            EMA(model, decay) if decay else None,
-        )
-        freezer = Freezer(model, train.freeze)
-        stepper = TrainStep(self.state, precision, sync_bn, Transfer(comm.device))
-        overview.show(trainer, overview.training(stepper, feed, validation, scaling))
-        self._restore(self.state, checkpoint)
-        if train.compile:
-            model.compile()
-        size = self.config.eval.batch_size or feed.plan.largest_micro_batch
-        evaluator = Evaluator(trainer, comm, validation, precision, size) if validation else None
-        return Loop(stepper, feed, evaluator, freezer, self.reporter)
-
-    def _trainable_model(self) -> nn.Module:
-        model = building.build_model(self.trainer, self.comm)
-        if next(model.parameters(), None) is None:
-            raise ConfigError("The model has no parameters, so there is nothing to train.")
-        if not model.training or all(module.training for module in model.modules()):
-            return model.train()
-        resting = [name for name, module in model.named_modules() if not module.training]
-        self.trainer.notify(
-            f"build_model left {len(resting)} module(s) in eval mode, from {resting[0]} on. They "
-            "stay so in training; call .train() on them there if they should not."
-        )
-        return model
-
-    def _sync_bn(self, model: nn.Module) -> SyncBN | None:
-        train = self.config.train
-        excluded = modules_named(model, train.sync_bn_exclude, "train.sync_bn_exclude")
-        is_alone = self.comm.world_size == 1
-        layers = batch_norm_layers(model, train.sync_bn and not is_alone, excluded)
-        # torch's own SyncBatchNorm refuses the CPU, even on one rank.
-        is_needed = layers and (not is_alone or self.comm.device.type == "cpu")
-        return SyncBN(layers, self.comm, self.places["train"]) if is_needed else None
-
-    def _plan(self, first: batching.FirstStart, sync_bn: SyncBN | None) -> BatchPlan:
-        configured = self.config.train.micro_batch_size
-        own = remembered_micro_batch(self.events, configured)
-        micro = self.comm.broadcast_object(own, "the choice of the micro-batch")
-        if micro != configured:
-            self.trainer.notify(f"Keeping train.micro_batch_size={micro}, since memory ran out.")
-        plan = BatchPlan(first.batch_size, self.comm.world_size, micro)
-        if sync_bn:
-            batching.require_equal_micro_batches(plan)
-        return plan
-
-    def _optimizer(self, model: nn.Module, first_world_size: int) -> tuple[Any, str]:
-        optimizer = self.trainer.build_optimizer(model)
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            kind = type(optimizer).__name__
-            raise ConfigError(f"build_optimizer returned {kind}. Return one torch optimizer.")
-        known = set(model.parameters())
-        if any(p not in known for group in optimizer.param_groups for p in group["params"]):
-            raise ConfigError(
-                "The optimizer has parameters that are not the model's, so they would be neither "
-                "synchronised nor saved. Make their module a part of what build_model returns."
-            )
-        rule, factor = defaults.lr_scaling(self.config.optim, optimizer, first_world_size)
-        if not self.config.train.batch_size_per_device or factor == 1:
-            return optimizer, ""
-        for group in optimizer.param_groups:
-            group["lr"] = group["lr"] * factor
-        return optimizer, f" (scaled by {factor:.3g}: {rule}, for {first_world_size} ranks)"
-
-    def _restore(self, state: TrainingState, checkpoint: Path | None) -> None:
-        beat = heartbeat.current()
-        beat.enter(Phase.RESTORING)
-        if checkpoint:
-            state.restore(load_checkpoint(checkpoint))
-            if self.comm.rank == 0 and not state.progress.finished:
-                message = f"Resuming from step {state.progress.step}."
-                self.events.record("resume", state.progress.step, message)
-                console.say(message)
-        else:  # what a checkpoint cannot hold is better refused now than in an hour
-            self.store.snapshotter.take(
-                {**state.as_dict(), "model": None, "optimizer": None, "average": None}, copy=False
-            )
-        beat.set_step(state.progress.step, self.runtime.total_steps)
-
-
-def _place_of(method: Any) -> str:
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return str(Frame(code.co_filename, code.co_firstlineno, code.co_name)) if code else ""
+    def _close_reporter(self) -> None:
+        self._reporter.close()
+        self._runtime.tensorboard = None

@@ -1,20 +1,22 @@
-"""Everything that a checkpoint holds, and the saving and restoring of it."""
+"""Everything that a checkpoint holds. This file alone ensures that half a step is never saved."""
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from filelock import FileLock
 from torch import nn
 from torch.optim import Optimizer
 
-from robusttrain.checkpoint.snapshot import not_finite, revive
+from robusttrain.checkpoint.snapshot import Snapshotter, not_finite, revive
 from robusttrain.checkpoint.store import CheckpointStore
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import weight_differences
+from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.optim.defaults import align_state
@@ -22,140 +24,190 @@ from robusttrain.optim.ema import EMA
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
 
+@dataclasses.dataclass(frozen=True)
+class Components:
+    """The objects that a training step changes."""
 
-@dataclasses.dataclass
-class TrainingState:
-    trainer: "Trainer"
-    comm: Communicator
-    store: CheckpointStore
     model: nn.Module
     buffers: Buffers
     optimizer: Optimizer
     scheduler: Any
     scaler: Any
-    average: EMA | None
-    is_whole: bool = False  # whether this is a step's end, or can be rolled back to one
-    is_mid_step: bool = False
+    ema: EMA | None
+
+
+class _Stage(enum.Enum):
+    BETWEEN_STEPS = enum.auto()  # can be saved
+    COMPUTING = enum.auto()  # can be saved after a rollback
+    INCONSISTENT = enum.auto()  # is being restored or updated, or the ranks differ
+
+
+@dataclasses.dataclass
+class TrainingState:
+    _trainer: BaseTrainer
+    _comm: Communicator
+    _components: Components
+    _progress: Progress
+    _store: CheckpointStore
 
     def __post_init__(self) -> None:
-        self._has_extra = self.trainer._overrides("on_save_state")
-        self._extra_before_step: Any = None
-        self._parameters = list(self.model.parameters())
-        names = [name for name, _ in self.model.named_parameters()]
-        self.store.must_be_finite = lambda state: {
-            "model": {name: state["model"].get(name) for name in names},
-            "optimizer": state["optimizer"]["state"],
-            "average": state["average"],
-        }
+        self._parameters = dict(self._components.model.named_parameters())
+        self._has_extra = overrides(self._trainer, "on_save_state")
+        self._extra_before_step: dict[str, Any] = {}
+        self._stage = _Stage.INCONSISTENT
 
     @property
-    def progress(self) -> Progress:
-        return self.trainer._runtime.progress
+    def can_be_saved(self) -> bool:
+        return self._stage is not _Stage.INCONSISTENT
 
-    def copy_of_extra(self) -> dict[str, Any]:
-        """The subclass's own state, as it is now."""
-        return copy.deepcopy(dict(self.trainer.on_save_state())) if self._has_extra else {}
+    def resume(self, begin_epoch: Callable[[], None]) -> None:
+        """Call it once, before the first step. In mid-epoch, it repeats the epoch's start."""
+        if self._progress.epoch_has_begun:
+            extra = self._copy_extra()
+            begin_epoch()
+            if extra:  # on_epoch_start has now run twice for this epoch
+                self._trainer.on_load_state(extra)
+        self._stage = _Stage.BETWEEN_STEPS
 
-    def begin_step(self) -> None:
-        """Remember what a forward pass can change. The weights change only at the commit."""
-        self.buffers.remember()
-        self._extra_before_step = self.copy_of_extra()
-        self.is_mid_step = True
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """One step, which is rolled back unless it commits.
 
-    def undo_step(self) -> None:
-        self.buffers.roll_back()
-        if self._has_extra:
-            self.trainer.on_load_state(self._extra_before_step)
-        self.is_mid_step = False
+        After an exception the rollback is left to `rescue`, since the device may be blocked.
+        """
+        self._components.buffers.snapshot()
+        self._extra_before_step = self._copy_extra()
+        self._stage = _Stage.COMPUTING
+        yield
+        self._roll_back()
+
+    @contextlib.contextmanager
+    def commit(
+        self, pending: list[str], row: dict[str, Any] | None, bad_samples: int
+    ) -> Iterator[None]:
+        """The only place to change the weights in a step. It ends by counting the step."""
+        assert self._stage is _Stage.COMPUTING
+        heartbeat.current().enter(Phase.COMMITTING)
+        self._stage, progress = _Stage.INCONSISTENT, self._progress
+        yield
+        progress.step += 1
+        progress.batch += 1
+        progress.bad_samples += bad_samples
+        progress.owed, progress.row = pending, row or progress.row
+        self._stage = _Stage.BETWEEN_STEPS
 
     @contextlib.contextmanager
     def in_hook(self) -> Iterator[None]:
-        """A hook that is cut short runs again after the restart, so no half of it may be saved."""
-        extra = self.copy_of_extra()
-        versions = [parameter._version for parameter in self._parameters]
+        """An interrupted hook runs again after the restart, so its effects must not be saved."""
+        extra, versions = self._copy_extra(), self._weight_versions()
         try:
             yield
         except BaseException:
-            was_whole, self.is_whole = self.is_whole, False
+            before, self._stage = self._stage, _Stage.INCONSISTENT
             if extra:
-                self.trainer.on_load_state(extra)
-            self.is_whole = was_whole and versions == [p._version for p in self._parameters]
+                self._trainer.on_load_state(extra)
+            if versions == self._weight_versions():
+                self._stage = before
             raise
 
     @contextlib.contextmanager
-    def evaluated_weights(self) -> Iterator[None]:
-        with self.average.applied() if self.average else contextlib.nullcontext():
-            yield
-
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "progress": dataclasses.asdict(self.progress),
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler and _without_code(self.scheduler.state_dict()),
-            "scaler": self.scaler and self.scaler.state_dict(),
-            "average": self.average and self.average.state_dict(),
-            "extra": self.trainer.on_save_state(),
-        }
-
-    def restore(self, stored: dict[str, Any]) -> None:
-        try:
-            self.model.load_state_dict(stored["model"])
-            self.optimizer.load_state_dict(stored["optimizer"])
-        except (RuntimeError, ValueError) as error:
-            raise ConfigError(
-                f"The checkpoint in {self.store.folder.name} does not fit the model that the code "
-                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new "
-                "folder."
-            ) from None
-        align_state(self.optimizer)
-        for name in ("scheduler", "scaler", "average"):
-            if (part := getattr(self, name)) and stored[name]:
-                part.load_state_dict(revive(stored[name], self.comm.device))
-        self.trainer._runtime.progress = Progress(**stored["progress"])
-        if stored["extra"]:
-            self.trainer.on_load_state(revive(stored["extra"], self.comm.device))
+    def evaluated_weights(self) -> Iterator[nn.Module]:
+        """The model, with the EMA's weights in it if there is an EMA."""
+        parts = self._components
+        with parts.ema.applied() if parts.ema else contextlib.nullcontext():
+            yield parts.model
 
     def save(self, in_background: bool) -> None:
-        """On all ranks, at a step's end."""
+        """On all ranks, between steps."""
+        assert self._stage is _Stage.BETWEEN_STEPS
         heartbeat.current().enter(Phase.SAVING)
-        if differences := weight_differences(self.comm, self.model.state_dict()):
-            self.is_whole = False
+        step = self._progress.step
+        if differences := weight_differences(self._comm, self._components.model.state_dict()):
+            self._stage = _Stage.INCONSISTENT
             raise TrainingFailed(
-                f"By step {self.progress.step}, the ranks' weights have drifted apart:{differences}"
+                f"By step {step}, the ranks' weights have drifted apart:{differences}"
                 "\nThey were not saved. Look for code that changes the model on some ranks only, "
                 "or from a rank's own batch; if there is none, run `robusttrain doctor`."
             )
-        if self.comm.rank == 0:
-            save = self.store.save_in_background if in_background else self.store.save
-            save(self.progress.step, self.as_dict())
+        if self._comm.rank == 0:
+            save = self._store.save_in_background if in_background else self._store.save
+            save(step, self._state_dict(), self._parameters)
 
     def rescue(self) -> None:
-        """Save the last whole step alone, with no collective."""
-        step = self.progress.step
-        if self.is_whole and step:
-            self.comm.free_device()
+        """After a fault: save the last finished step on this rank alone, with no collective."""
+        step = self._progress.step
+        if self.can_be_saved and step:
+            self._comm.free_device()
             heartbeat.current().enter(Phase.SAVING)
-            if self.is_mid_step:
-                self.undo_step()
-            self.store.finish()
-            with FileLock(self.comm.control.path / "rescue.lock"):  # one survivor's copy is enough
-                if max(self.store.folder.saved_steps(), default=0) < step:
-                    self.store.save(step, self.as_dict(), verify=False)
+            self._roll_back()
+            self._store.finish()
+            with FileLock(self._comm.control.path / "rescue.lock"):  # one rank's copy is enough
+                if max(self._store.folder.saved_steps(), default=0) < step:
+                    self._store.save(step, self._state_dict(), self._parameters, verify=False)
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        parts, device = self._components, self._comm.device
+        try:
+            parts.model.load_state_dict(stored["model"])
+            parts.optimizer.load_state_dict(stored["optimizer"])
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"The checkpoint in {self._store.folder.name} does not fit the model that the code "
+                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new "
+                "folder."
+            ) from None
+        align_state(parts.optimizer)
+        optional = {"scheduler": parts.scheduler, "scaler": parts.scaler, "average": parts.ema}
+        for key, part in optional.items():
+            if part and stored[key]:
+                part.load_state_dict(revive(stored[key], device))
+        self._progress.load(stored["progress"])
+        if stored["extra"]:
+            self._trainer.on_load_state(revive(stored["extra"], device))
+
+    def require_storable(self) -> None:
+        """Refuse state that a checkpoint cannot hold now, rather than at the first save."""
+        state = {**self._state_dict(), "model": None, "optimizer": None, "average": None}
+        Snapshotter().take(state, copy=False)
 
     def require_finite_weights(self) -> None:
-        if bad := next(not_finite(dict(self.model.named_parameters())), None):
+        if bad := next(not_finite(dict(self._components.model.named_parameters())), None):
             raise TrainingFailed(
-                f"By step {self.progress.step}, {bad} holds NaN or infinity, though its gradients "
+                f"By step {self._progress.step}, {bad} holds NaN or infinity, though its gradients "
                 "were finite. These weights were not saved. Lower optim.lr."
             )
 
+    def _roll_back(self) -> None:
+        """Undo what a forward pass can change. The weights change only in `commit`."""
+        if self._stage is _Stage.COMPUTING:
+            self._components.buffers.roll_back()
+            if self._has_extra:
+                self._trainer.on_load_state(self._extra_before_step)
+            self._stage = _Stage.BETWEEN_STEPS
+
+    def _state_dict(self) -> dict[str, Any]:
+        parts = self._components
+        return {
+            "progress": dataclasses.asdict(self._progress),
+            "model": parts.model.state_dict(),
+            "optimizer": parts.optimizer.state_dict(),
+            "scheduler": parts.scheduler and _without_code(parts.scheduler.state_dict()),
+            "scaler": parts.scaler and parts.scaler.state_dict(),
+            "average": parts.ema and parts.ema.state_dict(),
+            "extra": self._trainer.on_save_state(),
+        }
+
+    def _copy_extra(self) -> dict[str, Any]:
+        """The subclass's own state."""
+        return copy.deepcopy(dict(self._trainer.on_save_state())) if self._has_extra else {}
+
+    def _weight_versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters.values()]
+
 
 def _without_code(value: Any) -> Any:
-    """A scheduler's state may hold its functions, which `build_scheduler` makes again."""
+    """A scheduler's state may hold functions, which `build_scheduler` creates again."""
     if type(value) is dict:
         return {key: _without_code(item) for key, item in value.items() if not callable(item)}
     return [_without_code(item) for item in value] if type(value) is list else value

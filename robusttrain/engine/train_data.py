@@ -1,57 +1,38 @@
 """The training data of one rank, step by step and epoch by epoch."""
 
 import dataclasses
+from typing import Any
 
 from robusttrain.config.schema import Config
 from robusttrain.data.identity import digest
 from robusttrain.data.loader import Loader
-from robusttrain.data.reading import BadSample, StepBatches
+from robusttrain.data.quarantine import BadSampleLog
+from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import BatchPlan, Sampler, stream_requests
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.events import EventLog
-from robusttrain.watch.messages import name_ranks, name_sample
+from robusttrain.watch import heartbeat
+from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.messages import name_ranks
 
-_LEAST_BAD_SAMPLE_BUDGET = 10
-
-
-class BadSampleLog:
-    """Announces each unreadable sample once."""
-
-    def __init__(self, events: EventLog, split: str) -> None:
-        self.events = events
-        self.split = split
-        self.told = {e["sample"] for e in events.read("bad_sample") if e["split"] == split}
-
-    def report(self, step: int, samples: list[BadSample]) -> None:
-        for bad in samples:
-            name = f"Rank {self.events.rank}: {self.split} {name_sample(bad.index, bad.file)}"
-            if bad.recovered:
-                message = f"{name} was read only at the second try: {bad.error}"
-                self.events.announce("warning", step, message, sample=bad.index)
-            elif bad.index not in self.told:
-                self.told.add(bad.index)
-                fate = "left out" if bad.replacement is None else f"replaced by {bad.replacement}"
-                message = f"{name} cannot be read, and is {fate}: {bad.error}"
-                details = {"split": self.split, "sample": bad.index, "file": bad.file}
-                self.events.announce("bad_sample", step, message, **details)
+_MIN_BAD_SAMPLE_BUDGET = 10
 
 
+@dataclasses.dataclass
 class TrainData:
-    def __init__(
-        self,
-        loader: Loader,
-        plan: BatchPlan,
-        comm: Communicator,
-        config: Config,
-        needs_equal_micro_batches: bool,
-    ) -> None:
-        self.loader = loader
-        self.plan = plan
-        self.comm = comm
-        self.needs_equal_micro_batches = needs_equal_micro_batches
-        self.reader, self.events = loader.reader, loader.context.events
+    config: Config
+    comm: Communicator
+    progress: Progress
+    events: EventLog
+    loader: Loader
+    plan: BatchPlan
+    needs_equal_micro_batches: bool
+    dataset_may_change: bool  # in a hook, between epochs
+
+    def __post_init__(self) -> None:
+        config, plan, self.reader = self.config, self.plan, self.loader.reader
         self.bad_samples = BadSampleLog(self.events, "train")
         self.size = None if self.reader.is_stream else len(self.reader.dataset)
         self.steps_per_epoch = self.size and self.size // plan.global_size
@@ -63,25 +44,35 @@ class TrainData:
         )
         self.bad_sample_budget = config.guards.max_bad_samples
         if self.bad_sample_budget is None:
-            self.bad_sample_budget = max(_LEAST_BAD_SAMPLE_BUDGET, (self.size or 0) // 100)
-        self.dataset_may_change = False  # whether a hook may alter it between epochs
-        self._is_fed = False
+            self.bad_sample_budget = max(_MIN_BAD_SAMPLE_BUDGET, (self.size or 0) // 100)
+        self._has_started = False
         self._left_over = 0
         self._first_batches: list[tuple[str, str]] = []
 
-    def start_epoch(self, progress: Progress) -> None:
+    @property
+    def total_epochs(self) -> float | None:
+        return self.steps_per_epoch and (self.total_steps or 0) / self.steps_per_epoch
+
+    def is_finished(self) -> bool:
+        if self.total_steps is not None:
+            return self.progress.step >= self.total_steps
+        return self.progress.epoch >= (self.config.train.epochs or 0)
+
+    def start_epoch(self) -> None:
+        heartbeat.current().enter(Phase.FETCHING)
         if self.size is not None and len(self.reader.dataset) != self.size:
             raise ConfigError(
                 f"The training set went from {self.size} samples to {len(self.reader.dataset)}. "
                 "Its length must stay the same: map the indices onto the part that is in use."
             )
-        self.loader.quarantine.refresh()
-        if not self._is_fed or self.dataset_may_change or self.reader.is_stream:
-            self.seek(progress)
+        self.loader.refresh_quarantine()
+        if not self._has_started or self.dataset_may_change or self.reader.is_stream:
+            self.seek()
 
-    def seek(self, progress: Progress) -> None:
-        self._is_fed, self._left_over = True, 0
-        rank, resend = self.comm.rank, self.dataset_may_change
+    def seek(self) -> None:
+        """Make the loader go on from the current step."""
+        self._has_started, self._left_over = True, 0
+        progress, rank, resend = self.progress, self.comm.rank, self.dataset_may_change
         if self.steps_per_epoch and self.total_steps:
             epoch_end = (progress.epoch + 1) * self.steps_per_epoch
             end = min(epoch_end, self.total_steps) if resend else self.total_steps
@@ -94,7 +85,9 @@ class TrainData:
         for _ in range(progress.batch):
             self._next_of_stream()
 
-    def next(self, progress: Progress) -> StepBatches:
+    def fetch(self) -> StepBatches:
+        heartbeat.current().enter(Phase.FETCHING)
+        progress = self.progress
         if not self.reader.is_stream:
             fetched = self.loader.next()
             assert fetched is not None
@@ -106,8 +99,14 @@ class TrainData:
             self._warn_if_unsharded(progress.step, fetched)
         return fetched
 
-    def count_bad_samples(self, progress: Progress, count: int) -> None:
-        """`count` is over all ranks, so that all stop together."""
+    def peek_batch(self) -> Any:
+        """The next step's first micro-batch, if it is already loaded."""
+        fetched = self.loader.peek()
+        return fetched.batches[0] if fetched and fetched.batches else None
+
+    def enforce_budget(self, count: int) -> None:
+        """`count` is this step's unreadable samples on all ranks, so that all stop together."""
+        progress = self.progress
         if count and progress.bad_samples + count > (self.bad_sample_budget or 0):
             examples = [event["message"] for event in self.events.read("bad_sample")[-3:]]
             raise TrainingFailed(
@@ -117,10 +116,11 @@ class TrainData:
                 "(`robusttrain check CONFIG` lists them all), or raise that limit."
             )
 
-    def end_stream_epoch(self, progress: Progress, unused: StepBatches) -> None:
-        """One rank's stream has run out. Say what the others had left."""
+    def report_stream_end(self, unused: StepBatches) -> None:
+        """One rank's stream has run out. Say how many samples the others had left."""
+        progress = self.progress
         rest, is_exact = self.loader.count_rest()
-        own = self._left_over + sum(map(len, unused.indices)) + rest, is_exact
+        own = self._left_over + len(unused.all_indices) + rest, is_exact
         counts = self.comm.all_gather_object(own, "the count of what the streams have left")
         left = ", ".join(
             f"rank {rank}: {'' if is_exact else 'at least '}{count}"
@@ -129,8 +129,9 @@ class TrainData:
         if progress.batch == 0:
             raise DataError(
                 f"In epoch {progress.epoch}, a rank's training stream ended before its first batch "
-                f"of {self.plan.local_sizes[0]} (samples found: {left}). Give every rank a shard, lower "
-                "train.batch_size, and make __iter__ start afresh each time that it is called."
+                f"of {self.plan.local_sizes[0]} (samples found: {left}). Give every rank a shard, "
+                "lower train.batch_size, and make __iter__ start afresh each time that it is "
+                "called."
             )
         if self.comm.rank == 0 and any(count for count, _ in counts):
             message = (
@@ -140,16 +141,18 @@ class TrainData:
             report = self.events.announce if progress.epoch == 0 else self.events.record
             report("stream", progress.step, message, left_over=[count for count, _ in counts])
 
-    def smaller_plan(self) -> BatchPlan | None:
+    def shrink_micro_batch(self) -> bool:
+        """Halve it, or as nearly as SyncBN allows. False if it cannot be smaller."""
         largest = self.plan.largest_micro_batch
         for size in range((largest + 1) // 2, largest):
             plan = dataclasses.replace(self.plan, micro_size=size)
             if plan.has_equal_micro_batches or not self.needs_equal_micro_batches:
-                return plan
-        return None
+                self.plan = plan
+                return True
+        return False
 
     def _next_of_stream(self) -> StepBatches:
-        """The next full batch from any of this rank's readers, or an empty delivery."""
+        """The next full batch from any of this rank's readers, or no batch if all have ended."""
         for _ in range(max(self.loader.workers, 1)):
             fetched = self.loader.next()
             if fetched and fetched.batches:
@@ -158,14 +161,18 @@ class TrainData:
         return StepBatches()
 
     def _warn_if_unsharded(self, step: int, fetched: StepBatches) -> None:
-        """Augmentation makes copies of a batch differ, but not in their first sample."""
-        own = fetched.opening, digest(fetched.batches)
+        """Compares first samples, which all readers seed alike. Later ones are augmented apart."""
+        own = fetched.first_sample, digest(fetched.batches)
         self._first_batches.append(own)
         message = ""
         if step == 0:
             firsts = self.comm.all_gather_object(own, "the comparison of the first batches")
-            openings = [opening for opening, _ in firsts]
-            twins = [rank for rank, one in enumerate(openings) if one and openings.count(one) > 1]
+            first_samples = [first_sample for first_sample, _ in firsts]
+            twins = [
+                rank
+                for rank, one in enumerate(first_samples)
+                if one and first_samples.count(one) > 1
+            ]
             if twins and self.comm.rank == 0:
                 sameness = _sameness([firsts[rank][1] for rank in twins])
                 message = (

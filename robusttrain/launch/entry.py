@@ -1,31 +1,27 @@
 """The two ways into a rank: started by our supervisor, or in a process that was already there."""
 
 import contextlib
-import multiprocessing.spawn
-import operator
 import os
-import pickle
 import secrets
 import signal
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
 from robusttrain.config.loading import run_dir_of
-from robusttrain.config.locate import import_trainer
 from robusttrain.config.schema import Config
 from robusttrain.distributed import rendezvous
+from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError
-from robusttrain.launch.job import INSIDE_A_RANK, Job
+from robusttrain.launch.job import Assignment, rebuild_trainer
 from robusttrain.launch.rank import Rank
 from robusttrain.launch.restart_policy import saved_words
-from robusttrain.launch.sidecar import Sidecar, await_verdict
-from robusttrain.launch.supervisor import Assignment
+from robusttrain.launch.sidecar import Sidecar, await_diagnosis
 from robusttrain.process.exiting import exit_process
 from robusttrain.process.rank_info import RankInfo, torchrun_rank_info
 from robusttrain.report.closing import close_run
@@ -38,9 +34,6 @@ from robusttrain.watch.messages import PEER_TO_PEER_FIX
 from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.stalls import TimeLimits
 
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
-
 _SIDECAR_SECONDS = 5.0
 
 
@@ -48,16 +41,15 @@ def supervised_rank(channel: Connection) -> NoReturn:
     assignment: Assignment = channel.recv()
     job, rank_info, control = assignment.job, assignment.rank_info, assignment.control
     os.environ.update(assignment.environment, **rank_info.as_environment())
-    rank = Rank(
-        job.command, rank_info, control, RunFolder(run_dir_of(job.config)), job.config.guards
-    )
-    rank.is_restart = assignment.is_restart
-    outcome = rank.run(_file_store(control), lambda: _rebuild(job))
+    comm = Communicator(rank_info, control, job.config.guards)
+    folder = RunFolder(run_dir_of(job.config))
+    rank = Rank(job.command, comm, folder, is_restart=assignment.is_restart)
+    outcome = rank.run(_file_store(control), lambda: rebuild_trainer(job))
     exit_process(outcome.exit_status, outcome.is_fault)
 
 
 def external_rank_info() -> RankInfo | None:
-    """This process's place in a job that something else has started."""
+    """This process's rank, if torchrun or the user's own launcher started it."""
     if (rank_info := torchrun_rank_info()) or not dist.is_initialized():
         return rank_info
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -65,9 +57,9 @@ def external_rank_info() -> RankInfo | None:
 
 
 def run_here(
-    command: str, config: Config, make_trainer: "Callable[[], Trainer]", owns_process: bool
+    command: str, config: Config, make_trainer: Callable[[], BaseTrainer], owns_process: bool
 ) -> tuple[Outcome, BaseException | None]:
-    """Be one rank, with a watcher beside it. Returns the outcome and this rank's own exception."""
+    """Run a rank in this process, with a watcher. Returns the outcome and this rank's exception."""
     rank_info, folder = external_rank_info() or RankInfo(), RunFolder(run_dir_of(config))
     store, attempt = None, secrets.token_hex(8)
     if rank_info.world_size > 1:
@@ -79,21 +71,20 @@ def run_here(
     ranks = rank_info.local_ranks
     control = _shared_control_dir(store, rank_info) if store else ControlDir.create()
     store = store or _file_store(control)
-    rank = Rank(command, rank_info, control, folder, config.guards)
-    rank.owns_process = owns_process
+    rank = Rank(command, Communicator(rank_info, control, config.guards), folder, owns_process)
     sidecar = None
     if rank_info.local_rank == 0:
         sidecar = Sidecar(control, folder, attempt, ranks, config.guards)
     if owns_process and rank_info.world_size > 1:
-        # When one rank dies, torchrun sends the rest SIGTERM, and they have yet to say why.
+        # When one rank dies, torchrun sends SIGTERM to the rest, which must still report it.
         signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         outcome = rank.run(store, make_trainer)
         if outcome.is_fault:
             outcome = _explained(outcome, control, folder, rank_info)
         if owns_process and not control.is_first_to("speak") and not outcome.traceback:
-            outcome.message = ""  # one rank of each machine says what all of them know
-        rank.comm.disconnect(in_order=not outcome.is_fault)
+            outcome.message = ""  # all ranks have the same message: print it once a machine
+        rank.comm.disconnect(cleanly=not outcome.is_fault)
     finally:
         heartbeat.current().enter(Phase.IDLE)
         control.unregister()
@@ -104,19 +95,19 @@ def run_here(
     console.copy_to(None)
     folder.release()
     if rank_info.world_size > 1 and not outcome.is_fault:
-        _part_together(store, rank_info)
+        _leave_together(store, rank_info)
     return outcome, rank.error
 
 
 def _file_store(control: ControlDir) -> dist.Store:
-    """A file, so that nothing has to listen for the other ranks. Windows has no HashStore."""
+    """A file, so that no port has to be opened. Windows has no HashStore."""
     store = dist.FileStore(str(control.path / "store"), -1)
     store.set_timeout(timedelta(days=1))  # the watcher has the real limit
     return store
 
 
 def _shared_control_dir(store: dist.Store, rank_info: RankInfo) -> ControlDir:
-    key = f"board/{rank_info.local_ranks[0]}"
+    key = f"control/{rank_info.local_ranks[0]}"
     if rank_info.local_rank == 0:
         store.set(key, str(ControlDir.create().path))
     return ControlDir(Path(store.get(key).decode()))
@@ -129,14 +120,14 @@ def _claim_together(folder: RunFolder, store: dist.Store, rank_info: RankInfo) -
             store.set("refusal", "-")
         except ConfigError as error:
             store.set("refusal", str(error))
-            _part_together(store, rank_info)
+            _leave_together(store, rank_info)
             raise
     elif (refusal := store.get("refusal").decode()) != "-":
-        _part_together(store, rank_info)
+        _leave_together(store, rank_info)
         raise ConfigError(refusal)
 
 
-def _part_together(store: dist.Store, rank_info: RankInfo) -> None:
+def _leave_together(store: dist.Store, rank_info: RankInfo) -> None:
     """torchrun kills all ranks when one exits with a status, and rank 0 may host the store."""
     with contextlib.suppress(RuntimeError):
         store.set(f"left/{rank_info.rank}", "1")
@@ -147,12 +138,12 @@ def _part_together(store: dist.Store, rank_info: RankInfo) -> None:
 def _explained(
     outcome: Outcome, control: ControlDir, folder: RunFolder, rank_info: RankInfo
 ) -> Outcome:
-    """The watcher's account, where this rank saw only the effects."""
-    verdict = await_verdict(control)
-    if verdict and outcome.ending in (Ending.LINK, Ending.PROBE, Ending.STALL):
-        outcome.message = verdict.message
-        if verdict.ending is Ending.REFUSED:
-            outcome.ending, outcome.exit_status = verdict.ending, verdict.exit_status
+    """Use the watcher's diagnosis where this rank saw only the effects of a fault."""
+    diagnosis = await_diagnosis(control)
+    if diagnosis and outcome.ending in (Ending.LINK, Ending.PROBE, Ending.STALL):
+        outcome.message = diagnosis.message
+        if diagnosis.ending is Ending.REFUSED:
+            outcome.ending, outcome.exit_status = diagnosis.ending, diagnosis.exit_status
     if outcome.ending is Ending.PROBE and PEER_TO_PEER_FIX not in outcome.message:
         outcome.message += f" {PEER_TO_PEER_FIX}"
     if outcome.ending is not Ending.REFUSED:
@@ -165,22 +156,3 @@ def _explained(
         saved = saved_words(folder) + f"; {again}" * bool(folder.saved_steps())
         outcome.message += f"\n{saved}. Details: {details}"
     return outcome
-
-
-def _rebuild(job: Job) -> "Trainer":
-    if job.script:
-        os.environ[INSIDE_A_RANK] = "1"
-        multiprocessing.spawn.prepare(job.script)
-        del os.environ[INSIDE_A_RANK]
-        try:
-            trainer_class = operator.attrgetter(job.script["class"])(sys.modules["__main__"])
-        except AttributeError:
-            raise ConfigError(
-                f"The ranks cannot find {job.script['class']} in your script. Define it at the top "
-                'level, outside `if __name__ == "__main__":`.'
-            ) from None
-    elif job.pickled_class:
-        trainer_class = pickle.loads(job.pickled_class)
-    else:
-        trainer_class = import_trainer(job.config)
-    return trainer_class(job.config)

@@ -1,27 +1,23 @@
-"""Decide where the ranks run, and turn their outcome into metrics or an exception. No torch."""
+"""Describe a trainer so that a new process can rebuild it. No torch."""
 
 import copy
 import inspect
+import multiprocessing.spawn
+import operator
 import os
+import pickle
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from robusttrain.config.loading import plain, run_dir_of
-from robusttrain.config.schema import DEFAULT_BATCH_SIZE, Config
-from robusttrain.errors import ConfigError, TrainingFailed, TrainingStopped
-from robusttrain.launch.supervisor import Supervisor
-from robusttrain.report.closing import close_run
-from robusttrain.rundir import console
-from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.outcome import Ending, Outcome
+from robusttrain.config.loading import plain
+from robusttrain.config.locate import import_trainer
+from robusttrain.config.schema import Config
+from robusttrain.errors import ConfigError
+from robusttrain.process.rank_info import RankInfo
+from robusttrain.watch.control_dir import ControlDir
 
-if TYPE_CHECKING:
-    from robusttrain.engine.trainer import Trainer
-
-INSIDE_A_RANK = "ROBUSTTRAIN_LOADING_SCRIPT"
-_RANK_ENTRY = "robusttrain.launch.entry:supervised_rank"
+_INSIDE_A_RANK = "ROBUSTTRAIN_LOADING_SCRIPT"
 
 
 @dataclass
@@ -34,85 +30,29 @@ class Job:
     script: dict[str, Any] = field(default_factory=dict)  # for one defined in the running script
 
 
-def name_of(trainer_class: type) -> str:
-    module = trainer_class.__module__
-    if module in ("__main__", "__mp_main__"):
-        module = Path(getattr(sys.modules[module], "__file__", None) or "__main__").stem
-    return f"{module}:{trainer_class.__qualname__}"
+@dataclass(frozen=True)
+class Assignment:
+    """What the supervisor sends to a rank when it starts."""
+
+    job: Job
+    rank_info: RankInfo
+    control: ControlDir
+    environment: dict[str, str]
+    is_restart: bool
 
 
-def launch(trainer: "Trainer", command: str) -> dict[str, float]:
-    """`fit()` and `evaluate()`: here if this process is one rank, else in ranks that it starts."""
-    import torch
-
-    from robusttrain.launch import entry
-
-    if os.environ.get(INSIDE_A_RANK):
+def refuse_launch_during_import() -> None:
+    if os.environ.get(_INSIDE_A_RANK):
         raise ConfigError(
             "Each rank imports your script, which then calls fit() or evaluate() again. Put that "
             'call under `if __name__ == "__main__":`.'
         )
-    config = trainer.config
-    if not entry.external_rank_info() and count_ranks(config, torch.cuda.device_count()) > 1:
-        outcome = supervise(_job_for(trainer, command))
-        trainer._runtime.progress.step = outcome.step
-        return result_of(outcome)
-    outcome, error = entry.run_here(command, config, lambda: trainer, owns_process=False)
-    if error and outcome.ending in (Ending.ERROR, Ending.REFUSED):
-        raise error
-    return result_of(outcome)
 
 
-def count_ranks(config: Config, gpus: int) -> int:
-    if config.run.devices != "auto":
-        return config.run.devices
-    batch = (
-        None
-        if config.train.batch_size_per_device
-        else config.train.batch_size or DEFAULT_BATCH_SIZE
-    )
-    return max(min(gpus, batch or gpus), 1)
-
-
-def supervise(job: Job) -> Outcome:
-    config = job.config
-    folder = RunFolder(run_dir_of(config))
-    folder.claim()
-    console.copy_to(folder.logs / "console.log")
-
-    def announce_count(gpus: int) -> int:
-        ranks = count_ranks(config, gpus)
-        if config.run.devices == "auto" and ranks < gpus:
-            message = f"Using {ranks} of {gpus} GPUs, since the batch has only {ranks} samples."
-            folder.events().announce("fallback", 0, message)
-        return ranks
-
-    try:
-        try:
-            outcome = Supervisor(config, folder, _RANK_ENTRY, job).run(announce_count)
-        except TrainingFailed as error:
-            outcome = Outcome(Ending.FAILED, str(error))
-        if job.command == "fit":
-            close_run(folder, outcome, config.log.report)
-        return outcome
-    finally:
-        console.copy_to(None)
-        folder.release()
-
-
-def result_of(outcome: Outcome) -> dict[str, float]:
-    console.flush()
-    if outcome.ending is Ending.FINISHED:
-        return outcome.metrics
-    if outcome.ending is Ending.STOPPED:
-        raise TrainingStopped(outcome.message, outcome.exit_status)
-    raise (ConfigError if outcome.ending is Ending.REFUSED else TrainingFailed)(outcome.text)
-
-
-def _job_for(trainer: "Trainer", command: str) -> Job:
+def job_for(trainer_class: type, config: Config, command: str) -> Job:
     import cloudpickle
 
-    trainer_class, config = type(trainer), copy.copy(trainer.config)
+    config = copy.copy(config)
     config.options = plain(config.options)
     try:
         inspect.signature(trainer_class).bind(config)
@@ -140,3 +80,22 @@ def _job_for(trainer: "Trainer", command: str) -> Job:
             f"{trainer_class.__name__} cannot be sent to other processes ({error}). Define it in "
             "a .py file and import it, or set run.devices=1."
         ) from None
+
+
+def rebuild_trainer(job: Job) -> Any:
+    if job.script:
+        os.environ[_INSIDE_A_RANK] = "1"
+        multiprocessing.spawn.prepare(job.script)
+        del os.environ[_INSIDE_A_RANK]
+        try:
+            trainer_class = operator.attrgetter(job.script["class"])(sys.modules["__main__"])
+        except AttributeError:
+            raise ConfigError(
+                f"The ranks cannot find {job.script['class']} in your script. Define it at the top "
+                'level, outside `if __name__ == "__main__":`.'
+            ) from None
+    elif job.pickled_class:
+        trainer_class = pickle.loads(job.pickled_class)
+    else:
+        trainer_class = import_trainer(job.config)
+    return trainer_class(job.config)

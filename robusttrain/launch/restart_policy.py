@@ -3,13 +3,20 @@
 from dataclasses import dataclass, field
 
 from robusttrain.doctor.nccl import as_shell
-from robusttrain.process.signals import stop_status, stop_words
+from robusttrain.errors import EXIT_INTERRUPTED, EXIT_STOPPED
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.watch.outcome import Ending, Outcome
+from robusttrain.watch.outcome import Ending, Outcome, StopReason
 
 # Slow, but a kernel that fails then raises at its own line.
 BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}
 _MAX_REMEDIES_AT_ONE_STEP = 16
+_STOP_WORDS = {
+    StopReason.RELAUNCH: "to start again with other settings",
+    StopReason.SIGNAL: "on a signal",
+    StopReason.CONSOLE_CLOSED: "because the terminal or pipe was closed",
+    StopReason.MEMORY: "because host memory ran low",
+    StopReason.CTRL_C: "on Ctrl-C",
+}
 
 
 @dataclass(frozen=True)
@@ -62,5 +69,7 @@ def saved_words(folder: RunFolder) -> str:
 
 
 def stopped_outcome(folder: RunFolder, reason: int, step: int) -> Outcome:
-    message = f"Stopped {stop_words(reason)}. {saved_words(folder)}; the same command resumes."
-    return Outcome(Ending.STOPPED, message, step, exit_status=stop_status(reason))
+    cause = _STOP_WORDS[StopReason(reason)]
+    message = f"Stopped {cause}. {saved_words(folder)}; the same command resumes."
+    status = EXIT_INTERRUPTED if reason == StopReason.CTRL_C else EXIT_STOPPED
+    return Outcome(Ending.STOPPED, message, step, exit_status=status)

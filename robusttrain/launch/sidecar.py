@@ -8,7 +8,8 @@ import sys
 import time
 
 from robusttrain.config.schema import GuardsConfig
-from robusttrain.process.fork_server import ignore_stop_signals, run_python
+from robusttrain.process.fork_server import run_python
+from robusttrain.process.signals import ignore_stop_signals
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.control_dir import ControlDir
@@ -19,7 +20,7 @@ from robusttrain.watch.stalls import TimeLimits
 from robusttrain.watch.waits import Waits
 from robusttrain.watch.watcher import POLL_SECONDS, Watcher
 
-VERDICT = "watcher"
+_WATCHER = "watcher"
 
 
 class Sidecar:
@@ -45,12 +46,12 @@ class Sidecar:
             self.process.wait(timeout)
 
 
-def await_verdict(control: ControlDir) -> Outcome | None:
+def await_diagnosis(control: ControlDir) -> Outcome | None:
     """What the watcher makes of a fault. It sees the other ranks, which this one cannot."""
     deadline = time.monotonic() + Waits.silent + 4
-    while not (verdict := control.outcome(VERDICT)) and time.monotonic() < deadline:
+    while not (diagnosis := control.outcome(_WATCHER)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return verdict
+    return diagnosis
 
 
 def main() -> None:
@@ -78,7 +79,7 @@ def _watch(watcher: Watcher) -> None:
             # A dead machine shows only as silence, which takes a few seconds to be sure of.
             deadline = deadline or time.monotonic() + Waits.silent + 2
             last_chance = all(left) or time.monotonic() > deadline or not watcher.remote
-            lost_touch = fault.ending is Ending.LINK and not watcher.verdict
+            lost_touch = fault.ending is Ending.LINK and not watcher.own_fault
             if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
                 _conclude(watcher, fault)
                 concluded = True
@@ -106,4 +107,4 @@ def _conclude(watcher: Watcher, fault: Outcome) -> None:
         details = {"rank": fault.rank, "cause": fault.ending}
         watcher.status_writer.record("fault", fault.step, fault.message, **details)
         watcher.write_diagnosis(fault)
-    watcher.control.post_outcome(VERDICT, fault)
+    watcher.control.post_outcome(_WATCHER, fault)

@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import pkgutil
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any
 
-from robusttrain.config.schema import Config
+from robusttrain.config.loading import run_dir_of
+from robusttrain.config.schema import DEFAULT_BATCH_SIZE, Config
 from robusttrain.doctor.nccl import FALLBACKS, as_shell, likely_cause
 from robusttrain.errors import TrainingFailed
+from robusttrain.launch.job import Assignment, Job
 from robusttrain.launch.restart_policy import (
     BLOCKING_LAUNCHES,
     Decision,
@@ -22,6 +19,7 @@ from robusttrain.launch.restart_policy import (
 from robusttrain.process import signals
 from robusttrain.process.fork_server import Child, ForkServer
 from robusttrain.process.rank_info import RankInfo
+from robusttrain.report.closing import close_run
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.control_dir import ControlDir, Flag
@@ -32,32 +30,42 @@ from robusttrain.watch.waits import Waits
 from robusttrain.watch.watcher import POLL_SECONDS, Watcher
 
 _SERVER_ENVIRONMENT = {
-    # Asks the driver's management library, so that looking for GPUs does not spoil later forks.
+    # Look for GPUs through NVML. Initialising CUDA would break every later fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-    # NCCL's watchdog would log pages of C++ frames for each fault that we go on to explain.
+    # NCCL's watchdog would log pages of C++ frames for each fault, which we explain ourselves.
     "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "FATAL"),
 }
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """What a rank is told when it starts."""
+def count_ranks(config: Config, gpus: int) -> int:
+    if config.run.devices != "auto":
+        return config.run.devices
+    batch = (
+        None
+        if config.train.batch_size_per_device
+        else config.train.batch_size or DEFAULT_BATCH_SIZE
+    )
+    return max(min(gpus, batch or gpus), 1)
 
-    job: Any
-    rank_info: RankInfo
-    control: ControlDir
-    environment: dict[str, str]
-    is_restart: bool
+
+def supervise(job: Job) -> Outcome:
+    folder = RunFolder(run_dir_of(job.config))
+    folder.claim()
+    console.copy_to(folder.logs / "console.log")
+    try:
+        outcome = Supervisor(job, folder).run()
+        if job.command == "fit":
+            close_run(folder, outcome, job.config.log.report)
+        return outcome
+    finally:
+        console.copy_to(None)
+        folder.release()
 
 
-class _Entry:
-    """Calls a function by name, so that this process never imports it, nor torch."""
+def _run_rank(channel: Connection) -> None:
+    from robusttrain.launch.entry import supervised_rank  # here, since it imports torch
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __call__(self, channel: Connection) -> None:
-        pkgutil.resolve_name(self.name)(channel)
+    supervised_rank(channel)
 
 
 def _count_gpus(channel: Connection) -> None:
@@ -67,41 +75,37 @@ def _count_gpus(channel: Connection) -> None:
 
 
 class Supervisor:
-    def __init__(self, config: Config, folder: RunFolder, entry: str, job: Any) -> None:
-        self.config = config
-        self.folder = folder
-        self.entry = entry
-        self.job = job
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job, self.config, self.folder = job, job.config, folder
         lock = folder.lock_descriptor
         self.fork_server = ForkServer(
-            preload=["torch", "torch._dynamo", entry.partition(":")[0]],
+            preload=["torch", "torch._dynamo", f"{__package__}.entry"],
             grace=Waits.orphan,
             keep_open=[] if lock is None else [lock],
             environment=_SERVER_ENVIRONMENT,
         )
-        self.limits = TimeLimits(config.guards)
-        self.stop = StopReason.NONE
-        self.first_stop_at = 0.0
-        self.impatient = False
+        self.limits = TimeLimits(self.config.guards)
+        self.stop = signals.StopRequest()
         self.environment: dict[str, str] = {}
         self.unproven_fallback = False
 
-    def run(self, count_ranks: Callable[[int], int]) -> Outcome:
-        """Run the job to its end. `count_ranks` turns the number of GPUs into a world size."""
+    def run(self) -> Outcome:
         try:
-            with signals.on_stop_signals(self._request_stop):
-                gpus = self._census()
-                return self._stopped(0) if gpus is None else self._attempts(count_ranks(gpus), gpus)
+            with signals.on_stop_signals(self.stop.on_signal):
+                gpus = self._probe_gpus()
+                return self._stopped(0) if gpus is None else self._attempts(gpus)
+        except TrainingFailed as error:
+            return Outcome(Ending.FAILED, str(error))
         finally:
             self.fork_server.close()
 
-    def _census(self) -> int | None:
+    def _probe_gpus(self) -> int | None:
         """The number of GPUs, from a process that can be killed if the driver hangs."""
         limit, waited, told = self.limits.long_limit("startup_timeout"), 0.0, False
         with contextlib.closing(self.fork_server.start(_count_gpus)) as child:
             while not child.channel.poll(POLL_SECONDS):
                 waited += POLL_SECONDS
-                if self.stop:
+                if self.stop.reason:
                     return None
                 if waited >= min(Waits.explain, limit) and not told:
                     told = True
@@ -115,7 +119,11 @@ class Supervisor:
                 return int(child.channel.recv())
         raise TrainingFailed("torch could not be started. Run `robusttrain doctor`.")
 
-    def _attempts(self, world_size: int, gpus: int) -> Outcome:
+    def _attempts(self, gpus: int) -> Outcome:
+        world_size = count_ranks(self.config, gpus)
+        if self.config.run.devices == "auto" and world_size < gpus:
+            message = f"Using {world_size} of {gpus} GPUs, since the batch has only {world_size}"
+            self.folder.events().announce("fallback", 0, f"{message} samples.")
         over_nccl = 1 < world_size <= gpus
         restarts = RestartPolicy(self.config.run.max_restarts, list(FALLBACKS) * over_nccl)
         while True:
@@ -129,9 +137,9 @@ class Supervisor:
                     return first
                 if fault is None:
                     return self._stopped(0)
-                if fault.while_starting:  # a start from a later checkpoint is no repeat
+                if fault.while_starting:  # so that a start from a later checkpoint is not a repeat
                     fault.step = max(self.folder.saved_steps(), default=0)
-                decision = Decision(False) if self.stop else restarts.decide(fault)
+                decision = Decision(False) if self.stop.reason else restarts.decide(fault)
                 if fault.ending is Ending.REFUSED:
                     return fault
                 action = self._action(decision)
@@ -144,7 +152,7 @@ class Supervisor:
                 self.environment, self.unproven_fallback = decision.environment, True
 
     def _is_relaunch(self, watcher: Watcher) -> bool:
-        return not self.stop and watcher.control.flags[Flag.STOP] == StopReason.RELAUNCH
+        return not self.stop.reason and watcher.control.flags[Flag.STOP] == StopReason.RELAUNCH
 
     def _end_tracing(self, restarts: RestartPolicy, step: int) -> None:
         message = (
@@ -160,11 +168,11 @@ class Supervisor:
         self.fork_server.remove_if_orphaned(control.path)
         ranks = list(range(world_size))
         watcher = Watcher(control, self.folder, control.path.as_posix(), ranks, self.limits)
-        children = {rank: self.fork_server.start(_Entry(self.entry)) for rank in ranks}
+        children = {rank: self.fork_server.start(_run_rank) for rank in ranks}
         try:
             for rank, child in children.items():
                 rank_info = RankInfo(rank, world_size, rank, world_size)
-                with contextlib.suppress(OSError):  # already dead, which the watcher will say
+                with contextlib.suppress(OSError):  # it is dead: the watcher reports that
                     child.channel.send(
                         Assignment(self.job, rank_info, control, environment, number > 0)
                     )
@@ -185,15 +193,16 @@ class Supervisor:
             watcher.poll(gone)
             if len(gone) == len(children):
                 return
-            if console.is_closed() and not signals.outlives_the_terminal():
-                self.stop = self.stop or StopReason.CONSOLE_CLOSED
+            self.stop.add(self.stop.reason or signals.console_stop_reason())
             if flags[Flag.STOP] > StopReason.RELAUNCH:
-                self.stop = StopReason(max(self.stop, flags[Flag.STOP]))
+                self.stop.add(flags[Flag.STOP])
             elif traced_step is not None and watcher.views[0].step > traced_step:
                 flags[Flag.STOP] = StopReason.RELAUNCH
-            if self.stop:
-                flags[Flag.STOP] = self.stop
-                if self.impatient or all(view.phase < Phase.RESTORING for view in watcher.views):
+            if self.stop.reason:
+                flags[Flag.STOP] = self.stop.reason
+                if self.stop.is_forced or all(
+                    view.phase < Phase.RESTORING for view in watcher.views
+                ):
                     return
             if self.unproven_fallback and watcher.views[0].phase > Phase.PROBING:
                 self.unproven_fallback = False
@@ -206,13 +215,6 @@ class Supervisor:
                 preloaded = True
                 self.fork_server.preload(loaded["names"])  # so that a restart imports nothing
             wait([c.sentinel for rank, c in children.items() if rank not in gone], POLL_SECONDS)
-
-    def _request_stop(self, reason: StopReason) -> None:
-        if not self.stop:
-            self.first_stop_at = time.monotonic()
-        elif reason is StopReason.CTRL_C and time.monotonic() - self.first_stop_at > 1:
-            self.impatient = True
-        self.stop = max(self.stop, reason)
 
     def _action(self, decision: Decision) -> str:
         saved = saved_words(self.folder)
@@ -227,11 +229,11 @@ class Supervisor:
         self.folder.events().announce("restart", fault.step, message, **details)
 
     def _give_up(self, fault: Outcome, action: str) -> Outcome:
-        if self.stop and fault.ending not in (Ending.ERROR, Ending.FAILED):
+        if self.stop.reason and fault.ending not in (Ending.ERROR, Ending.FAILED):
             self.folder.events().announce("warning", fault.step, fault.message, rank=fault.rank)
             return self._stopped(fault.step)
         fault.message += f"\n{action} Details: {self.folder.shown(self.folder.diagnosis)}"
         return fault
 
     def _stopped(self, step: int) -> Outcome:
-        return stopped_outcome(self.folder, self.stop or StopReason.SIGNAL, step)
+        return stopped_outcome(self.folder, self.stop.reason or StopReason.SIGNAL, step)

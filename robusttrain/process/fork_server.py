@@ -26,12 +26,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from robusttrain.process.signals import STOP_SIGNALS, ignore_stop_signals
+
 CAN_FORK = sys.platform == "linux"
-STOP_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
-    if hasattr(signal, name)
-]
 _NUMBER = struct.Struct("q")
 _PR_SET_PDEATHSIG = 1
 _MAX_REQUEST = 2**17
@@ -42,15 +39,6 @@ Target = Callable[[Connection], object]
 def die_with_parent(number: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
-
-
-def ignore_stop_signals() -> None:
-    """Leave stopping to the owner. A handler, unlike SIG_IGN, is not passed on to programs."""
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def run_python(code: str, **options: Any) -> subprocess.Popen[bytes]:

@@ -1,37 +1,52 @@
-"""Turn stop signals into a request, which the ranks then honour together."""
+"""Turn stop signals into a request, so that all ranks stop after the same step."""
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from robusttrain.errors import EXIT_INTERRUPTED, EXIT_STOPPED, Stalled
-from robusttrain.process.fork_server import STOP_SIGNALS
+from robusttrain.errors import Stalled
+from robusttrain.rundir import console
 from robusttrain.watch.control_dir import INTERRUPT_SIGNAL
 from robusttrain.watch.outcome import StopReason
 
-_STOP_WORDS = {
-    StopReason.RELAUNCH: "to start again with other settings",
-    StopReason.SIGNAL: "on a signal",
-    StopReason.CONSOLE_CLOSED: "because the terminal or pipe was closed",
-    StopReason.MEMORY: "because host memory ran low",
-    StopReason.CTRL_C: "on Ctrl-C",
-}
+STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")]
 
 
-def stop_words(reason: int) -> str:
-    return _STOP_WORDS[StopReason(reason)]
+class StopRequest:
+    """The most urgent reason to stop so far. Ctrl-C a second or more after the first forces it."""
+
+    def __init__(self) -> None:
+        self.reason = StopReason.NONE
+        self.is_forced = False
+        self._first_at = math.inf
+
+    def add(self, reason: int) -> None:
+        if reason:
+            self.reason = StopReason(max(self.reason, reason))
+            self._first_at = min(self._first_at, time.monotonic())
+
+    def on_signal(self, reason: StopReason) -> None:
+        self.is_forced |= reason is StopReason.CTRL_C and time.monotonic() > self._first_at + 1
+        self.add(reason)
 
 
-def stop_status(reason: int) -> int:
-    return EXIT_INTERRUPTED if reason == StopReason.CTRL_C else EXIT_STOPPED
+def console_stop_reason() -> StopReason:
+    must_stop = console.is_closed() and not _is_under_nohup()
+    return StopReason.CONSOLE_CLOSED if must_stop else StopReason.NONE
 
 
-def outlives_the_terminal() -> bool:
-    """Whether this runs under `nohup`."""
-    return hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+def ignore_stop_signals() -> None:
+    """For helper processes. Unlike SIG_IGN, an empty handler is not inherited across exec."""
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def on_stop_signals(
@@ -40,7 +55,7 @@ def on_stop_signals(
     def handle(number: int, _frame: FrameType | None) -> None:
         request(StopReason.CTRL_C if number == signal.SIGINT else StopReason.SIGNAL)
 
-    ignored = [signal.SIGHUP] if outlives_the_terminal() else []
+    ignored = [signal.SIGHUP] if _is_under_nohup() else []
     return _handling([number for number in STOP_SIGNALS if number not in ignored], handle)
 
 
@@ -53,10 +68,14 @@ def interruptible() -> contextlib.AbstractContextManager[None]:
     return _handling([INTERRUPT_SIGNAL] if INTERRUPT_SIGNAL else [], handle)
 
 
+def _is_under_nohup() -> bool:
+    return hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+
+
 @contextlib.contextmanager
 def _handling(numbers: list[Any], handler: Callable[[int, Any], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
-        numbers = []  # only the main thread may; the caller announces that
+        numbers = []  # only the main thread can handle signals; start-up announces this
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

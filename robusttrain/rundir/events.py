@@ -8,6 +8,7 @@ from typing import Any
 
 from robusttrain.rundir import console
 from robusttrain.rundir.files import append_line, read_lines
+from robusttrain.wording import listed
 
 Event = dict[str, Any]
 
@@ -66,6 +67,5 @@ class EventLog:
         lines = []
         for kind, title in _SUMMARY_TITLES.items():
             if labels := list(by_kind[kind].values()):
-                more = f" and {len(labels) - 10} more" if len(labels) > 10 else ""
-                lines.append(f"  {title}: {len(labels)} ({', '.join(labels[:10])}{more})")
+                lines.append(f"  {title}: {len(labels)} ({listed(labels, 10)})")
         return [f"Incidents (see {self.path}):", *lines] if lines else []

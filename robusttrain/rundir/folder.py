@@ -14,6 +14,7 @@ from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.files import PARTIAL_SUFFIX, read_json, write_atomically, write_json
+from robusttrain.rundir.remedies import Remedies
 
 FORMAT_VERSION = 1
 
@@ -60,6 +61,9 @@ class RunFolder:
 
     def events(self, rank: int | None = None) -> EventLog:
         return EventLog(self.path / "events.jsonl", rank)
+
+    def remedies(self) -> Remedies:
+        return Remedies(self.path / "remedies", self.events())
 
     def check_usable(self) -> None:
         """Refuse a folder that holds something else. Writes nothing."""
@@ -142,8 +146,10 @@ class RunFolder:
             if not self.has_work():
                 if marker.get("experiment"):
                     self.events().record("start", 0, "Starting afresh, with another config.")
+                self.remedies().clear()
                 marker = {}
             write_json(self.marker, {**marker, "version": FORMAT_VERSION, "experiment": now})
+        self.remedies().prepare()
         with contextlib.suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(self.config, to_yaml(config).encode(errors="backslashreplace"))
 

@@ -7,8 +7,10 @@ import contextlib
 import enum
 import mmap
 import os
+import statistics
 import struct
 import time
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,6 +102,7 @@ class Heartbeat:
         self._memory = map_file(path, _SIZE)
         self._slots = memoryview(self._memory)[: _NUMBERS.size].cast("d")
         self._since = time.perf_counter()
+        self._step_times: deque[float] = deque(maxlen=9)
         self.phase = Phase.STARTING
         self._slots[_SAMPLE] = NO_SAMPLE
         self._slots[_PID] = os.getpid()
@@ -126,10 +129,10 @@ class Heartbeat:
         self._slots[_STEP] = step
         self._slots[_TOTAL] = total_steps or 0
 
-    def set_pace(self, usual_step_seconds: float) -> None:
-        """Say that the first step, with its compilation and tuning, is over."""
-        self._slots[_WARM] = 1
-        self._slots[_USUAL] = usual_step_seconds
+    def record_step_time(self, seconds: float) -> None:
+        """Also says that the first step, with its compilation and tuning, is over."""
+        self._step_times.append(seconds)
+        self._slots[_WARM], self._slots[_USUAL] = 1, statistics.median_low(self._step_times)
 
     def set_sample(self, sample: int, epoch: int = 0, file: str = "") -> None:
         slots = self._slots

@@ -1,10 +1,11 @@
 """Find the line that matters in a stack dump: the user's own."""
 
+import inspect
 import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +81,11 @@ def places(stack: Stack) -> str:
 
 def place_of_error(error: BaseException) -> str:
     return place(from_summary(traceback.extract_tb(error.__traceback__)))
+
+
+def place_of_function(function: Callable[..., object]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return str(Frame(code.co_filename, code.co_firstlineno, code.co_name)) if code else ""
 
 
 def stray_collective(stack: Stack) -> str:

@@ -84,6 +84,13 @@ class TimeLimits:
     def long_limit(self, name: str) -> float:
         return getattr(self.guards, name) or max(6 * self.guards.hang_timeout, Waits.long_limit)
 
+    def for_collective(self, phase: Phase) -> tuple[str, float]:
+        """The key and the value of the limit on waiting for another rank."""
+        if phase == Phase.COMPUTING:
+            return "hang_timeout", self.guards.hang_timeout
+        name = _long_limit_of(phase) or "save_timeout"  # after a step, rank 0 may be saving
+        return name, self.long_limit(name)
+
     def limit(self, view: RankView) -> Limit:
         limit = self._usual_limit(view)
         if self.stopping and view.phase != Phase.SAVING:
@@ -99,28 +106,28 @@ class TimeLimits:
             return Limit("guards.startup_timeout", seconds, seconds)
         if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
             return Limit("guards.hang_timeout", hang, hang)
-        if view.phase <= Phase.RESTORING or view.compiling or view.worker_starting:
-            name = "startup_timeout"
-        elif view.phase in (Phase.EVALUATING, Phase.SCORING):
-            name = "eval_timeout"
-        elif view.phase >= Phase.SAVING:
-            name = "save_timeout"
-        elif view.warm:
-            return Limit("guards.hang_timeout", hang, hang)
-        elif view.step == self.stalled_step:
-            seconds = max(hang, Waits.repeated_step)
+        is_starting = view.compiling or view.worker_starting
+        if name := "startup_timeout" if is_starting else _long_limit_of(view.phase):
+            seconds = self.long_limit(name)
+            return Limit(f"guards.{name}", seconds, BUSY_FACTOR * seconds)
+        if view.warm or view.step == self.stalled_step:
+            seconds = hang if view.warm else max(hang, Waits.repeated_step)
             return Limit("guards.hang_timeout", seconds, seconds)
-        else:  # the first step also loads kernels and tunes them
-            startup = self.long_limit("startup_timeout")
-            return Limit(
-                "guards.hang_timeout", max(2 * hang, Waits.first_step), BUSY_FACTOR * startup
-            )
-        seconds = self.long_limit(name)
-        return Limit(f"guards.{name}", seconds, BUSY_FACTOR * seconds)
+        busy = BUSY_FACTOR * self.long_limit("startup_timeout")
+        return Limit("guards.hang_timeout", max(2 * hang, Waits.first_step), busy)
 
     def is_worth_explaining(self, view: RankView) -> bool:
         soonest = min(Waits.explain, self.limit(view).idle / 2)
         return view.quiet >= max(soonest, 3 * view.usual_step_seconds)
+
+
+def _long_limit_of(phase: int) -> str | None:
+    """The `guards` key that limits this phase. None for the phases of a training step."""
+    if phase <= Phase.RESTORING:
+        return "startup_timeout"
+    if phase in (Phase.EVALUATING, Phase.SCORING):
+        return "eval_timeout"
+    return "save_timeout" if phase >= Phase.SAVING else None
 
 
 def find_stall(views: list[RankView], limits: TimeLimits) -> Stall | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from robusttrain.rundir.files import read_json, write_atomically, write_json
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.remedies import StalledSample
 from robusttrain.rundir.status import update_status
 from robusttrain.watch.heartbeat import HeartbeatReading, Phase
 from robusttrain.watch.stalls import RankView
@@ -33,6 +34,13 @@ class StatusWriter:
 
     def record(self, kind: str, step: int, message: str, **details: Any) -> None:
         self.jobs.put(lambda: self.folder.events().record(kind, step, message, **details))
+
+    def add_remedy(self, remedy: StalledSample) -> str:
+        """Like `Remedies.add`. A write that is only slow does not count as a problem."""
+        problems: list[str] = []
+        self.jobs.put(lambda: problems.append(self.folder.remedies().add(remedy)))
+        self.flush()
+        return "".join(problems)
 
     def publish(self, views: list[RankView], first: HeartbeatReading | None) -> None:
         """Show this machine's ranks, and read the other machines'. `first` is rank 0's pulse."""

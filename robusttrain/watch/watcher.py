@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.remedies import StalledSample
 from robusttrain.watch import blame, messages
 from robusttrain.watch.control_dir import INTERRUPT_SIGNAL, ControlDir, Flag
 from robusttrain.watch.heartbeat import NO_SAMPLE, HeartbeatReading, Phase
@@ -37,7 +39,7 @@ class Watcher:
         self.memory = MemoryGuard(limits.guards.memory_limit_gb)
         self.pace = PaceGuard()
         self.outcomes: dict[int, Outcome] = {}
-        self.verdict: Outcome | None = None
+        self.own_fault: Outcome | None = None  # a stall, which no rank can report itself
         self.remote: list[RankView] = []
         self._last_poll = time.monotonic()
         self._clock = self._next_publish = self._next_inspection = 0.0
@@ -56,7 +58,7 @@ class Watcher:
 
     @property
     def fault(self) -> Outcome | None:
-        return self.verdict or blame.root_cause(list(self.outcomes.values()))
+        return self.own_fault or blame.root_cause(list(self.outcomes.values()))
 
     def poll(self, gone: Mapping[int, int | None]) -> None:
         """Look once. `gone` has the ranks whose processes have ended, with any exit status."""
@@ -181,7 +183,7 @@ class Watcher:
         loading = stall.kind is StallKind.STUCK and all(map(_is_loading, stall.culprits))
         local = [view for view in stall.culprits if view.rank in self.observers]
         if not loading:
-            self.verdict = fault
+            self.own_fault = fault
         elif local:
             self.status_writer.diagnose(f"{fault.message}\n\n{fault.evidence}")
             self._announce("stall", first, f"{fault.message}\n{self._stacks_line()}")
@@ -203,7 +205,7 @@ class Watcher:
             elif self._clock - since > Waits.interrupt:  # it is stuck outside Python
                 del self._interrupted[rank]
                 self._blame_sample(observer.view, fault)
-                self.verdict = self.verdict or fault
+                self.own_fault = self.own_fault or fault
                 if not self.limits.supervised:
                     console.warn(f"{fault.message}\nRank {rank} does not respond. Killing it.")
                     self.write_diagnosis(fault)
@@ -213,11 +215,13 @@ class Watcher:
         """A rank that reads its own samples is lost with one. The next attempt must know."""
         if view.sample >= 0 and not view.worker_pid:
             split = "val" if view.phase == Phase.EVALUATING else "train"
-            details = {"rank": view.rank, "sample": view.sample, "epoch": view.epoch}
-            self.status_writer.record(
-                "sample_stalled", view.step, fault.message, split=split, **details
-            )
-            fault.ending = Ending.REMEDIED
+            stalled = StalledSample(split, view.sample, view.epoch)
+            if problem := self.status_writer.add_remedy(stalled):
+                fault.message += f"\nThe sample is to be replaced. {problem}"
+            else:
+                fault.ending = Ending.REMEDIED
+            details = {"rank": view.rank, **asdict(stalled)}
+            self.status_writer.record(stalled.kind, view.step, fault.message, **details)
 
     def _clear_out(self, present: list[RankView]) -> None:
         """After a fault: let the survivors save, and kill those that cannot."""

@@ -1,5 +1,6 @@
-"""The class that users subclass."""
+"""The methods that users fill in, and the properties that they read. `Trainer` adds launching."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +16,14 @@ from robusttrain.config.schema import Config
 from robusttrain.engine import subclass_checks, validation_losses
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
-from robusttrain.launch import job as launching
 from robusttrain.optim import defaults
-from robusttrain.process.rank_info import rank_info_from_environment
 from robusttrain.rundir import console
 
 
 class _CurrentModel:
     """Not a property, so that a subclass may assign a `self.model` of its own."""
 
-    def __get__(self, trainer: "Trainer | None", owner: type) -> Any:
+    def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
         if trainer is None:
             return self
         if trainer._runtime.model is None:
@@ -35,12 +34,7 @@ class _CurrentModel:
         return trainer._runtime.model
 
 
-class Trainer:
-    """Write `build_model`, `build_dataset` and `compute_losses`; call `fit()`.
-
-    Every method runs on every rank unless it says otherwise, and none needs a collective.
-    """
-
+class BaseTrainer:
     @dataclass
     class Options:
         """The config's `options` section. A subclass declares its own."""
@@ -49,13 +43,13 @@ class Trainer:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        subclass_checks.check_names(cls, Trainer)
+        subclass_checks.check_names(cls, BaseTrainer)
 
     def __init__(self, config: Config | Mapping[str, Any] | str | Path | None = None) -> None:
-        subclass_checks.check_complete(type(self), Trainer)
+        subclass_checks.check_complete(type(self), BaseTrainer)
         loaded = config if isinstance(config, Config) else load_config(config)
-        self._config = with_options(loaded, self.Options, launching.name_of(type(self)))
-        self._runtime = Runtime(rank_info_from_environment())
+        self._config = with_options(loaded, self.Options, _name_of(type(self)))
+        self._runtime = Runtime()
 
     # What a subclass must write
 
@@ -125,22 +119,10 @@ class Trainer:
 
     # What it can call
 
-    def fit(self) -> dict[str, float]:
-        """Train, or resume, and return the final metrics.
-
-        Raises `ConfigError`, `DataError`, `TrainingStopped` or `TrainingFailed`; an exception from
-        this process's own rank is raised as it is.
-        """
-        return launching.launch(self, "fit")
-
-    def evaluate(self) -> dict[str, float]:
-        """Score `eval.weights`, or else the run's weights, or else the model as it is built."""
-        return launching.launch(self, "eval")
-
     def notify(self, message: str, kind: str = "notice", every_rank: bool = False) -> None:
         """Print a line, and record it in events.jsonl."""
         runtime = self._runtime
-        if (self.rank == 0 or every_rank) and not runtime.is_repeating_start:
+        if (self.rank == 0 or every_rank) and not runtime.is_quiet:
             if runtime.events:
                 runtime.events.record(kind, self.step, message)
             if kind == "data":
@@ -196,5 +178,18 @@ class Trainer:
         """Whether stored weights are about to replace the ones that `build_model` makes."""
         return self._runtime.resuming
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Trainer, method)
+
+def attach(trainer: BaseTrainer, runtime: Runtime) -> None:
+    """Make the trainer's properties show `runtime`. Not a method: that name is the subclass's."""
+    trainer._runtime = runtime
+
+
+def overrides(trainer: BaseTrainer, method: str) -> bool:
+    return getattr(type(trainer), method) is not getattr(BaseTrainer, method)
+
+
+def _name_of(trainer_class: type) -> str:
+    module = trainer_class.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = Path(getattr(sys.modules[module], "__file__", None) or "__main__").stem
+    return f"{module}:{trainer_class.__qualname__}"

@@ -1,0 +1,126 @@
+"""Remedies: decisions that change later steps, and so must survive a restart.
+
+Each is a small file of its own in `remedies/`, so any rank or watcher can add one without a lock.
+"""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from robusttrain.errors import ConfigError
+from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.files import read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SmallerMicroBatch:
+    """Memory ran out. It holds for as long as train.micro_batch_size equals `configured`."""
+
+    kind: ClassVar[str] = "out_of_memory"
+    configured: int | None
+    micro_batch_size: int
+
+
+@dataclass(frozen=True)
+class PlannedSkip:
+    """NaN made this step raise on one rank, so all ranks skip it without computing."""
+
+    kind: ClassVar[str] = "skip"
+    step: int
+    cause: str
+    layer: str
+
+
+@dataclass(frozen=True)
+class StalledSample:
+    """A sample stalled or crashed its reader. After two in one epoch, it is replaced."""
+
+    kind: ClassVar[str] = "sample_stalled"
+    split: str
+    sample: int
+    epoch: int
+
+
+Remedy = TypeVar("Remedy", SmallerMicroBatch, PlannedSkip, StalledSample)
+_CLASSES: dict[str, Any] = {c.kind: c for c in (SmallerMicroBatch, PlannedSkip, StalledSample)}
+
+
+class Remedies:
+    def __init__(self, path: Path, events: EventLog) -> None:
+        self._path = path
+        self._events = events
+        self._complete = path / "complete"
+        self._known: dict[str, Any] = {}  # by file name, which sorts by time
+
+    def all(self, wanted: type[Remedy]) -> list[Remedy]:
+        """Those that any process has stored, and those that this one failed to store."""
+        if not self._complete.exists():
+            self._known |= self._in_event_log()
+        for file in self._path.glob("[!.]*.json"):
+            if file.name not in self._known:
+                self._known[file.name] = _read(file)
+        return [one for _, one in sorted(self._known.items()) if isinstance(one, wanted)]
+
+    def add(self, remedy: SmallerMicroBatch | PlannedSkip | StalledSample) -> str:
+        """Returns a message for the user if it could not be stored, else an empty string."""
+        name = f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+        self._known[name] = remedy
+        try:
+            self._import_event_log()
+            self._write(name, remedy)
+        except OSError as error:
+            return (
+                f"It cannot be stored in {self._path} ({error.strerror}), so a restart would "
+                "forget it. Make that folder writable, or free some space on its disk."
+            )
+        return ""
+
+    def prepare(self) -> None:
+        """At start-up. A full disk must not prevent a resume: `add` tries again."""
+        with contextlib.suppress(OSError):
+            self._import_event_log()
+
+    def clear(self) -> None:
+        self._path.mkdir(exist_ok=True)
+        self._complete.touch()
+        for file in self._path.glob("*.json"):
+            file.unlink()
+
+    def _import_event_log(self) -> None:
+        if not self._complete.exists():
+            self._path.mkdir(exist_ok=True)
+            for name, remedy in self._in_event_log().items():
+                self._write(name, remedy)
+            self._complete.touch()
+
+    def _in_event_log(self) -> dict[str, Any]:
+        """A run that has no `remedies/complete` comes from a release that kept them as events."""
+        found = enumerate(map(_parse, self._events.read(*_CLASSES)))
+        return {f"0-{number:06d}.json": remedy for number, remedy in found if remedy}
+
+    def _write(self, name: str, remedy: Any) -> None:
+        facts = {"version": FORMAT_VERSION, "kind": remedy.kind, **dataclasses.asdict(remedy)}
+        write_json(self._path / name, facts)
+
+
+def _read(file: Path) -> Any:
+    stored = read_json(file)
+    if stored.get("version") != FORMAT_VERSION or not (remedy := _parse(stored)):
+        raise ConfigError(
+            f"{file} is damaged, or was written by a newer robusttrain. Copy it again or upgrade; "
+            "or delete it, and the run may meet the same fault again."
+        )
+    return remedy
+
+
+def _parse(stored: dict[str, Any]) -> Any:
+    with contextlib.suppress(KeyError):  # such as the event of an ordinary skip
+        remedy = _CLASSES[stored["kind"]]
+        return remedy(**{field.name: stored[field.name] for field in dataclasses.fields(remedy)})
+    return None
