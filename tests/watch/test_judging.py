@@ -101,7 +101,7 @@ def test_the_same_fault_twice_at_one_step_ends_the_run(ending):
     ],
 )
 def test_lost_time_is_put_down_to_its_cause(tmp_path, waited, fetching, expected):
-    Heartbeat(tmp_path / "beat").set_pace(0.3)
+    Heartbeat(tmp_path / "beat").record_step_time(0.3)
     start, seconds = read_heartbeat(tmp_path / "beat"), [0.0] * len(Phase)
     seconds[Phase.FETCHING], seconds[Phase.COMPUTING] = fetching, 30 - fetching
     later = replace(start, step=100, collectives=5600, seconds=tuple(seconds))
