@@ -42,11 +42,11 @@ def waits(**seconds):
     return {"ROBUSTTRAIN_WAITS": ",".join(f"{name}={value}" for name, value in seconds.items())}
 
 
-def wait_until(condition, what, timeout=180):
+def wait_until(condition, what, timeout=180, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -98,13 +98,16 @@ class Job:
     def open_gate(self):
         (self.folder / "open-gate").touch()
 
+    def wait_until_gone(self, timeout=180):
+        wait_until(lambda: not self.processes(), "every process to end", timeout, pause=0.2)
+
     def finish(self, status=0):
         """The output, once the job has ended with `status` and left no process behind."""
         try:
             self.process.wait(300)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"it did not end:\n{self.output}") from None
-        wait_until(lambda: not self.processes(), "every process to end", 60)
+        self.wait_until_gone(60)
         assert self.process.returncode == status, self.output
         return self.output
 

@@ -7,9 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from once import made_once
 from PIL import Image
 
+from robusttrain import load_config
 from robusttrain.cli.main import main
+from robusttrain.config.locate import import_trainer
 from robusttrain.rundir import console
 
 QUICK = ["options.pretrained=false", "train.batch_size=4", "data.workers=0", "run.devices=1"]
@@ -50,37 +53,37 @@ def write_split(folder, seeds, with_boxes):
         (folder / "annotations.json").write_text(json.dumps(coco))
 
 
-def trained(root, config, with_boxes, settings):
-    data, run = root / "data", root / "run"
-    write_split(data / "train", range(1, 13), with_boxes)
-    write_split(data / "val", range(20, 25), with_boxes)
-    arguments = [config, f"options.data={data}", f"run.dir={run}", *QUICK, *settings]
-    arguments += ["train.precision=fp32", "eval.every_steps=1000", "options.image_size=64"]
+def trained(tmp_path_factory, config, with_boxes, settings):
+    """A finished run and its data, made once for all tests. Only read them."""
 
-    from robusttrain import load_config
-    from robusttrain.config.locate import import_trainer
+    def train(root):
+        write_split(root / "data/train", range(1, 13), with_boxes)
+        write_split(root / "data/val", range(20, 25), with_boxes)
+        overrides = [f"options.data={root / 'data'}", f"run.dir={root / 'run'}", *QUICK, *settings]
+        overrides += ["train.precision=fp32", "eval.every_steps=1000", "options.image_size=64"]
+        loaded = load_config(config, overrides)
+        return {"arguments": [config, *overrides], "metrics": import_trainer(loaded)(loaded).fit()}
 
-    loaded = load_config(arguments[0], arguments[1:])
-    metrics = import_trainer(loaded)(loaded).fit()
-    return SimpleNamespace(data=data, run=run, arguments=arguments, metrics=metrics)
+    root, result = made_once(tmp_path_factory, config, train)
+    return SimpleNamespace(data=root / "data", run=root / "run", **result)
 
 
 @pytest.fixture(scope="session")
 def segmenter(tmp_path_factory):
     settings = ["train.steps=40", "options.backbone=test_resnet"]
-    return trained(tmp_path_factory.mktemp("masks"), "deeplab", False, settings)
+    return trained(tmp_path_factory, "deeplab", False, settings)
 
 
 @pytest.fixture(scope="session")
 def detector(tmp_path_factory):
     settings = ["train.steps=30", "options.backbone=resnet10t", "options.width=64"]
     settings += ["options.head_depth=1", "optim.ema_decay=null"]
-    return trained(tmp_path_factory.mktemp("boxes"), "detector", True, settings)
+    return trained(tmp_path_factory, "detector", True, settings)
 
 
 @pytest.fixture
 def command(capfd, tmp_path, monkeypatch):
-    """Like `cli`, without the seconds that a new process takes to import torch."""
+    """Like `cli`, but in this process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 

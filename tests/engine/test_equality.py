@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from harness import PYTHON, STEPS, assert_close, faults, torchrun
+from once import made_once
 from safetensors.torch import load_file
 from subjects import IGNORE, Toy, is_rare, new_net
 from torch.nn import functional as F
@@ -72,9 +73,7 @@ def plain_loop(batches, norm=True, name="adamw", frozen_steps=0):
     return dict(model.state_dict()), rows
 
 
-@pytest.fixture(scope="module")
-def batches(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("batches")
+def record_batches(folder):
     config = {
         "options": {"record": str(folder)},
         "run": {"dir": str(folder / "run"), "devices": 1},
@@ -82,6 +81,11 @@ def batches(tmp_path_factory):
         "data": {"workers": 0},
     }
     Toy(load_config(config)).fit()
+
+
+@pytest.fixture(scope="module")
+def batches(tmp_path_factory):
+    folder, _ = made_once(tmp_path_factory, "batches", record_batches)
     found = [torch.load(file) for file in sorted(folder.glob("*.pt"))]
     halves = {tuple(bool(is_rare(half).any()) for half in b[2].split(4)) for b in found}
     assert {(True, False), (False, True)} & halves, "no step has a term on one rank only"

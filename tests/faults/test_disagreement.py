@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import faults, torchrun
+from harness import faults, torchrun, waits
 
 SUBCLASSES = """
 import os, time, torch
@@ -105,6 +105,7 @@ def test_weights_that_drift_are_caught_and_not_saved(space):
 )
 def test_a_bad_first_collective_is_named_before_training(space, link, expected):
     space.write("mine.py", SUBCLASSES)
+    space.environment |= waits(probe=15)
     job = space.start("trainer=mine:BrokenLink", "guards.hang_timeout=4", env={"LINK": link})
     output = job.finish(1)
     assert expected in output

@@ -4,11 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
-from harness import TORCHRUN, faults
+from harness import faults
 
+ON_MACHINE = Path(__file__).with_name("on_machine.py")
 ADDRESSES = ["10.211.0.1", "10.211.0.2"]
 PATIENCE = "last_call_timeout=20,keep_alive_interval=1,read_timeout=20"
 GATE = faults("gate@step:4:0")
@@ -42,11 +45,10 @@ class Machines:
             f"--rdzv-conf=is_host={index == 0},{PATIENCE}",
             f"--local-addr={ADDRESSES[index]}",
         ]
-        named = ["unshare", "--uts", "sh", "-c", f'hostname host{index} && exec "$@"', "sh"]
-        command = [*TORCHRUN, *flags, "-m", "robusttrain", "fit", "config.yaml", "run.devices=auto"]
+        machine = [sys.executable, ON_MACHINE, self.names[index], f"host{index}"]
+        fit = ["-m", "robusttrain", "fit", "config.yaml", "run.devices=auto", *overrides]
         return self.space.launch(
-            ["ip", "netns", "exec", self.names[index], *named, *command, *overrides],
-            env={"GLOO_SOCKET_IFNAME": "wire"},
+            [*machine, "torch.distributed.run", *flags, *fit], env={"GLOO_SOCKET_IFNAME": "wire"}
         )
 
     def cut(self):

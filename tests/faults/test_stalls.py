@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from harness import PYTHON, faults, line_of, torchrun
+from harness import PYTHON, faults, line_of, torchrun, waits
 
 QUICK = "guards.hang_timeout=4"
 HANG = line_of("# the line that hangs")
@@ -76,6 +76,7 @@ def test_start_up_evaluation_and_scoring_have_limits_of_their_own(space, clean):
 
 
 def test_a_stuck_exit_is_named_and_keeps_the_result(space):
+    space.environment |= waits(exit_handlers=3)
     space.write(
         "lingering.py",
         "import threading, time\nfrom subjects import Toy\n"

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from harness import PYTHON, faults, torchrun, wait_until
+from harness import PYTHON, faults, torchrun, waits
 
 GATE = faults("gate@step:4:0")
 SCRIPT = """
@@ -61,6 +61,7 @@ def test_a_stop_during_start_up_is_prompt(space):
 
 
 def test_a_stop_does_not_wait_for_a_stuck_rank(space):
+    space.environment |= waits(stop=4)
     job = space.start(GATE)
     job.wait_at_gate()
     job.process.terminate()
@@ -132,7 +133,8 @@ def test_a_killed_launcher_leaves_a_checkpoint_and_no_process(space, clean):
 
 
 def test_a_killed_launcher_takes_a_stuck_rank_with_it(space):
+    space.environment |= waits(orphan=3)
     job = space.start(GATE, "data.workers=1", "run.devices=1")
     job.wait_at_gate()
     job.process.kill()
-    wait_until(lambda: not job.processes(), "every process to end")
+    job.wait_until_gone()

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from warm import launching
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark n
 def test_a_measure_gives_figures(tmp_path):
     flags = ["--only", "checkpoint", "--quick", "--rounds=1", "--json", tmp_path / "figures.json"]
     command = [sys.executable, "-m", "scripts.benchmark", *flags]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    with launching.warm():
+        subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     assert json.loads((tmp_path / "figures.json").read_text())["checkpoint"]["pause / torch.save"]
 
 

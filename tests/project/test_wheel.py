@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from once import made_once
 
 ROOT = Path(__file__).parents[2]
 TINY = ["options.backbone=test_resnet", "options.image_size=32", "options.val_fraction=0.02"]
@@ -18,9 +19,7 @@ print(importlib.util.find_spec("robusttrain.recipes.deeplab").origin, find_confi
 """
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
+def install_wheel(folder):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
@@ -29,7 +28,11 @@ def site(tmp_path_factory):
     (folder / "bin").mkdir()
     (folder / "bin/locate").write_text(LOCATE)
     (folder / "bin/robusttrain").write_text((folder / "robusttrain/__main__.py").read_text())
-    return folder
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return made_once(tmp_path_factory, "site", install_wheel)[0]
 
 
 def run(site, folder, script, *arguments):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import Workspace
+from once import made_once
 
 from simulator import records
 
@@ -18,13 +19,15 @@ QUEUE = 16
 def played(simulator, tmp_path_factory):
     """A workspace in which two ranks have run all of scenarios.py."""
     settings = {"SIM_QUEUE": str(QUEUE), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-    space = Workspace(tmp_path_factory.mktemp("scenarios"), environment=simulator | settings)
-    with contextlib.closing(space):
-        command = [sys.executable, "-m", "simulator.scenarios"]
-        first, second = (space.launch(command, {"RANK": rank}) for rank in "01")
-        first.finish()
-        second.finish(-signal.SIGKILL)
-    return space
+
+    def play(folder):
+        with contextlib.closing(Workspace(folder, environment=simulator | settings)) as space:
+            command = [sys.executable, "-m", "simulator.scenarios"]
+            first, second = (space.launch(command, {"RANK": rank}) for rank in "01")
+            first.finish()
+            second.finish(-signal.SIGKILL)
+
+    return Workspace(made_once(tmp_path_factory, "scenarios", play)[0])
 
 
 def outcome(played, scenario):

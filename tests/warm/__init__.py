@@ -8,4 +8,5 @@ such as the product's fork server or torchrun's ranks, are forked in the same wa
     request.py      what the caller sends
     server.py       imports, then forks once for each request
     interpreter.py  in the new process: does what `python` would have done
+    namespaces.py   in the new process: follows the caller into a network namespace
 """

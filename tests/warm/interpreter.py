@@ -15,6 +15,7 @@ import tempfile
 import threading
 import types
 
+from . import namespaces
 from .launching import TAG, TAG_LENGTH
 
 
@@ -33,6 +34,7 @@ def set_up(request, descriptors, answer):
         os.dup2(copy, number)
         os.close(copy)
     sys.stdout.reconfigure(line_buffering=request.is_unbuffered or os.isatty(1))
+    namespaces.follow(os.getppid())
     os.chdir(request.folder)
     _set_environment(request.environment)
     _renew_what_imports_have_set()
@@ -48,11 +50,15 @@ def run(words):
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     if words[0] == "-m":
         sys.argv[:], sys.path[0] = ["-m", *words[2:]], os.getcwd()
-        _run_module(words[1])
+        if not hasattr(sys.modules.get(words[1]), "__path__"):
+            sys.modules.pop(words[1], None)  # runpy warns of a module that is already imported
+        with _quick_exit():
+            runpy._run_module_as_main(words[1])
     elif words[0] == "-c":
         sys.argv[:] = ["-c", *words[2:]]
-        exec(compile(words[1], "<string>", "exec"), vars(main))
-    else:
+        with _quick_exit():
+            exec(compile(words[1], "<string>", "exec"), vars(main))
+    else:  # A script keeps Python's whole exit, where torch's destructors may warn or hang.
         main.__file__ = file = os.path.abspath(words[0])
         sys.argv[:], sys.path[0] = words, os.path.dirname(os.path.realpath(file))
         with open(file, "rb") as source:
@@ -60,13 +66,12 @@ def run(words):
         exec(code, vars(main))
 
 
-def _run_module(name):
-    """Exits without unloading torch, which is slow. Scripts and `-c` keep Python's whole exit."""
-    if not hasattr(sys.modules.get(name), "__path__"):
-        sys.modules.pop(name, None)  # runpy warns of a module that is already imported
+@contextlib.contextmanager
+def _quick_exit():
+    """Exit as Python does, but without unloading torch, which takes most of a second."""
     status = 0
     try:
-        runpy._run_module_as_main(name)
+        yield
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):
             raise
