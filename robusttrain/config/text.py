@@ -1,6 +1,7 @@
 """Read a text file in any of the encodings that users' editors save."""
 
 import codecs
+import logging
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from robusttrain.errors import DataError
 # accented letter and the letter after it are often valid GBK. Latin-1 takes whatever is left.
 _ENCODINGS = ["utf-8", "gb2312", "cp1252", "gb18030", "latin-1"]
 _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE)
+_announced: list[Path | str] = []  # one notice is enough for a folder of label files
 
 
 def read_text(path: Path | str, max_bytes: int) -> str:
@@ -35,6 +37,12 @@ def read_text(path: Path | str, max_bytes: int) -> str:
     if decoded.original_encoding == "latin-1" or "\0" in text:
         raise DataError(
             f"{path}: is not text in UTF-8, GBK, or UTF-16 with a BOM. Save it as UTF-8."
+        )
+    if decoded.original_encoding == "cp1252" and not _announced:
+        _announced.append(path)
+        logging.getLogger("robusttrain").warning(
+            f"{path} is not UTF-8, and was read as Windows-1252; other files may be too. If "
+            "accented or Chinese names look wrong, save them as UTF-8."
         )
     if decoded.original_encoding == "gb2312":  # Python's table differs from GBK in two marks
         text = text.replace("\u30fb", "\u00b7").replace("\u2015", "\u2014")

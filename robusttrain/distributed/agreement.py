@@ -23,7 +23,7 @@ class Agreement:
 
 
 class AgreementReducer:
-    """Adds up every rank's proposal in one all-reduce, whose size does not grow with the ranks."""
+    """Sums the ranks' values in one all-reduce, whose size does not depend on the world size."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm

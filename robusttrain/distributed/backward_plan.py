@@ -1,8 +1,8 @@
 """Agree, before a backward pass with SyncBN, on every collective in it and on their order.
 
 The ranks' graphs may differ: one has a loss term that another lacks, and leaves parameters unused.
-Then its gradient buckets are ready at other moments. So a bucket is not sent when it is ready, but
-after a SyncBN layer that all ranks name, by which it is ready on every one of them.
+Their gradient buckets then become ready at different times. So the ranks choose, for each bucket,
+a SyncBN layer by whose backward it is ready on all of them, and send it after that layer.
 """
 
 import functools
@@ -22,7 +22,7 @@ _AT_THE_END = -1
 def plan_backward(
     loss: Tensor, log: CallLog, buckets: Sequence[Sequence[Tensor]]
 ) -> tuple[Tensor, dict[Any, int]]:
-    """The loss to start from; and for some nodes, how many buckets are due once they have run."""
+    """Returns the loss to run backward from, and how many buckets to send after which node."""
     digest, graph = log.end(), Graph()
     handles = [call.handle for call in log.calls if call.has_backward and call.handle is not None]
     nodes = [handle.grad_fn for handle in handles]
@@ -35,8 +35,8 @@ def plan_backward(
             log.report_mismatch()
         if len(set(masks)) == 1:
             break
-        # This rank has no loss on some branch, yet its samples shaped the statistics that another
-        # rank's loss used. A branch that no rank uses stays out, and gets no gradient.
+        # This rank has no loss on some branch, but its samples are in the statistics that another
+        # rank's loss uses. A branch that no rank uses stays out, and gets no gradient.
         wanted = functools.reduce(operator.or_, masks)
         for number, handle in enumerate(handles):
             if wanted >> number & 1 and number not in reached:
@@ -76,7 +76,7 @@ class Graph:
                 stack += below
 
     def gradients_ready_above(self) -> dict[int, int]:
-        """By each parameter's id: its gradient is complete before any node numbered below this.
+        """Maps each parameter's id to N: its gradient is complete before any node below N runs.
 
         On one thread, autograd always runs the ready node with the highest sequence number. So a
         node runs before all those whose number is below its own and every ancestor's.

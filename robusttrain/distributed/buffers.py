@@ -1,4 +1,4 @@
-"""Keep a model's buffers the same on every rank, and untouched by a step that is not committed."""
+"""Keep a model's buffers the same on every rank, and restore them if a step is not committed."""
 
 import operator
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from robusttrain.distributed.communicator import Communicator
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
-Slot = tuple[dict[str, Any], str]  # looked up afresh, since a module may rebind a buffer
+Slot = tuple[dict[str, Any], str]  # looked up each time, since a module may replace a buffer
 
 
 class Buffers:
@@ -29,12 +29,12 @@ class Buffers:
                     continue
                 slot = module._buffers, name
                 self.slots.append(slot)
-                # One that starts infinite, such as an attention mask, is meant to be.
+                # A buffer that starts infinite, such as an attention mask, is not checked.
                 if buffer.is_floating_point() and bool(buffer.isfinite().all()):
                     self.checked[f"{prefix}.{name}".lstrip(".")] = slot
                 if comm.world_size > 1 and not (module in synchronised and name in _STATISTICS):
                     self.shared.append(slot)
-        # Widest first, so that each stays aligned when their bytes are laid end to end.
+        # Widest first, so that each stays aligned when their bytes are concatenated.
         self.shared.sort(key=lambda slot: -slot[0][slot[1]].element_size())
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""The trainer's own process groups, and the one way in which it waits for a collective."""
+"""The trainer's own process groups, and collectives on them that never wait without a limit."""
 
 import ctypes
 import os
@@ -26,8 +26,8 @@ from robusttrain.watch.stalls import TimeLimits
 
 Value = TypeVar("Value")
 
-# The backends' clocks run on through a suspension or a debugging session. So theirs is only the
-# last resort, behind the watcher's limit and ours.
+# A backend's timeout keeps running while a job is suspended or debugged. So it is set very long,
+# and the watcher's limit and ours apply first.
 _BACKEND_TIMEOUT = timedelta(hours=24)
 _SLICE = timedelta(seconds=0.1)
 _SPIN_SECONDS = 1.0
@@ -54,9 +54,9 @@ def choose_device(rank_info: RankInfo) -> tuple[torch.device, bool]:
 
 class Communicator:
     """Gradients, SyncBN and control each have a group. The default group is left to the user, so
-    a stray collective can only stall, and never pairs with one of ours.
+    a collective of the user's can stall, but is never matched with one of ours.
 
-    Control is on the host, over gloo. The other two are on the device, and never both at work:
+    Control is on the host, over gloo. The other two are on the device, and never run together:
     NCCL can deadlock when two communicators run at once.
     """
 
@@ -73,7 +73,7 @@ class Communicator:
         self.sync_bn_group: Any = None
         self.monitor = Monitor(self.device, uses_nccl=False)
         self.stopwatch = Stopwatch(self.device)
-        self._in_flight: list[tuple[Any, str]] = []
+        self._pending: list[tuple[Any, str]] = []
         self._latest: tuple[Any, str] | None = None  # the last collective that a stream waits for
         self._owns_default_group = False
 
@@ -103,7 +103,7 @@ class Communicator:
                 world_size=self.world_size,
                 timeout=_BACKEND_TIMEOUT,
             )
-            sys.excepthook = hook  # torch's own would put the rank before every line
+            sys.excepthook = hook  # torch's hook would prefix every line with the rank
             self._owns_default_group = True
         if self.world_size == 1:
             return
@@ -142,7 +142,7 @@ class Communicator:
             torch.cuda.synchronize(self.device)
 
     def raise_if_aborted(self) -> None:
-        """After an abort, collectives leave garbage: nothing that was computed since counts."""
+        """Aborted collectives leave garbage, so nothing computed after an abort may be used."""
         if self.monitor.failure:
             raise self.monitor.failure
 
@@ -166,24 +166,24 @@ class Communicator:
         self.stopwatch.publish()
         if self.monitor.uses_nccl:
             # Another rank's abort can end a collective here too, with partial sums and no error.
-            # That rank never joins this one.
+            # That rank never joins this all-reduce, so the partial sums are not used.
             self.wait(
                 dist.all_reduce(torch.zeros(1), group=self.control_group, async_op=True), name
             )
         return numbers
 
     def add_pending(self, work: Any, name: str) -> None:
-        """Let a collective of the gradients' group run beside the computation."""
-        self._in_flight.append((work, name))
+        """Let a collective of the gradient group overlap with the computation."""
+        self._pending.append((work, name))
 
     def wait_for_pending(self) -> None:
-        if self._in_flight:
+        if self._pending:
             with self.stopwatch:
-                while self._in_flight:
-                    self.wait(*self._in_flight.pop(0), on_device=True)
+                while self._pending:
+                    self.wait(*self._pending.pop(0), on_device=True)
 
     def all_gather(self, own: torch.Tensor, group: Any, name: str) -> torch.Tensor:
-        """Every rank's vector, a row each."""
+        """Every rank's vector, as the rows of a matrix."""
         on_device = group is not self.control_group
         if on_device:
             self.wait_for_pending()
@@ -261,9 +261,9 @@ class Communicator:
         return self._latest is not None and not nccl.is_finished(self._latest[0])
 
     def _post_gpu_wait(self, timer: "_StallTimer") -> None:
-        """Tell the watcher what no stack shows: that a collective holds up this rank's GPU."""
+        """Tell the watcher if a collective blocks this rank's GPU, which no stack shows."""
         beat = heartbeat.current()
-        position = [beat.ticks, beat.collectives]
+        position = [beat.data.tick, beat.data.collectives]
         if timer.count(position, _POST_SECONDS):
             stray = nccl.blocking_stray_collective([self.gradient_group, self.sync_bn_group])
             facts = {"position": position, "waits": self._gpu_waits(), **stray}
@@ -273,10 +273,10 @@ class Communicator:
         return PeerLost(f"Rank {self.rank} lost contact with the others in {name}.")
 
     def _timeout(self, timer: "_StallTimer", name: str) -> PeerLost | None:
-        """Count one more slice. The clock stands while the watcher sees that all is well."""
+        """Count one more slice. The timer restarts while the watcher sees progress."""
         beat = heartbeat.current()
         key, limit = self.limits.for_collective(beat.phase)
-        progress = beat.ticks, self.control.flags[Flag.EXTEND_DEADLINE]
+        progress = beat.data.tick, self.control.flags[Flag.EXTEND_DEADLINE]
         if timer.count(progress, _SLICE.total_seconds()) <= limit:
             return None
         return PeerLost(
@@ -286,7 +286,7 @@ class Communicator:
 
 
 class _StallTimer:
-    """Counts slices of time, not the clock, so that a suspension is not held against anyone."""
+    """Adds up slices instead of reading the clock, so that a suspension does not count."""
 
     def __init__(self) -> None:
         self.waited = 0.0

@@ -1,4 +1,4 @@
-"""Checks that the ranks can talk, share a disk, and hold the same config, data and weights."""
+"""Check that ranks can communicate, share a disk, and have the same config, data and weights."""
 
 import secrets
 import socket
@@ -24,7 +24,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def probe_links(comm: Communicator) -> None:
-    """Each group's own collective, with a known answer, before anything depends on them."""
+    """Run one collective with a known result on each group, before training depends on it."""
     groups = {
         "control": comm.control_group,
         "gradient": comm.gradient_group,

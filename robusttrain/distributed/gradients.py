@@ -1,4 +1,4 @@
-"""Add up the ranks' gradients with DDP, and carry each rank's verdict along with them."""
+"""Sum the ranks' gradients with DDP, together with a flag for a loss that is not finite."""
 
 import contextlib
 import functools
@@ -27,10 +27,11 @@ Forward = Callable[[], tuple[Tensor, Tensor]]
 
 
 class _Objective(nn.Module):
-    """What DDP wraps, so that the user's code is handed the user's own module.
+    """What DDP wraps, so that the user's code gets the plain model.
 
-    The gradient of `ballot` is this rank's health, so the verdict needs no collective of its own.
-    It also gives a rank with nothing to learn from a reason to join the reduction.
+    The gradient of `finite_flag` is NaN if this rank's forward pass was not finite. It is summed
+    with the other gradients, so all ranks learn of it without another collective. It also makes a
+    rank whose loss uses no parameter join the reduction.
     """
 
     def __init__(self, model: nn.Module, like: Tensor) -> None:
@@ -39,7 +40,7 @@ class _Objective(nn.Module):
         self.finite_flag = nn.Parameter(like.real.new_zeros(1))
 
     def forward(self, forward: Forward) -> Tensor:
-        # Made first, so that its gradient comes last: the last bucket ends the backward pass.
+        # Used first, so that its gradient comes last and the last bucket ends the backward pass.
         finite_flag = self.finite_flag.view(())
         loss, health = forward()
         # 0 where healthy, else NaN. Only its gradient is used.
@@ -48,7 +49,7 @@ class _Objective(nn.Module):
 
 class _Parallel(DistributedDataParallel):
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
-        """torch's refuses `nn.SyncBatchNorm` on the CPU, where our SyncBN runs it."""
+        """torch's version refuses `nn.SyncBatchNorm` on the CPU, which our SyncBN supports."""
 
 
 def _in_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
@@ -68,9 +69,9 @@ def _in_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParal
         )
 
 
-class _SpendWarning(torch.autograd.Function):
-    """DDP advises, once, against looking for unused parameters, which users cannot act on. Only
-    inside a torch call does that C++ warning pass through Python's filters."""
+class _TriggerWarning(torch.autograd.Function):
+    """DDP warns once about find_unused_parameters, which users cannot act on. This triggers the
+    C++ warning early and inside a torch call, the only place where Python can filter it."""
 
     @staticmethod
     def forward(context: Any, zero: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -80,7 +81,7 @@ class _SpendWarning(torch.autograd.Function):
 
 
 class GradientReducer:
-    """Buckets are sent during the backward pass: as they fill, or with SyncBN, by its plan."""
+    """Sends buckets during the backward pass: when full, or with SyncBN, as planned for it."""
 
     def __init__(self, model: nn.Module, comm: Communicator, sync_bn: SyncBN | None) -> None:
         self.model = model
@@ -125,18 +126,18 @@ class GradientReducer:
         return self.ddp.module.finite_flag.grad[0]
 
     def own_gradient_is_finite(self) -> bool:
-        """Whether this rank's share was finite, before the others' were added to it."""
+        """Whether this rank's own gradient was finite, before the reduction."""
         return all(bool(square.isfinite()) for square in self.own_squares)
 
     def _wrap(self) -> None:
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         objective = _Objective(self.model, (trained or self.parameters)[-1].detach())
         if self.ddp is None:
-            # An axis of length 1 may have any stride, so this misfires on channels-last kernels.
+            # An axis of length 1 may have any stride, so this is a false alarm on channels-last.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _SpendWarning.apply(
+                _TriggerWarning.apply(
                     torch.zeros(1, device=self.comm.device), self.comm.gradient_group
                 )
         self.ddp, self.layout = _in_ddp(objective, self.comm.gradient_group), []
@@ -161,7 +162,7 @@ class GradientReducer:
             heartbeat.current().wait_in(REDUCTION)  # DDP now exchanges which parameters were used
 
     def _send(self, count: int, *_: object) -> None:
-        """Start adding up those of the first `count` buckets that have not been sent."""
+        """Start the all-reduce of each of the first `count` buckets that was not yet sent."""
         if count > len(self.ready):
             raise TrainingFailed(
                 f"On rank {self.comm.rank}, the backward pass did not follow its graph, so the "

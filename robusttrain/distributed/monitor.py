@@ -51,7 +51,7 @@ class Monitor:
             except RuntimeError:  # a dead store or device, which the main thread will report
                 continue
             if failure:
-                # First, so that whoever gets garbage from the abort also sees the failure.
+                # Set before the abort, so that code that reads its garbage also sees the failure.
                 self.failure = self.failure or failure
                 heartbeat.current().stop_waiting()
                 self.abort()

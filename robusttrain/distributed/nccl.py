@@ -1,4 +1,4 @@
-"""Look into torch's NCCL groups, and abort them. Safe to call while the main thread is blocked."""
+"""Inspect torch's NCCL groups, and abort them. Safe to call while the main thread is blocked."""
 
 import contextlib
 import importlib
@@ -63,12 +63,12 @@ def has_failed() -> bool:
 def blocking_stray_collective(own_groups: Collection[Any]) -> dict[str, str]:
     """The name and place of the oldest unfinished collective, if the user's code started it.
 
-    On NCCL that call has long returned, so no stack shows it. The flight recorder kept its stack.
+    On NCCL that call has returned, so no stack shows it. The flight recorder kept its stack.
     """
     own = [group.group_name for group in own_groups]
     users = [group for group in _groups() if group.group_name not in own]
     if not any(backend._get_sequence_number_for_group() for backend in _backends(users)):
-        return {}  # the dump asks CUDA while it holds the GIL, so it is not made without a reason
+        return {}  # the dump asks CUDA while it holds the GIL, so avoid it if possible
     dump = torch._C._distributed_c10d._dump_nccl_trace(onlyActive=True)  # type: ignore[attr-defined]
     for entry in pickle.loads(dump).get("entries", []):
         if entry["process_group"][0] in own:

@@ -1,4 +1,4 @@
-"""Meet the other ranks that torchrun started, on a store that outlives restarts."""
+"""The rendezvous under torchrun, whose store keeps its keys across restarts."""
 
 import secrets
 import time
@@ -18,21 +18,21 @@ _POLL_SECONDS = 0.02
 def join(rank_info: RankInfo, limit: float) -> tuple[dist.Store, str]:
     """A store with none of an earlier attempt's keys, and a name for this attempt.
 
-    Restart counts can differ between machines, so they cannot be that name. Rank 0 draws one, and
-    hands it to each rank in answer to a token that the rank has just drawn itself.
+    Restart counts can differ between machines, so they cannot be that name. Rank 0 picks a random
+    one. Each other rank posts a new random token, and gets the name as the answer to that token.
     """
     if dist.is_initialized():
         shared = dist.distributed_c10d._get_default_store()
     else:
         shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=limit)))
     store = dist.PrefixStore("robusttrain", shared)
-    attempt = _host(store, rank_info, limit) if rank_info.rank == 0 else None
-    attempt = attempt or _knock(store, rank_info, limit)
+    attempt = _join_as_host(store, rank_info, limit) if rank_info.rank == 0 else None
+    attempt = attempt or _join_as_guest(store, rank_info, limit)
     return dist.PrefixStore(attempt, store), attempt
 
 
-def _host(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
-    attempt, patience = secrets.token_hex(8), _Patience(limit)
+def _join_as_host(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
+    attempt, timer = secrets.token_hex(8), _JoinTimer(limit)
     missing = set(range(1, rank_info.world_size))
     while missing:
         for rank in sorted(missing):
@@ -41,25 +41,25 @@ def _host(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
             elif store.check([f"token/{rank}"]):
                 store.set(f"answer/{store.get(f'token/{rank}').decode()}", attempt)
         if missing:
-            patience.wait_for(missing)
+            timer.wait_for(missing)
     store.set(f"{attempt}/complete", "1")
     return attempt
 
 
-def _knock(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
-    token, patience = secrets.token_hex(8), _Patience(limit)
+def _join_as_guest(store: dist.Store, rank_info: RankInfo, limit: float) -> str:
+    token, timer = secrets.token_hex(8), _JoinTimer(limit)
     store.set(f"token/{rank_info.rank}", token)
     while not store.check([f"answer/{token}"]):
-        patience.wait_for({0})
+        timer.wait_for({0})
     attempt = store.get(f"answer/{token}").decode()
     store.set(f"{attempt}/joined/{rank_info.rank}", "1")
     while not store.check([f"{attempt}/complete"]):
         others = range(1, rank_info.world_size)
-        patience.wait_for({r for r in others if not store.check([f"{attempt}/joined/{r}"])} or {0})
+        timer.wait_for({r for r in others if not store.check([f"{attempt}/joined/{r}"])} or {0})
     return attempt
 
 
-class _Patience:
+class _JoinTimer:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.waited = 0.0

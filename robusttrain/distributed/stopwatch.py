@@ -17,7 +17,7 @@ class Stopwatch:
 
     A GPU's host runs ahead of it, so there the duration is taken between two events on the stream.
     Hundreds of events would slow a short step. So only some steps are timed, and the others are
-    taken to lose the same share of their time.
+    assumed to lose the same fraction of their time.
     """
 
     def __init__(self, device: torch.device) -> None:

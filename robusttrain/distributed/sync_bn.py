@@ -27,7 +27,7 @@ _NOTHING = 1e-30
 
 
 def batch_norm_layers(model: nn.Module, enabled: bool, exclude: list[str]) -> dict[str, Any]:
-    """The layers to synchronise. An `nn.SyncBatchNorm` asks for it, whatever the config says."""
+    """The layers to synchronise. An `nn.SyncBatchNorm` always is, whatever the config says."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -64,8 +64,8 @@ class SyncBN:
 
     def exchange(self, index: int, first: Tensor, second: Tensor, count: float) -> Tensor:
         """A row for each rank: its two vectors, then its count."""
-        # Every message has one size. Ranks that reach different layers then only mix their numbers,
-        # and find that out before the backward pass; unequal sizes would abort the process.
+        # Every message has one size. If ranks reach different layers, unequal sizes would abort the
+        # process. With one size, the mismatch is found and reported before the backward pass.
         length = 2 * max(self.channels - len(first), 0) + 1
         own = torch.cat([first, second, _filled(length, count, first.dtype, first.device)])
         heartbeat.current().count_collective()
@@ -116,7 +116,7 @@ class _Redirect(TorchFunctionMode):
 
 
 class _Normalize(torch.autograd.Function):
-    """Returns the output, and an empty tensor through which a loss can be made to reach it."""
+    """Returns the output, and an empty tensor that can be added to a loss to reach this node."""
 
     @staticmethod
     def forward(
@@ -177,9 +177,9 @@ class _Normalize(torch.autograd.Function):
 
 @contextlib.contextmanager
 def _updating(running: tuple[Any, Any], like: Tensor, counts: Tensor | None) -> Iterator[Any]:
-    """The running statistics for the kernel to update, in `like`'s dtype: it reads the counts in
-    theirs, which 16 bits cannot hold. With `counts`, they stay as they are if the ranks had fewer
-    than two values in all, which have no variance."""
+    """The running statistics for the kernel to update, converted to `like`'s dtype. The kernel
+    reads the counts in that dtype, and 16 bits are too few. With `counts`, the update is dropped if
+    all ranks together had fewer than two values, since there is then no variance."""
     if running[0] is None:
         yield like.new_empty(2, len(like)).unbind()
     elif running[0].dtype == like.dtype and counts is None:

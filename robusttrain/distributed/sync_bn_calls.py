@@ -1,6 +1,6 @@
 """Which SyncBN layers a forward pass reached, and what to say when the ranks' lists differ.
 
-The lists are compared on the host, once a pass, so that no layer has to wait for its GPU.
+The lists are compared on the host, once per micro-batch, so that no layer has to wait for its GPU.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from robusttrain.watch import stacks
 from robusttrain.watch.messages import SYNC_BN_FIX
 from robusttrain.watch.stalls import SYNC_BN
 
-_LOOK_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
 _DEEPEST_STACK = 64
 
 # A call as other ranks see it: its layer, whether the backward pass needs it, and its stack's hash.
@@ -49,13 +49,13 @@ class CallLog:
         self.comm = comm
         self.entry_place = entry_place
         self.calls: list[Call] = []
-        self.has_ended = False  # the forward pass has, and this rank waits for the others
+        self.has_ended = False  # the forward pass is over, and this rank waits for the others
         self._root: FrameType | None = None
         self._passes = 0
         self._seen: object = None
         self._posted = 0
         if comm.world_size > 1:
-            comm.monitor.repeat(self._look_for_deadlock, _LOOK_SECONDS)
+            comm.monitor.repeat(self._look_for_deadlock, _CHECK_SECONDS)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -92,8 +92,8 @@ class CallLog:
         raise self._mismatch(dict(enumerate(summaries)), dict(enumerate(places)))
 
     def _look_for_deadlock(self) -> TrainingFailed | None:
-        """A rank with a layer too many may be blocked by it, and never reach the comparison.
-        So a rank that has waited there for a while posts its list, for the others to look at."""
+        """A rank that calls an extra layer may block in it, and never reach the comparison.
+        So a rank that has waited in the comparison for a while posts its list for the others."""
         number, calls, has_ended = self._passes, list(self.calls), self.has_ended
         before, self._seen = self._seen, (number, len(calls), has_ended)
         if not self._root or number != self._passes or before != self._seen:

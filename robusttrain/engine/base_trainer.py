@@ -62,7 +62,7 @@ class BaseTrainer:
         raise NotImplementedError
 
     def compute_losses(self, model: Any, batch: Any) -> Any:
-        """A tensor, or a mapping of tensors, `Summed` and `Logged`. Its keys may vary freely."""
+        """A tensor, or a mapping of tensors, `Summed` and `Logged`. Keys may differ by batch."""
         raise NotImplementedError
 
     # What it may write
@@ -102,7 +102,7 @@ class BaseTrainer:
         return {}
 
     def on_epoch_start(self, epoch: int) -> None:
-        """Before an epoch's first step, and again on resuming into it. Dataset changes count."""
+        """Before an epoch's first step, and again on resuming into it. Changes reach the loader."""
 
     def on_step_end(self) -> None:
         """After each step, skipped ones included."""
@@ -115,7 +115,7 @@ class BaseTrainer:
         return {}
 
     def on_load_state(self, state: dict[str, Any]) -> None:
-        """Take back what `on_save_state` gave."""
+        """Restore what `on_save_state` returned."""
 
     # What it can call
 
@@ -180,7 +180,7 @@ class BaseTrainer:
 
 
 def attach(trainer: BaseTrainer, runtime: Runtime) -> None:
-    """Make the trainer's properties show `runtime`. Not a method: that name is the subclass's."""
+    """Make the trainer's properties show `runtime`. Not a method: a subclass may use the name."""
     trainer._runtime = runtime
 
 

@@ -1,4 +1,4 @@
-"""Call the subclass's `build_*` methods, and check that every rank got the same from them."""
+"""Call the subclass's `build_*` methods, and check that all ranks got the same result."""
 
 import inspect
 from collections.abc import Sized

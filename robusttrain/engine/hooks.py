@@ -7,7 +7,6 @@ from typing import Any
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.state import TrainingState
-from robusttrain.optim.freezing import Freezer
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -16,11 +15,9 @@ from robusttrain.watch.heartbeat import Phase
 class Hooks:
     trainer: BaseTrainer
     state: TrainingState
-    freezer: Freezer
 
     def epoch_start(self) -> None:
         epoch = self.trainer.epoch
-        self.freezer.apply(epoch)
         self._call(Purpose.EPOCH_HOOK, epoch, self.trainer.on_epoch_start, epoch)
 
     def step_end(self) -> None:

@@ -34,7 +34,7 @@ def weights_to_score(config: Config, comm: Communicator, store: CheckpointStore)
 
 
 def load_weights(trainer: BaseTrainer, model: nn.Module, weights: Weights, whole: bool) -> None:
-    """With `whole`, every tensor must fit, and so must the classes."""
+    """With `whole`, all tensors and the class names must match."""
     missing = load_matching(model, weights)
     total = sum(isinstance(value, torch.Tensor) for value in model.state_dict().values())
     names = listed(missing, 6)

@@ -14,6 +14,7 @@ from robusttrain.engine.state import TrainingState
 from robusttrain.engine.step import StepResult, TrainStep
 from robusttrain.engine.train_data import TrainData
 from robusttrain.engine.validation import Validation
+from robusttrain.optim.freezing import Freezer
 from robusttrain.watch import heartbeat
 
 
@@ -22,6 +23,7 @@ class Loop:
     progress: Progress
     state: TrainingState
     data: TrainData
+    freezer: Freezer
     hooks: Hooks
     pre_step: PreStep
     train_step: TrainStep
@@ -49,8 +51,11 @@ class Loop:
             else:
                 self.recovery.prepare_retry()
             self.tasks.run_pending()
+        if not self.freezer.parameters:  # frozen parameters would explain a run with no update
+            self.recovery.require_an_update()
 
     def _begin_epoch(self) -> None:
+        self.freezer.apply(self.progress.epoch)
         self.hooks.epoch_start()
         self.progress.epoch_has_begun = True
         self.data.start_epoch()

@@ -24,7 +24,7 @@ _NAN_WORDS = re.compile(r"\bnan\b|non-?finite|invalid numeric|matrix is infeasib
 
 
 def is_over_budget(skips: list[int], allowed: int) -> bool:
-    """More than `allowed` in a row, or five times as many within the latest hundred steps."""
+    """More than `allowed` in a row, or more than five times that in the last hundred steps."""
     in_a_row = len(skips) > allowed and skips[-1] - skips[-1 - allowed] == allowed
     return in_a_row or sum(skips[-1] - step < WINDOW for step in skips) > _WINDOW_FACTOR * allowed
 

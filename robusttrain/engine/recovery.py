@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from robusttrain.config.schema import Config
 from robusttrain.data.reading import StepBatches
@@ -34,9 +34,9 @@ class Recovery:
     data: TrainData
     remedies: Remedies
     events: EventLog
-    last_cause: str = field(default="", init=False)  # of the latest skip
 
     def __post_init__(self) -> None:
+        self._last_cause = ""  # of the latest skip
         self._trace = non_finite.LayerTrace()
         planned = {skip.step: skip for skip in self.remedies.all(PlannedSkip)}
         self._planned_skips = self.comm.broadcast_object(planned, "the exchange of remedies")
@@ -69,10 +69,10 @@ class Recovery:
         """Say why all ranks are about to skip this step. Returns the new `recent_skips`."""
         step, scaler = self.progress.step, self.components.scaler
         if planned := self._planned_skips.get(step):
-            self.last_cause, self._trace.finding = planned.cause, planned.layer
+            self._last_cause, self._trace.finding = planned.cause, planned.layer
         elif scaler and result.forward_is_finite and scaler.get_scale() > _SMALLEST_LOSS_SCALE:
             cause = f"fp16 gradients overflowed at loss scale {scaler.get_scale():g}"
-            self.last_cause = (
+            self._last_cause = (
                 f"{cause}, and the scaler had not yet found one that fits. Train for more steps, "
                 "or set train.precision to bf16 or fp32"
             )
@@ -94,8 +94,15 @@ class Recovery:
             raise TrainingFailed(
                 f"{len(skips)} of the latest {skips[-1] - skips[0] + 1} steps met NaN or "
                 f"infinity, more than guards.max_skipped_steps ({allowed}) allows. At step "
-                f"{skips[-1]}, {self.last_cause}.\n{where}\nTry a lower optim.lr, "
+                f"{skips[-1]}, {self._last_cause}.\n{where}\nTry a lower optim.lr, "
                 "optim.clip_norm=1, train.precision=fp32, or `robusttrain check` on the data."
+            )
+
+    def require_an_update(self) -> None:
+        if not self.progress.updates:
+            cause = self._last_cause or "no loss gave any parameter a gradient"
+            raise TrainingFailed(
+                f"None of the {self.progress.step} steps changed the model: {cause}."
             )
 
     def _tracing(self) -> contextlib.AbstractContextManager[None]:
@@ -112,10 +119,10 @@ class Recovery:
         )
         name = "the report of a skipped step"
         findings = self.comm.all_gather_object((own, self._trace.finding), name)
-        rank, self.last_cause = non_finite.blame([finding for finding, _ in findings])
+        rank, self._last_cause = non_finite.blame([finding for finding, _ in findings])
         self._trace.finding = findings[rank or 0][1]
         if self.comm.rank == 0:
-            message = f"Step {self.progress.step} is skipped on all ranks: {self.last_cause}."
+            message = f"Step {self.progress.step} is skipped on all ranks: {self._last_cause}."
             self.events.announce("skip", self.progress.step, message, rank=rank)
 
     def _plan_skip(self, error: Exception, fetched: StepBatches) -> None:

@@ -95,7 +95,7 @@ class Session:
         if has_final_weights and not checkpoint:
             return self._already_finished()
         self._runtime.resuming = checkpoint is not None
-        loop = self._build_loop(checkpoint)
+        state, loop = self._build_training(checkpoint)
         if has_final_weights and self._progress.finished:
             return self._already_finished()
         self._open_reporter(for_training=True)
@@ -103,10 +103,10 @@ class Session:
         try:
             loop.run()
         except StopRequested:
-            loop.state.save(in_background=False)
+            state.save(in_background=False)
             self._comm.barrier("the wait for the checkpoint")
             raise
-        return self._finish(loop)
+        return self._finish(state)
 
     def evaluate(self, on_ready: Callable[[], None]) -> dict[str, float]:
         trainer, comm, train = self._trainer, self._comm, self._config.train
@@ -153,15 +153,14 @@ class Session:
         self._show({"devices": overview.devices(self._comm)})
         preflight.announce_fallbacks(self._trainer, self._comm, self._folder)
 
-    def _build_loop(self, checkpoint: Path | None) -> Loop:
+    def _build_training(self, checkpoint: Path | None) -> tuple[TrainingState, Loop]:
         trainer, comm, config, progress = self._trainer, self._comm, self._config, self._progress
-        train, events = config.train, self._events
-        start = None if checkpoint or not train.init_from else starting_weights(train.init_from)
+        init_from = None if checkpoint else config.train.init_from
+        start = starting_weights(init_from) if init_from else None
         reader, val_reader = (building.build_reader(trainer, comm, s) for s in ("train", "val"))
         assert reader
-        first, workers = batching.first_start(
-            trainer, comm, self._folder, reader, self._workers(reader)
-        )
+        workers = self._workers(reader)
+        first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
 
         self._runtime.model = model = building.build_model(trainer)
         building.prepare_for_training(trainer, model)
@@ -173,46 +172,48 @@ class Session:
 
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, may_change = self._loader(reader, workers), overrides(trainer, "on_epoch_start")
-        data = TrainData(config, comm, progress, events, loader, plan, bool(sync_bn), may_change)
+        events, needs_equal = self._events, sync_bn is not None
+        data = TrainData(config, comm, progress, events, loader, plan, needs_equal, may_change)
         self._runtime.total_steps = data.total_steps
 
         precision = building.agree_on_precision(trainer, comm, model)
         parts, scaling = self._components(model, sync_bn, precision, first.world_size)
         self._state = state = TrainingState(trainer, comm, parts, progress, self._store)
-        hooks = Hooks(trainer, state, Freezer(model, train.freeze))
+        freezer = Freezer(model, config.train.freeze)
         self._show(overview.training(trainer, data, val_reader, parts, precision, sync_bn, scaling))
         self._restore(state, checkpoint)
-        if train.compile:
+        if config.train.compile:
             model.compile()
 
         reducer = GradientReducer(model, comm, sync_bn) if comm.world_size > 1 else None
         step = TrainStep(trainer, comm, parts, precision, sync_bn, reducer, data.peek_batch)
         recovery = Recovery(
-            config, comm, progress, parts, reducer, step, data, self._remedies, events
+            config, comm, progress, parts, reducer, step, data, self._remedies, self._events
         )
+        hooks, reporter = Hooks(trainer, state), self._reporter
         size = config.eval.batch_size or plan.largest_micro_batch
         evaluator = self._evaluator(val_reader, precision, size) if val_reader else None
         validation = Validation(
-            trainer,
-            comm,
-            progress,
-            state,
-            parts,
-            hooks,
-            self._reporter,
-            evaluator,
-            data.total_epochs,
+            trainer, comm, progress, state, parts, hooks, reporter, evaluator, data.total_epochs
         )
         checkpoints = PeriodicCheckpoint(config.checkpoint, state)
-        tasks = [
-            Task(HOOK, lambda _: overrides(trainer, "on_step_end"), hooks.step_end),
+        pre_step = PreStep(trainer, comm, model, reducer, checkpoints.timer_has_expired)
+        tasks = self._post_step_tasks(hooks, validation, checkpoints)
+        return state, Loop(
+            progress, state, data, freezer, hooks, pre_step, step, recovery, validation, tasks
+        )
+
+    def _post_step_tasks(
+        self, hooks: Hooks, validation: Validation, checkpoints: PeriodicCheckpoint
+    ) -> PostStepTasks:
+        has_step_hook = overrides(self._trainer, "on_step_end")
+        in_order = [
+            Task(HOOK, lambda step: has_step_hook, hooks.step_end),
             Task(EVALUATE, validation.is_due, validation.run),
-            log_task(config.log, validation.is_due, self._reporter.write_row),
+            log_task(self._config.log, validation.is_due, self._reporter.write_row),
             checkpoints.task,
         ]
-        pre_step = PreStep(trainer, comm, model, reducer, checkpoints.timer_has_expired)
-        post_step = PostStepTasks(tasks, progress, self._reporter.show_progress)
-        return Loop(progress, state, data, hooks, pre_step, step, recovery, validation, post_step)
+        return PostStepTasks(in_order, self._progress, self._reporter.show_progress)
 
     def _components(
         self, model: nn.Module, sync_bn: SyncBN | None, precision: Precision, first_world_size: int
@@ -221,9 +222,8 @@ class Session:
         buffers = Buffers(model, self._comm, set(sync_bn.layers.values()) if sync_bn else ())
         scheduler = self._trainer.build_scheduler(optimizer, self._runtime.total_steps)
         ema = EMA(model, decay) if (decay := self._config.optim.ema_decay) else None
-        return Components(
-            model, buffers, optimizer, scheduler, precision.new_scaler(), ema
-        ), scaling
+        scaler = precision.new_scaler()
+        return Components(model, buffers, optimizer, scheduler, scaler, ema), scaling
 
     def _workers(self, reader: Reader) -> int:
         if (workers := self._config.data.workers) != "auto":
@@ -258,11 +258,8 @@ class Session:
             state.require_storable()
         heartbeat.current().set_step(self._progress.step, self._runtime.total_steps)
 
-    def _finish(self, loop: Loop) -> dict[str, float]:
-        progress, state = self._progress, loop.state
-        if not progress.updates and not loop.hooks.freezer.parameters:
-            cause = loop.recovery.last_cause or "no loss gave any parameter a gradient"
-            raise TrainingFailed(f"None of the {progress.step} steps changed the model: {cause}.")
+    def _finish(self, state: TrainingState) -> dict[str, float]:
+        progress = self._progress
         state.require_finite_weights()
         progress.finished = True
         try:

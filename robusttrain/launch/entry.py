@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import signal
+import subprocess
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -18,10 +19,10 @@ from robusttrain.distributed import rendezvous
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError
+from robusttrain.launch import sidecar
 from robusttrain.launch.job import Assignment, rebuild_trainer
 from robusttrain.launch.rank import Rank
 from robusttrain.launch.restart_policy import saved_words
-from robusttrain.launch.sidecar import Sidecar, await_diagnosis
 from robusttrain.process.exiting import exit_process
 from robusttrain.process.rank_info import RankInfo, torchrun_rank_info
 from robusttrain.report.closing import close_run
@@ -33,6 +34,7 @@ from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.messages import PEER_TO_PEER_FIX
 from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.stalls import TimeLimits
+from robusttrain.watch.watcher import Watched
 
 _SIDECAR_SECONDS = 5.0
 
@@ -68,13 +70,11 @@ def run_here(
         _claim_together(folder, store, rank_info)
     else:
         folder.claim(patience=1)
-    ranks = rank_info.local_ranks
     control = _shared_control_dir(store, rank_info) if store else ControlDir.create()
     store = store or _file_store(control)
     rank = Rank(command, Communicator(rank_info, control, config.guards), folder, owns_process)
-    sidecar = None
-    if rank_info.local_rank == 0:
-        sidecar = Sidecar(control, folder, attempt, ranks, config.guards)
+    watched = Watched(control, folder.name, attempt, rank_info.local_ranks)
+    watcher = sidecar.start(watched, config.guards) if rank_info.local_rank == 0 else None
     if owns_process and rank_info.world_size > 1:
         # When one rank dies, torchrun sends SIGTERM to the rest, which must still report it.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -88,8 +88,9 @@ def run_here(
     finally:
         heartbeat.current().enter(Phase.IDLE)
         control.unregister()
-        if sidecar:
-            sidecar.wait(_SIDECAR_SECONDS)
+        if watcher:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                watcher.wait(_SIDECAR_SECONDS)
     if rank_info.rank == 0 and command == "fit":
         close_run(folder, outcome, config.log.report)
     console.copy_to(None)
@@ -139,7 +140,7 @@ def _explained(
     outcome: Outcome, control: ControlDir, folder: RunFolder, rank_info: RankInfo
 ) -> Outcome:
     """Use the watcher's diagnosis where this rank saw only the effects of a fault."""
-    diagnosis = await_diagnosis(control)
+    diagnosis = sidecar.await_diagnosis(control)
     if diagnosis and outcome.ending in (Ending.LINK, Ending.PROBE, Ending.STALL):
         outcome.message = diagnosis.message
         if diagnosis.ending is Ending.REFUSED:
@@ -147,12 +148,8 @@ def _explained(
     if outcome.ending is Ending.PROBE and PEER_TO_PEER_FIX not in outcome.message:
         outcome.message += f" {PEER_TO_PEER_FIX}"
     if outcome.ending is not Ending.REFUSED:
-        again = (
-            "with --max-restarts, torchrun resumes it"
-            if rank_info.world_size > 1
-            else "a new start resumes it"
-        )
+        resumer = "with --max-restarts, torchrun" if rank_info.world_size > 1 else "a new start"
         details = folder.shown(folder.diagnosis)
-        saved = saved_words(folder) + f"; {again}" * bool(folder.saved_steps())
+        saved = saved_words(folder) + f"; {resumer} resumes it" * bool(folder.saved_steps())
         outcome.message += f"\n{saved}. Details: {details}"
     return outcome

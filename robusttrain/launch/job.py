@@ -22,11 +22,11 @@ _INSIDE_A_RANK = "ROBUSTTRAIN_LOADING_SCRIPT"
 
 @dataclass
 class Job:
-    """All that a new process needs to rebuild a trainer."""
+    """A command, a config, and the trainer's class unless the config names it."""
 
     command: str
     config: Config
-    pickled_class: bytes | None = None  # for a class that no import can reach
+    pickled_class: bytes | None = None  # for a class that cannot be imported
     script: dict[str, Any] = field(default_factory=dict)  # for one defined in the running script
 
 

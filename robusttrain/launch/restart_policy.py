@@ -1,4 +1,4 @@
-"""Whether a fault is worth a restart, and what to say of it."""
+"""Decide whether to restart after a fault, and word the decision."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from robusttrain.errors import EXIT_INTERRUPTED, EXIT_STOPPED
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.outcome import Ending, Outcome, StopReason
 
-# Slow, but a kernel that fails then raises at its own line.
+# Slow, but a failing kernel then raises at the line that launched it.
 BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}
 _MAX_REMEDIES_AT_ONE_STEP = 16
 _STOP_WORDS = {

@@ -1,6 +1,5 @@
 """The watcher for ranks that we did not start: under torchrun, or a `fit()` in its own process."""
 
-import contextlib
 import os
 import pickle
 import subprocess
@@ -18,36 +17,23 @@ from robusttrain.watch.observer import is_gone
 from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.stalls import TimeLimits
 from robusttrain.watch.waits import Waits
-from robusttrain.watch.watcher import POLL_SECONDS, Watcher
+from robusttrain.watch.watcher import POLL_SECONDS, Watched, Watcher
 
 _WATCHER = "watcher"
 
 
-class Sidecar:
-    """Started by each machine's first rank. It leaves when that machine's ranks have."""
-
-    def __init__(
-        self,
-        control: ControlDir,
-        folder: RunFolder,
-        attempt: str,
-        ranks: list[int],
-        guards: GuardsConfig,
-    ) -> None:
-        self.process = run_python(
-            f"from {__name__} import main; main()", stdin=subprocess.PIPE, start_new_session=True
-        )
-        assert self.process.stdin
-        with self.process.stdin as pipe:
-            pickle.dump((control, folder.name, attempt, ranks, guards, os.getpid()), pipe)
-
-    def wait(self, timeout: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout)
+def start(watched: Watched, guards: GuardsConfig) -> subprocess.Popen[bytes]:
+    """Called by each machine's first rank. The process exits when that machine's ranks have."""
+    code = f"from {__name__} import main; main()"
+    process = run_python(code, stdin=subprocess.PIPE, start_new_session=True)
+    assert process.stdin
+    with process.stdin as pipe:
+        pickle.dump((watched, guards, os.getpid()), pipe)
+    return process
 
 
 def await_diagnosis(control: ControlDir) -> Outcome | None:
-    """What the watcher makes of a fault. It sees the other ranks, which this one cannot."""
+    """The watcher's diagnosis of a fault. Unlike a rank, it can see all the ranks."""
     deadline = time.monotonic() + Waits.silent + 4
     while not (diagnosis := control.outcome(_WATCHER)) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -56,16 +42,15 @@ def await_diagnosis(control: ControlDir) -> Outcome | None:
 
 def main() -> None:
     ignore_stop_signals()
-    control, run_dir, attempt, ranks, guards, owner = pickle.load(sys.stdin.buffer)
-    folder = RunFolder(run_dir)
-    console.copy_to(folder.logs / "console.log")
-    watcher = Watcher(control, folder, attempt, ranks, TimeLimits(guards, supervised=False))
+    watched, guards, owner = pickle.load(sys.stdin.buffer)
+    console.copy_to(RunFolder(watched.run_dir).logs / "console.log")
+    watcher = Watcher(watched, TimeLimits(guards, supervised=False))
     watcher.views[0].pid = owner
     try:
         _watch(watcher)
     finally:
         watcher.close()
-        control.remove()
+        watched.control.remove()
 
 
 def _watch(watcher: Watcher) -> None:
@@ -76,15 +61,15 @@ def _watch(watcher: Watcher) -> None:
         left = [v.rank in gone or v.phase == Phase.IDLE or not v.pid for v in watcher.views]
         fault = watcher.fault
         if fault and not concluded:
-            # A dead machine shows only as silence, which takes a few seconds to be sure of.
+            # A dead machine can only be recognised by a few seconds of silence.
             deadline = deadline or time.monotonic() + Waits.silent + 2
             last_chance = all(left) or time.monotonic() > deadline or not watcher.remote
-            lost_touch = fault.ending is Ending.LINK and not watcher.own_fault
-            if not lost_touch or _name_lost_ranks(watcher, fault, last_chance):
+            lost_contact = fault.ending is Ending.LINK and not watcher.own_fault
+            if not lost_contact or _name_lost_ranks(watcher, fault, last_chance):
                 _conclude(watcher, fault)
                 concluded = True
         if all(left):
-            # Ranks that were killed before they could speak have not checked out.
+            # If all ranks were killed, none of them has printed the fault.
             if fault and all(view.phase != Phase.IDLE for view in watcher.views):
                 console.warn(fault.text)
             return

@@ -27,7 +27,7 @@ from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.outcome import Ending, Outcome, StopReason
 from robusttrain.watch.stalls import TimeLimits
 from robusttrain.watch.waits import Waits
-from robusttrain.watch.watcher import POLL_SECONDS, Watcher
+from robusttrain.watch.watcher import POLL_SECONDS, Watched, Watcher
 
 _SERVER_ENVIRONMENT = {
     # Look for GPUs through NVML. Initialising CUDA would break every later fork.
@@ -87,7 +87,7 @@ class Supervisor:
         self.limits = TimeLimits(self.config.guards)
         self.stop = signals.StopRequest()
         self.environment: dict[str, str] = {}
-        self.unproven_fallback = False
+        self.is_trying_fallback = False
 
     def run(self) -> Outcome:
         try:
@@ -149,7 +149,7 @@ class Supervisor:
             self._announce_restart(fault, action)
             self.limits.stalled_step = fault.step if fault.ending is Ending.STALL else None
             if decision.environment:
-                self.environment, self.unproven_fallback = decision.environment, True
+                self.environment, self.is_trying_fallback = decision.environment, True
 
     def _is_relaunch(self, watcher: Watcher) -> bool:
         return not self.stop.reason and watcher.control.flags[Flag.STOP] == StopReason.RELAUNCH
@@ -167,7 +167,7 @@ class Supervisor:
         environment = self.environment | ({} if traced_step is None else BLOCKING_LAUNCHES)
         self.fork_server.remove_if_orphaned(control.path)
         ranks = list(range(world_size))
-        watcher = Watcher(control, self.folder, control.path.as_posix(), ranks, self.limits)
+        watcher = Watcher(Watched(control, self.folder.name, str(control.path), ranks), self.limits)
         children = {rank: self.fork_server.start(_run_rank) for rank in ranks}
         try:
             for rank, child in children.items():
@@ -204,8 +204,8 @@ class Supervisor:
                     view.phase < Phase.RESTORING for view in watcher.views
                 ):
                     return
-            if self.unproven_fallback and watcher.views[0].phase > Phase.PROBING:
-                self.unproven_fallback = False
+            if self.is_trying_fallback and watcher.views[0].phase > Phase.PROBING:
+                self.is_trying_fallback = False
                 message = (
                     f"The ranks work with {as_shell(self.environment)}. Export that to skip the "
                     f"failed try. {likely_cause(self.environment)}"

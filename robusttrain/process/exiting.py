@@ -12,15 +12,15 @@ from robusttrain.rundir import console
 from robusttrain.watch import stacks
 from robusttrain.watch.waits import Waits
 
-_PATIENCE_AFTER_A_FAULT = 2.0
+_SECONDS_AFTER_A_FAULT = 2.0
 
 
 def exit_process(status: int, is_fault: bool) -> NoReturn:
-    """Give threads and atexit handlers their turn, but not for ever."""
+    """Wait for threads and atexit handlers, with a time limit, then exit."""
     main = threading.current_thread()
     waiting_for: list[threading.Thread] = []
 
-    def wind_down() -> None:
+    def shut_down() -> None:
         for hook in reversed(getattr(threading, "_threading_atexits", [])):
             hook()  # ends the idle threads of executors
         for thread in threading.enumerate():
@@ -33,9 +33,9 @@ def exit_process(status: int, is_fault: bool) -> NoReturn:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
 
-    helper = threading.Thread(target=wind_down, daemon=True)
+    helper = threading.Thread(target=shut_down, daemon=True)
     helper.start()
-    helper.join(_PATIENCE_AFTER_A_FAULT if is_fault else Waits.exit_handlers)
+    helper.join(_SECONDS_AFTER_A_FAULT if is_fault else Waits.exit_handlers)
     if helper.is_alive() and not is_fault:
         frame = sys._current_frames().get([*waiting_for, helper][0].ident or 0)
         place = stacks.place(stacks.from_summary(traceback.extract_stack(frame)))

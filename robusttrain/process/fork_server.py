@@ -1,7 +1,7 @@
-"""Start processes by forking a quiet parent that has the slow imports loaded.
+"""Start processes by forking an idle parent that has already imported torch.
 
 Forking a process that is training is unsafe (threads, CUDA, held locks), and a new interpreter
-takes seconds. A nursery does neither: it only imports, forks and reaps. When its owner dies it
+takes seconds. A fork server only imports, forks and reaps. When its owner dies, it
 ends its children, so that no process is left behind.
 """
 
@@ -42,7 +42,7 @@ def die_with_parent(number: int) -> None:
 
 
 def run_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
-    """A new interpreter on this one's import path, deaf to stop signals until it is ready."""
+    """A new interpreter on this one's import path, with stop signals blocked until it is ready."""
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {code}"]
     if not hasattr(signal, "pthread_sigmask"):
         return subprocess.Popen(command, **options)
@@ -54,7 +54,7 @@ def run_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
 
 
 class Child:
-    """A forked process. The nursery reports its pid, then its exit status, down a pipe."""
+    """A forked process. The server sends its pid, then its exit status, through a pipe."""
 
     def __init__(self, channel: Connection, reports: int) -> None:
         self.channel = channel
@@ -64,7 +64,7 @@ class Child:
 
     @property
     def pid(self) -> int:
-        """0 until the nursery has got to it."""
+        """0 until the server has forked it."""
         if not self._pid:
             self.poll()
         return self._pid
@@ -75,7 +75,7 @@ class Child:
         waiter.register(self.sentinel, select.POLLIN)
         while self._status is None and waiter.poll(timeout * 1000):
             report = os.read(self.sentinel, _NUMBER.size)
-            if not report:  # the nursery was killed, and its children die with it
+            if not report:  # the server was killed, and its children die with it
                 self._status = -signal.SIGKILL
             elif self._pid:
                 self._status = _NUMBER.unpack(report)[0]
@@ -136,7 +136,7 @@ class ForkServer:
         self.shares_modules = False  # whether its children know this process's __main__
 
     def fork_now(self) -> "ForkServer":
-        """Copy this process as it is. Call it before any thread, device or group is started."""
+        """Fork the server from this process. Call it before any thread, device or group starts."""
         if CAN_FORK:
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             _flush_streams()
@@ -166,7 +166,7 @@ class ForkServer:
             self._request(list(modules), [])
 
     def remove_if_orphaned(self, folder: Path) -> None:
-        """Should this process be killed, remove `folder` once the children have ended."""
+        """If this process is killed, remove `folder` once the children have ended."""
         if CAN_FORK:
             self._request(folder, [])
 
@@ -181,7 +181,7 @@ class ForkServer:
         return Child(ours, reports)
 
     def close(self) -> None:
-        """End the nursery, and with it any children that are left."""
+        """End the server, and with it any children that are left."""
         if self._control:
             self._control.close()
             self._control = None
@@ -240,22 +240,22 @@ class _Server:
                     self.fork(request, *descriptors)
                 elif request:
                     self.prepare(pickle.loads(request))
-        for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5.0)):
+        for number, timeout in ((signal.SIGTERM, grace), (signal.SIGKILL, 5.0)):
             for pid in self.reporters:
                 os.kill(pid, number)
                 os.kill(pid, signal.SIGCONT)
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             while self.reporters and time.monotonic() < deadline:
                 time.sleep(0.02)
                 self.reap()
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def prepare(self, order: Path | list[str]) -> None:
-        if isinstance(order, Path):
-            self.scratch = order
+    def prepare(self, request: Path | list[str]) -> None:
+        if isinstance(request, Path):
+            self.scratch = request
         else:
-            _import_all(order)
+            _import_all(request)
 
     def fork(self, request: bytes, channel: int, reporter: int) -> None:
         parent = os.getpid()
@@ -295,10 +295,10 @@ class _Server:
 
 
 def _import_all(modules: list[str]) -> None:
-    # Collections during an import free nothing, and later ones would copy every shared page.
+    # Garbage collection frees nothing during imports, and in a child it would copy shared pages.
     gc.disable()
     for name in modules:
-        with contextlib.suppress(Exception):  # whoever needs it will meet the error, and report it
+        with contextlib.suppress(Exception):  # the child that needs it will report the error
             importlib.import_module(name)
     gc.freeze()
     gc.enable()

@@ -1,4 +1,4 @@
-"""Where a rank stands in its job."""
+"""A process's rank and world size, globally and on its machine."""
 
 import os
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ class RankInfo:
 
 
 def torchrun_rank_info() -> RankInfo | None:
-    """This process's place if torchrun started it."""
+    """None unless torchrun started this process."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
     return rank_info_from_environment() if all(name in os.environ for name in names) else None
 
 
 def rank_info_from_environment() -> RankInfo:
-    """Known before the ranks have met, whoever started them."""
+    """Known before the rendezvous, with any launcher that sets torchrun's variables."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
         return RankInfo()
     try:

@@ -1,4 +1,4 @@
-"""When ranks end badly, find the one whose fault came first."""
+"""When ranks fail, find the one whose fault came first."""
 
 import contextlib
 import signal
@@ -14,7 +14,7 @@ _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 
 
 def death(control: ControlDir, view: RankView, status: int | None) -> Outcome:
-    """The outcome of a rank that left none. `status` is None unless we are its parent."""
+    """For a rank that died without an outcome. `status` is None unless we are its parent."""
     dump = ""
     with contextlib.suppress(OSError):
         text = control.stack_file(view.pid).read_text(errors="replace")

@@ -1,4 +1,4 @@
-"""The scratch folder through which one machine's ranks, workers and watcher talk."""
+"""The temporary folder through which one machine's ranks, workers and watcher communicate."""
 
 import contextlib
 import dataclasses
@@ -25,23 +25,21 @@ _SPARE_BYTES = 2**17
 
 
 class Flag(enum.IntEnum):
-    STOP = 0  # a StopReason: save and leave
+    STOP = 0  # a StopReason: save and exit
     ABORT = 1  # a rank is lost: stop waiting for it
-    EXTEND_DEADLINE = (
-        2  # counts up while the watcher vouches for the ranks that are being waited for
-    )
-    RECYCLE_WORKERS = 3  # counts up each time that loader workers should give back memory
+    EXTEND_DEADLINE = 2  # counts up while the watcher sees the slow ranks making progress
+    RECYCLE_WORKERS = 3  # counts up each time that memory is low
 
 
 class ControlDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.flags = memoryview(heartbeat.map_file(path / "orders", 8 * len(Flag))).cast("q")
+        self.flags = memoryview(heartbeat.map_file(path / "flags", 8 * len(Flag))).cast("q")
         self._stack_file: Any = None
 
     @classmethod
     def create(cls) -> "ControlDir":
-        """In the temporary folder, or in memory if that is full, with some space set aside."""
+        """In the temporary folder, or in memory if that is full, with some space reserved."""
         problem = None
         for root in (None, "/dev/shm"):
             path = None
@@ -60,7 +58,7 @@ class ControlDir:
         )
 
     def make_room(self) -> None:
-        """A disk that fills must not take the heartbeats, stacks and outcomes with it."""
+        """Give up reserved space, so that heartbeats, stacks and outcomes fit on a full disk."""
         with contextlib.suppress(OSError, StopIteration):
             if shutil.disk_usage(self.path).free < _SPARE_BYTES // 2:
                 next(self.path.glob("*.spare")).unlink()
@@ -97,13 +95,14 @@ class ControlDir:
             faulthandler.unregister(DUMP_SIGNAL)
 
     def is_first_to(self, act: str) -> bool:
-        """True for one of the processes that ask."""
+        """True for only the first process that calls it."""
         with contextlib.suppress(OSError):
             (self.path / act).touch(exist_ok=False)
             return True
         return not self.path.exists()
 
     def post(self, name: str, value: dict[str, Any]) -> None:
+        """Leave a value for another process to `fetch`."""
         self.make_room()
         with contextlib.suppress(OSError):
             write_json(self.path / f"{name}.json", value, durable=False)

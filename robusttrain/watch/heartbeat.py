@@ -4,14 +4,13 @@ A write is a few stores into mapped memory: it never blocks and needs no other p
 """
 
 import contextlib
+import ctypes
 import enum
 import mmap
 import os
 import statistics
-import struct
 import time
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 
 
@@ -56,134 +55,98 @@ NO_SAMPLE = -1
 STREAM_SAMPLE = -2
 WORKER_UNBORN = -1
 
-# Slots of 8 bytes each, then two texts.
-_TICK, _PID, _PHASE, _STEP, _SAMPLE, _EPOCH, _AWAITED, _WARM, _USUAL, _CALLS, _TOTAL = range(11)
-_WAITED, _SECONDS = 11, 12
-_NUMBERS = struct.Struct(f"{_SECONDS + len(Phase)}d")
-_COLLECTIVE = slice(_NUMBERS.size, _NUMBERS.size + 96)
-_FILE = slice(_COLLECTIVE.stop, _COLLECTIVE.stop + 256)
-_SIZE = _FILE.stop
 
+class HeartbeatReading(ctypes.Structure):
+    """The layout of the shared file, and what `read_heartbeat` returns."""
 
-@dataclass(frozen=True)
-class HeartbeatReading:
-    """One reading of a heartbeat."""
+    _fields_ = (
+        ("tick", ctypes.c_int64),  # grows with every sign of progress
+        ("pid", ctypes.c_int64),
+        ("phase", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("total_steps", ctypes.c_int64),
+        ("sample", ctypes.c_int64),
+        ("epoch", ctypes.c_int64),
+        ("awaited_pid", ctypes.c_int64),  # of the loader worker that this rank waits for
+        ("collectives", ctypes.c_int64),  # of SyncBN, started so far
+        ("warm", ctypes.c_bool),  # the first step, with its compilation and tuning, is over
+        ("usual_step_seconds", ctypes.c_double),
+        ("waited", ctypes.c_double),  # seconds spent in collectives
+        ("seconds", ctypes.c_double * len(Phase)),
+        ("raw_collective", ctypes.c_char * 96),
+        ("raw_file", ctypes.c_char * 256),
+    )
 
-    tick: int
-    pid: int
-    phase: Phase
-    step: int
-    sample: int
-    epoch: int
-    awaited_pid: int
-    warm: bool
-    usual_step_seconds: float
-    collectives: int
-    total_steps: int
-    waited: float
-    seconds: tuple[float, ...]
-    collective: str
-    file: str
+    @property
+    def collective(self) -> str:
+        return self.raw_collective.decode(errors="ignore")
+
+    @property
+    def file(self) -> str:
+        return self.raw_file.decode(errors="ignore")
 
 
 def map_file(path: Path | None, size: int) -> mmap.mmap:
-    """A shared view of `path`, made if it is missing; private memory if there is no path."""
+    """A shared view of `path`, created if it is missing; private memory if there is no path."""
     if path is None:
         return mmap.mmap(-1, size)
     with path.open("a+b") as file:
         if file.tell() < size:
-            file.write(bytes(size))  # real bytes: touching a hole on a full disk is a SIGBUS
+            file.write(bytes(size))  # not sparse: writing a hole on a full disk raises SIGBUS
             file.flush()
         return mmap.mmap(file.fileno(), size)
 
 
 class Heartbeat:
     def __init__(self, path: Path | None = None) -> None:
-        self._memory = map_file(path, _SIZE)
-        self._slots = memoryview(self._memory)[: _NUMBERS.size].cast("d")
+        self.data = HeartbeatReading.from_buffer(map_file(path, ctypes.sizeof(HeartbeatReading)))
+        self.phase = Phase.STARTING
         self._since = time.perf_counter()
         self._step_times: deque[float] = deque(maxlen=9)
-        self.phase = Phase.STARTING
-        self._slots[_SAMPLE] = NO_SAMPLE
-        self._slots[_PID] = os.getpid()
+        self.data.sample, self.data.pid = NO_SAMPLE, os.getpid()
 
     def enter(self, phase: Phase) -> None:
-        now, slots = time.perf_counter(), self._slots
-        slots[_SECONDS + self.phase] += now - self._since
-        self._since, self.phase = now, phase
-        slots[_PHASE] = phase
-        slots[_TICK] += 1
-
-    @property
-    def ticks(self) -> int:
-        return int(self._slots[_TICK])
-
-    @property
-    def collectives(self) -> int:
-        return int(self._slots[_CALLS])
+        now = time.perf_counter()
+        self.data.seconds[self.phase] += now - self._since
+        self._since, self.phase, self.data.phase = now, phase, phase
+        self.data.tick += 1
 
     def tick(self) -> None:
-        self._slots[_TICK] += 1
+        self.data.tick += 1
 
     def set_step(self, step: int, total_steps: int | None) -> None:
-        self._slots[_STEP] = step
-        self._slots[_TOTAL] = total_steps or 0
+        self.data.step, self.data.total_steps = step, total_steps or 0
 
     def record_step_time(self, seconds: float) -> None:
-        """Also says that the first step, with its compilation and tuning, is over."""
         self._step_times.append(seconds)
-        self._slots[_WARM], self._slots[_USUAL] = 1, statistics.median_low(self._step_times)
+        self.data.usual_step_seconds, self.data.warm = statistics.median_low(self._step_times), True
 
     def set_sample(self, sample: int, epoch: int = 0, file: str = "") -> None:
-        slots = self._slots
-        if file or self._memory[_FILE.start]:
-            self._write(_FILE, file)
-        slots[_SAMPLE], slots[_EPOCH] = sample, epoch
-        slots[_TICK] += 1
+        self.data.raw_file = file.encode(errors="replace")[-256:]
+        self.data.sample, self.data.epoch = sample, epoch
+        self.data.tick += 1
 
     def await_worker(self, pid: int) -> None:
-        self._slots[_AWAITED] = pid
+        self.data.awaited_pid = pid
 
     def count_collective(self) -> None:
-        self._slots[_CALLS] += 1
+        self.data.collectives += 1
 
     def wait_in(self, collective: str) -> None:
-        self._write(_COLLECTIVE, collective)
+        self.data.raw_collective = collective.encode(errors="replace")[-96:]
 
     def stop_waiting(self) -> None:
-        self._memory[_COLLECTIVE.start] = 0
+        self.data.raw_collective = b""
 
     def add_waiting_time(self, seconds: float) -> None:
-        self._slots[_WAITED] += seconds
-
-    def _write(self, field: slice, text: str) -> None:
-        width = field.stop - field.start
-        self._memory[field] = text.encode(errors="replace")[-width:].ljust(width, b"\0")
+        self.data.waited += seconds
 
 
 def read_heartbeat(path: Path) -> HeartbeatReading | None:
-    with contextlib.suppress(OSError, struct.error):
-        raw = path.read_bytes()
-        numbers = _NUMBERS.unpack_from(raw)
-        whole = [int(number) for number in numbers[:_SECONDS]]
-        if whole[_PID]:
-            return HeartbeatReading(
-                tick=whole[_TICK],
-                pid=whole[_PID],
-                phase=Phase(whole[_PHASE]),
-                step=whole[_STEP],
-                sample=whole[_SAMPLE],
-                epoch=whole[_EPOCH],
-                awaited_pid=whole[_AWAITED],
-                warm=bool(whole[_WARM]),
-                usual_step_seconds=numbers[_USUAL],
-                collectives=whole[_CALLS],
-                total_steps=whole[_TOTAL],
-                waited=numbers[_WAITED],
-                seconds=numbers[_SECONDS:],
-                collective=raw[_COLLECTIVE].partition(b"\0")[0].decode(errors="ignore"),
-                file=raw[_FILE].rstrip(b"\0").decode(errors="ignore"),
-            )
+    """A copy. None until its process has begun to write it."""
+    with contextlib.suppress(OSError, ValueError):
+        reading = HeartbeatReading.from_buffer_copy(path.read_bytes())
+        return reading if reading.pid else None
     return None
 
 

@@ -24,7 +24,7 @@ class Pressure(enum.Enum):
 
 
 def pressure(state: MemoryState, growth_per_second: float) -> Pressure:
-    """Growth counts against what is free, since stopping takes a few seconds."""
+    """Subtracts the expected growth from the free memory, since stopping takes a few seconds."""
     reserve = min(0.04 * state.limit, _GIB)
     ahead = min(max(growth_per_second, 0) * _SECONDS_TO_STOP, 3 * reserve)
     if state.available - ahead < reserve:
@@ -131,7 +131,7 @@ def _holders(ranks: dict[int, int]) -> dict[str, int]:
 
 
 def _held_by(process: psutil.Process) -> int:
-    """Pages that forked processes share count once; mapped files, which can be dropped, never."""
+    """Pages shared after a fork count once. Mapped files do not count: they can be dropped."""
     with contextlib.suppress(OSError, KeyError), open(f"/proc/{process.pid}/smaps_rollup") as file:
         sizes = {line.split()[0]: line.split()[1] for line in file}
         return (int(sizes["Pss_Anon:"]) + int(sizes["Pss_Shmem:"])) * 1024

@@ -1,4 +1,4 @@
-"""Say what a stall is: what happened, where, and what to do."""
+"""The messages about a stall: what happened, where, and what to do."""
 
 import signal
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ def name_sample(sample: int, file: str) -> str:
 
 
 def activity(view: RankView) -> str:
-    """One rank's doings, such as `loading sample 7 (a.jpg), in read at data.py:57`."""
+    """What one rank is doing, such as `loading sample 7 (a.jpg), in read at data.py:57`."""
     if view.unreachable:
         return "not heard from: its machine is down or cut off"
     if view.stray:

@@ -14,7 +14,7 @@ from robusttrain.watch.heartbeat import HeartbeatReading, Phase, read_heartbeat
 from robusttrain.watch.stalls import RankView
 
 _BUSY_SHARE_OF_A_CORE = 0.05
-_DUMP_PATIENCE = 1.0
+_DUMP_SECONDS = 1.0
 
 
 def process_state(pid: int) -> str:
@@ -105,7 +105,7 @@ class RankObserver:
         view.entry_place = self.control.fetch(f"places-{view.rank}").get(method, "")
 
     def _gpu_facts(self) -> dict[str, Any]:
-        """What the rank has posted of its GPU, unless it has moved since."""
+        """What the rank has posted about its GPU, unless it has made progress since."""
         facts, reading = self.control.fetch(f"gpu-{self.view.rank}"), self.reading
         return (
             facts
@@ -121,7 +121,7 @@ class RankObserver:
         try:
             start = size = file.stat().st_size
             send_signal(pid, DUMP_SIGNAL)
-            for _ in range(int(_DUMP_PATIENCE / 0.02)):
+            for _ in range(int(_DUMP_SECONDS / 0.02)):
                 time.sleep(0.02)
                 size, before = file.stat().st_size, size
                 if start < size == before:
@@ -133,7 +133,7 @@ class RankObserver:
             return ""
 
     def _has_registered(self, pid: int) -> bool:
-        """Until it has, or once it has left, the signal would kill the process."""
+        """A process that has not registered, or has finished, would be killed by the signal."""
         if pid == self.view.pid:
             return self.control.outcome(self.view.rank) is None
         return self.control.worker_heartbeat(pid).exists()

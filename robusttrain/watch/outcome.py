@@ -22,12 +22,12 @@ class Ending(str, enum.Enum):
     REFUSED = "refused"  # bad input
     FAILED = "failed"  # diagnosed, and a restart would not help
     ERROR = "error"  # an exception in the user's code
-    REMEDIED = "remedied"  # a restart will go differently
+    REMEDIED = "remedied"  # a remedy is stored, so a restart will go differently
     PROBE = "probe"  # the first collective failed
     STALL = "stall"
     CRASH = "crash"
     KILLED = "killed"
-    LINK = "link"  # a collective failed, and no rank owns the fault
+    LINK = "link"  # a collective failed, and no rank is known to be the cause
 
     def __str__(self) -> str:
         return self.value

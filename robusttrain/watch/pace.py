@@ -25,8 +25,8 @@ class PaceGuard:
         self.start: dict[int, HeartbeatReading] = {}
         self.told: set[str] = set()
 
-    def start_afresh(self) -> None:
-        """After a stall, which has been explained, and is no sign of a slow rank."""
+    def reset(self) -> None:
+        """Call it after a stall, which must not count as slowness."""
         self.start = {}
 
     def check(self, readings: dict[int, HeartbeatReading], last: bool = False) -> list[Slowness]:
@@ -46,12 +46,12 @@ class PaceGuard:
         exchanges = min(p.collectives - self.start[r].collectives for r, p in readings.items())
         self.start = readings
         slowest = min(waited, key=lambda rank: waited[rank])
-        hungriest = max(fetching, key=lambda rank: fetching[rank])
+        most_starved = max(fetching, key=lambda rank: fetching[rank])
         losses = [
             (
                 "slow_data",
-                hungriest,
-                fetching[hungriest],
+                most_starved,
+                fetching[most_starved],
                 _WORTH_A_NOTICE,
                 "Training waits for data: rank {rank} spends {share:.0%} of its time fetching. "
                 "Raise data.workers, or make samples cheaper to read.",
@@ -67,8 +67,8 @@ class PaceGuard:
             (
                 "slow_collectives",
                 slowest,
-                # Even the rank that the others wait for loses this much.
-                waited[slowest] - fetching[hungriest],
+                # The slowest rank waits for nobody, so this is the cost of the collectives.
+                waited[slowest] - fetching[most_starved],
                 _MOST,
                 "The ranks spend {share:.0%} of each step in collectives, so fewer devices may be "
                 "quicker. Raise train.batch_size, so that each has more to compute, or lower "

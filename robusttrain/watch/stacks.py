@@ -1,4 +1,4 @@
-"""Find the line that matters in a stack dump: the user's own."""
+"""Find the user's own line in a stack dump."""
 
 import inspect
 import os
@@ -50,7 +50,7 @@ def working_stack(dump: str) -> Stack:
         return []
     main = threads[-1]
     if main and main[0].function == "_engine_run_backward":
-        # On a GPU the backward pass runs on autograd's thread, the only one not begun by Python.
+        # On a GPU the backward pass runs on autograd's thread, the only one not started by Python.
         begun_outside = [t for t in threads[:-1] if t and t[-1].function != "_bootstrap"]
         return begun_outside[0] + main if begun_outside else main
     return main
@@ -65,7 +65,7 @@ def user_frames(stack: Stack) -> Stack:
     stack = _outside_operators(stack)
     ours = [depth for depth, frame in enumerate(stack) if _is_framework(frame.file)]
     called = stack[: ours[-1]] if ours else stack
-    outside = [f for f in called if not _is_framework(f.file) and not _is_plumbing(f.file)]
+    outside = [f for f in called if not _is_framework(f.file) and not _is_torch_or_stdlib(f.file)]
     own = [f for f in outside if "-packages/" not in f.file and not f.file.startswith(_PACKAGE)]
     return own or outside
 
@@ -94,7 +94,7 @@ def stray_collective(stack: Stack) -> str:
     for frame in _outside_operators(stack):
         if frame.file.endswith("distributed/distributed_c10d.py"):
             name = frame.function
-        elif not _is_plumbing(frame.file):
+        elif not _is_torch_or_stdlib(frame.file):
             return "" if _is_framework(frame.file) else name
     return ""
 
@@ -118,7 +118,7 @@ def _is_framework(file: str) -> bool:
     return inside != file and not inside.startswith(("recipes", "vision"))
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_torch_or_stdlib(file: str) -> bool:
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return standard or file.startswith("<frozen") or "-packages/torch/" in file
 

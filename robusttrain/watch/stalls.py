@@ -1,4 +1,4 @@
-"""From what each rank is doing, to who is at fault and when to act. No side effects."""
+"""Decide from the ranks' states which are at fault, and when to act. No side effects."""
 
 import enum
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ SYNC_BN = "SyncBN"
 
 @dataclass
 class RankView:
-    """What the watcher knows of one rank. It crosses machines as JSON."""
+    """What the watcher knows of one rank. It is sent to other machines as JSON."""
 
     rank: int
     host: str = ""
@@ -24,7 +24,7 @@ class RankView:
     usual_step_seconds: float = 0.0
     collective: str = ""
     collectives: int = 0  # of SyncBN, started so far
-    gpu_waits: bool = False  # in one of our collectives, which the host has gone past
+    gpu_waits: bool = False  # its GPU waits in one of our collectives, while the host has run ahead
     sample: int = NO_SAMPLE
     epoch: int = 0
     file: str = ""
@@ -38,7 +38,7 @@ class RankView:
     compiling: bool = False
     place: str = ""
     entry_place: str = ""
-    stray: str = ""
+    stray: str = ""  # the collective of the user's own code that it is blocked in
     ending: str = ""
     unreachable: bool = False
 
@@ -94,14 +94,14 @@ class TimeLimits:
     def limit(self, view: RankView) -> Limit:
         limit = self._usual_limit(view)
         if self.stopping and view.phase != Phase.SAVING:
-            # Whoever asked for the stop will soon follow it with SIGKILL.
+            # A scheduler that asks for a stop soon sends SIGKILL.
             soon = max(Waits.stop, 3 * view.usual_step_seconds)
             return Limit(limit.key, min(limit.idle, soon), min(limit.busy, soon))
         return limit
 
     def _usual_limit(self, view: RankView) -> Limit:
         hang = max(self.guards.hang_timeout, 5 * view.usual_step_seconds)
-        if view.waiting and view.phase == Phase.PROBING:  # a fallback is worth trying soon
+        if view.waiting and view.phase == Phase.PROBING:  # short, so that a fallback is tried soon
             seconds = self.guards.startup_timeout or Waits.probe
             return Limit("guards.startup_timeout", seconds, seconds)
         if view.waiting or view.stopped or view.worker_stopped or view.sample != NO_SAMPLE:
@@ -141,7 +141,7 @@ def find_stall(views: list[RankView], limits: TimeLimits) -> Stall | None:
         if kind is StallKind.PAUSED:
             return Stall(kind, culprits, others, 0)
         left = [limits.limit(view).left(view) for view in culprits]
-        # One stuck rank is enough; ranks that wait are late only when the last to arrive is.
+        # Act when any stuck rank reaches its limit, or when all waiting ranks have.
         soonest = min(left) if kind is StallKind.STUCK else max(left)
         seconds = min(view.quiet for view in culprits)
         return Stall(kind, culprits, others, seconds, soonest, limits.limit(culprits[0]).key)
@@ -167,10 +167,10 @@ def find_stall(views: list[RankView], limits: TimeLimits) -> Stall | None:
 
 
 def _with_gpu_waits(views: list[RankView]) -> list[RankView]:
-    """A GPU's host runs on past a collective, and waits for it in whatever line it gets to. So a
-    rank is waiting, wherever its stack is, if it has started one that another has not."""
+    """On a GPU the host runs ahead of a collective, and blocks in some later line. So a rank counts
+    as waiting, whatever its stack shows, if it has started a collective that another has not."""
     fewest = min(view.collectives for view in views)
-    # What a rank says of its GPU can be a second old, so it counts only when all of them wait.
+    # A rank's report about its GPU can be a second old, so it counts only when all ranks wait.
     all_wait = all(view.waiting or view.gpu_waits for view in views)
     name = f"{SYNC_BN if any(view.collectives for view in views) else 'a collective'}, on its GPU"
     return [

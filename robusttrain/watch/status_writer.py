@@ -28,9 +28,9 @@ class StatusWriter:
         self.earlier_seconds = read_json(folder.status).get("seconds", {})
         self.others: dict[str, dict[str, Any]] = {}
         self.silence: dict[str, tuple[float, float]] = {}
-        self.displaced: bytes | None = None
+        self.earlier_diagnosis: bytes | None = None
         self.jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="bulletin", daemon=True).start()
+        threading.Thread(target=self._work, name="status", daemon=True).start()
 
     def record(self, kind: str, step: int, message: str, **details: Any) -> None:
         self.jobs.put(lambda: self.folder.events().record(kind, step, message, **details))
@@ -43,7 +43,7 @@ class StatusWriter:
         return "".join(problems)
 
     def publish(self, views: list[RankView], first: HeartbeatReading | None) -> None:
-        """Show this machine's ranks, and read the other machines'. `first` is rank 0's pulse."""
+        """Write this machine's rank views, and read the others'. `first` is rank 0's heartbeat."""
         ranks = [dataclasses.asdict(view) for view in views]
         if self.jobs.qsize() < 10:
             self.jobs.put(lambda: self._exchange(ranks, first))
@@ -101,17 +101,17 @@ class StatusWriter:
     def _write_diagnosis(self, text: str, provisional: bool) -> None:
         file = self.folder.diagnosis
         if not provisional:
-            self.displaced = None
-        elif self.displaced is None:
-            self.displaced = file.read_bytes() if file.exists() else b""
+            self.earlier_diagnosis = None
+        elif self.earlier_diagnosis is None:
+            self.earlier_diagnosis = file.read_bytes() if file.exists() else b""
         content = f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{text}\n".encode(errors="replace")
         write_atomically(file, content, durable=False)
         with (self.folder.logs / "diagnoses.txt").open("ab") as history:
             history.write(content + b"\n")
 
     def _restore_diagnosis(self) -> None:
-        if self.displaced:
-            write_atomically(self.folder.diagnosis, self.displaced, durable=False)
-        elif self.displaced is not None:
+        if self.earlier_diagnosis:
+            write_atomically(self.folder.diagnosis, self.earlier_diagnosis, durable=False)
+        elif self.earlier_diagnosis is not None:
             self.folder.diagnosis.unlink()
-        self.displaced = None
+        self.earlier_diagnosis = None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from typing import NamedTuple
 
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
@@ -22,20 +23,20 @@ POLL_SECONDS = 0.2
 _PUBLISH_SECONDS = 1.0
 
 
+class Watched(NamedTuple):
+    """One attempt of a run, on one machine."""
+
+    control: ControlDir
+    run_dir: str
+    attempt: str  # the same on all machines
+    ranks: list[int]
+
+
 class Watcher:
-    def __init__(
-        self,
-        control: ControlDir,
-        folder: RunFolder,
-        attempt: str,
-        ranks: list[int],
-        limits: TimeLimits,
-    ) -> None:
-        self.control = control
-        self.folder = folder
-        self.limits = limits
-        self.observers = {rank: RankObserver(control, rank) for rank in ranks}
-        self.status_writer = StatusWriter(folder, attempt, ranks[0])
+    def __init__(self, watched: Watched, limits: TimeLimits) -> None:
+        self.control, self.folder, self.limits = watched.control, RunFolder(watched.run_dir), limits
+        self.observers = {rank: RankObserver(self.control, rank) for rank in watched.ranks}
+        self.status_writer = StatusWriter(self.folder, watched.attempt, watched.ranks[0])
         self.memory = MemoryGuard(limits.guards.memory_limit_gb)
         self.pace = PaceGuard()
         self.outcomes: dict[int, Outcome] = {}
@@ -61,9 +62,9 @@ class Watcher:
         return self.own_fault or blame.root_cause(list(self.outcomes.values()))
 
     def poll(self, gone: Mapping[int, int | None]) -> None:
-        """Look once. `gone` has the ranks whose processes have ended, with any exit status."""
+        """`gone` maps the ranks whose processes have ended to their exit status, if known."""
         now = time.monotonic()
-        # Time that the watcher did not see, as when the job is suspended, is not held against it.
+        # Time during which the watcher itself was suspended does not count toward any limit.
         elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
         self._clock += elapsed
         self._observe(gone, elapsed)
@@ -73,7 +74,7 @@ class Watcher:
         if self.fault or any(
             view.ending not in ("", "finished", "stopped") for view in self.remote
         ):
-            self._clear_out(present)
+            self._end_survivors(present)
         else:
             self._check_progress()
             self._check_memory(present, elapsed)
@@ -119,7 +120,7 @@ class Watcher:
         if stall is None or stall.kind is not StallKind.LINK:
             self.control.flags[Flag.EXTEND_DEADLINE] += 1
         if stall:
-            self.pace.start_afresh()
+            self.pace.reset()
         paused = stall is not None and stall.kind is StallKind.PAUSED
         if stall and paused:
             if not self._paused:
@@ -138,7 +139,7 @@ class Watcher:
         self._paused = paused
 
     def _find_stall(self) -> Stall | None:
-        """Judge, with fresh stacks whenever they could change the verdict."""
+        """Dumps the stacks again whenever they could change the result."""
         stall = find_stall(self.views + self.remote, self.limits)
         if stall is None:
             self._next_inspection = 0.0
@@ -176,7 +177,7 @@ class Watcher:
             while_starting=first.phase <= Phase.RESTORING,
         )
         if first.stopped:
-            fault.ending = Ending.KILLED  # from outside, so no sign that it will happen again
+            fault.ending = Ending.KILLED  # stopped from outside, so it need not happen again
         elif stall.kind is StallKind.LINK and first.phase == Phase.PROBING:
             fault.ending = Ending.PROBE
         self._explained_after = None
@@ -193,7 +194,7 @@ class Watcher:
                 self._kill(view)
             elif loading and view.worker_pid:
                 kill(view.worker_pid)  # the rank sees that, and starts another
-            elif not view.collective:  # a rank in a collective of ours heeds Order.ABORT
+            elif not view.collective:  # in one of our collectives, it obeys Flag.ABORT
                 self._interrupted[view.rank] = self._clock, fault
                 send_signal(view.pid, INTERRUPT_SIGNAL)
 
@@ -212,7 +213,7 @@ class Watcher:
                 self._kill(observer.view)
 
     def _blame_sample(self, view: RankView, fault: Outcome) -> None:
-        """A rank that reads its own samples is lost with one. The next attempt must know."""
+        """Without workers, a sample can stall or crash the rank. Store it for the next attempt."""
         if view.sample >= 0 and not view.worker_pid:
             split = "val" if view.phase == Phase.EVALUATING else "train"
             stalled = StalledSample(split, view.sample, view.epoch)
@@ -223,7 +224,7 @@ class Watcher:
             details = {"rank": view.rank, **asdict(stalled)}
             self.status_writer.record(stalled.kind, view.step, fault.message, **details)
 
-    def _clear_out(self, present: list[RankView]) -> None:
+    def _end_survivors(self, present: list[RankView]) -> None:
         """After a fault: let the survivors save, and kill those that cannot."""
         if not self.control.flags[Flag.ABORT]:
             self.control.flags[Flag.ABORT] = 1
@@ -233,14 +234,14 @@ class Watcher:
             if view.ending and not self.limits.supervised and view.phase == Phase.EXITING:
                 continue
             if view.phase == Phase.SAVING and not view.stopped:
-                patience = self.limits.long_limit("save_timeout")
+                timeout = self.limits.long_limit("save_timeout")
             elif view.phase <= Phase.RESTORING and self.limits.supervised and not view.ending:
-                patience = POLL_SECONDS  # it has nothing to save
+                timeout = POLL_SECONDS  # it has nothing to save
             elif view.waiting or view.stopped:
-                patience = Waits.interrupt
+                timeout = Waits.interrupt
             else:
-                patience = max(Waits.survivor, 3 * view.usual_step_seconds)
-            if view.quiet >= patience:
+                timeout = max(Waits.survivor, 3 * view.usual_step_seconds)
+            if view.quiet >= timeout:
                 self._kill(view)
 
     def _check_memory(self, present: list[RankView], elapsed: float) -> None:
@@ -261,7 +262,7 @@ class Watcher:
                 self._announce(slowness.kind, self.observers[slowness.rank].view, slowness.message)
 
     def _announce(self, kind: str, view: RankView, message: str) -> None:
-        """Whoever reads the message finds the same in `status`, the events and the diagnosis."""
+        """Write the files first, so that they agree with the message once it is printed."""
         self.status_writer.publish(self.views, self.readings.get(0))
         self.status_writer.record(kind, view.step, message, rank=view.rank)
         self.status_writer.flush()

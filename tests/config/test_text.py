@@ -11,6 +11,11 @@ from robusttrain.config.text import read_text
 ALPHABETS = [(1, 0x7F), (0xA0, 0x17F), (0x180, 0x7FF), (0x4E00, 0x9FFF), (0x10000, 0x10FFFF)]
 
 
+@pytest.fixture(autouse=True)
+def nothing_announced_yet(monkeypatch):
+    monkeypatch.setattr("robusttrain.config.text._announced", [])
+
+
 def read(tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     return read_text(tmp_path / "file", 2**20)
@@ -44,7 +49,14 @@ def test_valid_utf_8_is_always_read_as_such(tmp_path, seed):
 )
 def test_short_files_in_other_encodings(tmp_path, caplog, encoding, text):
     assert read(tmp_path, text.encode(encoding)) == text.lstrip("\ufeff")
-    assert not caplog.records
+    assert len(caplog.records) == (encoding == "cp1252")
+
+
+def test_gbk_that_is_taken_for_windows_1252_is_announced_once(tmp_path, caplog):
+    for _ in range(2):
+        read(tmp_path, "細胞\n".encode("gbk"))
+    (record,) = caplog.records
+    assert "read as Windows-1252" in record.message
 
 
 @pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"\x81\xff", b"a\0b\0"])

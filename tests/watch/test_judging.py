@@ -1,7 +1,7 @@
 """From facts to verdicts: who is at fault, when to act, and whether to restart."""
 
+import copy
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -104,10 +104,13 @@ def test_lost_time_is_put_down_to_its_cause(tmp_path, waited, fetching, expected
     Heartbeat(tmp_path / "beat").record_step_time(0.3)
     start, seconds = read_heartbeat(tmp_path / "beat"), [0.0] * len(Phase)
     seconds[Phase.FETCHING], seconds[Phase.COMPUTING] = fetching, 30 - fetching
-    later = replace(start, step=100, collectives=5600, seconds=tuple(seconds))
+    later = {rank: copy.copy(start) for rank in range(2)}
+    for reading, own in zip(later.values(), waited, strict=True):
+        reading.step, reading.collectives, reading.waited = 100, 5600, own
+        reading.seconds[:] = seconds
     guard = PaceGuard()
     guard.check({0: start, 1: start})
-    found = guard.check({rank: replace(later, waited=own) for rank, own in enumerate(waited)})
+    found = guard.check(later)
     assert [slowness.kind for slowness in found] == expected
     if expected == ["slow_collectives"]:
         assert "train.batch_size" in found[0].message

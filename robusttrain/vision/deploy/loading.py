@@ -12,6 +12,8 @@ from robusttrain.checkpoint.weights import Weights
 from robusttrain.config.loading import load_config
 from robusttrain.config.locate import import_trainer
 from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
+from robusttrain.engine.base_trainer import attach
+from robusttrain.engine.runtime import Runtime
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
 from robusttrain.rundir.console import warn
 from robusttrain.vision.weights import class_path
@@ -72,7 +74,7 @@ def _from_trainer(trainer_class: Any, weights: Weights) -> nn.Module:
 
 def without_downloads(trainer: Any) -> Any:
     """Mark the trainer as resuming, so that `build_model` downloads no pretrained weights."""
-    trainer._runtime.resuming = True
+    attach(trainer, Runtime(resuming=True))
     return trainer
 
 
