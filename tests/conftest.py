@@ -17,43 +17,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Under scripts/simulate.sh, the runs need the simulator's start-up code too.
 startup = [ROOT / "tests/simulator/startup"] if "SIM_LIBRARY" in os.environ else []
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [*startup, ROOT, ROOT / "tests"]))
-# Under `nohup` or `&`, the runs would inherit an ignored signal. A handler is not inherited.
+# `nohup` and `&` ignore these signals, and jobs would inherit that. They do not inherit a handler.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--cold", action="store_true", help="start every job as a new interpreter")
+def pytest_addoption(pluginmanager):
+    pluginmanager.import_plugin("warm.plugin")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cold: its jobs are new interpreters, not warm forks")
     config.addinivalue_line("markers", "simulated: runs on simulated GPUs (set by the fixture)")
-    launching.launch_only_on_request()
-    if not config.getoption("--cold"):
-        launching.turn_on()
-
-
-def pytest_unconfigure():
-    launching.close_servers()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_sessionstart(session):
-    """xdist starts its workers here. As forks, they and their jobs share one import of torch."""
-    has_a_gpu = Path("/dev/nvidiactl").exists()
-    if has_a_gpu or not session.config.pluginmanager.has_plugin("dsession"):
-        return (yield)
-    with launching.warm():
-        return (yield)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    is_cold = item.get_closest_marker("cold") or item.get_closest_marker("gpu")
-    with launching.cold() if is_cold else contextlib.nullcontext():
-        return (yield)
+    config.addinivalue_line("markers", "slow: takes half a minute or more, so it starts first")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects the tests
@@ -61,6 +37,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "simulator" in item.fixturenames:
             item.add_marker("simulated")
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_runtest_setup(item):

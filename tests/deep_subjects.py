@@ -1,4 +1,4 @@
-"""Subjects for the GPU path: one deep enough to fill a launch queue, and one with odd layers."""
+"""Trainers for GPU tests: one deep enough to fill a launch queue, and one with odd layers."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ class Block(nn.Module):
 
 
 class Heavy(nn.Module):
-    """Over the 1 MiB of DDP's first bucket, so that what follows it is in another."""
+    """Larger than DDP's first bucket (1 MiB), so the next parameters go in a second one."""
 
     def __init__(self):
         super().__init__()
@@ -47,7 +47,7 @@ class DeepNet(Net):
 
 
 class Deep(Faulty):
-    """Faults can also strike before the forward pass and in the middle of the backward pass."""
+    """Faults can also be injected before the forward pass and in the middle of the backward pass."""
 
     def build_model(self):
         torch.manual_seed(5)
@@ -100,7 +100,7 @@ class OddNet(Net):
 
 
 class Odd(Faulty):
-    """Every rank passes through the same layers, with another graph behind its loss."""
+    """Every rank runs the same layers, but the autograd graph of its loss differs."""
 
     def build_model(self):
         torch.manual_seed(5)
@@ -110,7 +110,7 @@ class Odd(Faulty):
         images, _, indices = batch
         rare = is_rare(indices)
         features = model.blocks[:2](model.backbone(model.early(images)))
-        # On this rank alone, the first bucket is then ready one layer later.
+        # On a rank with a rare sample, this makes the first bucket ready one layer later.
         gain = model.rare_gain[0] * 1 if rare.any() else None
         features = model.heavy(model.blocks[2](features))
         features = checkpoint(model.repeated, features, use_reentrant=False)
@@ -126,7 +126,7 @@ class Odd(Faulty):
 
 
 class Counted(Faulty):
-    """Writes what step 5 cost a simulated GPU. The model is a chain of BatchNorm layers."""
+    """Writes the launches and host syncs of step 5. The model is a chain of BatchNorm layers."""
 
     @dataclass
     class Options(Faulty.Options):

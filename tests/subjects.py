@@ -118,7 +118,7 @@ class Toy(Trainer):
 
 
 def strike(faults, where, number, rank=None):
-    """The actions due here. A fault is `action@where:number[:rank][:always]`."""
+    """Inject the faults that are due here. A fault is `action@where:number[:rank][:always]`."""
     for fault in faults:
         action, _, place = fault.partition("@")
         name, at, *rest = place.split(":")

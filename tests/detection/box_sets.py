@@ -117,7 +117,7 @@ def stated(scenes, classes=CLASSES):
 
 
 def as_read(data, split="train"):
-    """What `stated` gives, but from the reader."""
+    """The boxes that the reader finds, in the form that `stated` returns."""
     part = getattr(data, split)
     return {
         Path(part.files[index]).stem: [

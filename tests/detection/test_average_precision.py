@@ -74,7 +74,7 @@ def test_difficult_boxes_are_neither_missed_nor_false(tmp_path):
     plain.scores[:] = 0.5
     assert score(data, [plain, difficult], tmp_path / "run")["map"] == 1.0
     assert score(data, [plain, difficult[:0]], tmp_path / "run")["map"] == 1.0
-    # A crowd would excuse any box inside it; a difficult object excuses only a match.
+    # Any box inside a crowd is ignored. On a difficult object, only a matching box is.
     inside = Boxes([20, 20, 25, 25], [1], [0.9])
     assert score(data, [plain, inside], tmp_path / "run")["ap/dog"] == 0.5
 

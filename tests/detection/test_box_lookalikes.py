@@ -1,4 +1,4 @@
-"""Labels that could pass for something else."""
+"""Labels that are easily mistaken for another format or meaning."""
 
 import pytest
 from box_sets import SCENES, Scene, as_read, stated, voc_text, write, write_set, yolo_text

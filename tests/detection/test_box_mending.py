@@ -1,4 +1,4 @@
-"""Bad labels are mended and counted; ambiguous ones are refused with the option that settles it."""
+"""Bad labels are repaired and counted. Ambiguous ones are refused, naming the option to set."""
 
 import json
 

@@ -65,6 +65,7 @@ def test_the_nccl_probe_passes_on_two_gpus(gpus):
     assert result["finding"].startswith("An all-reduce over 2 ranks gave the right values")
 
 
+@pytest.mark.slow
 def test_the_default_time_is_enough_to_find_the_cure_for_a_connect_hang(gpus):
     gpus.environment["SIM_INIT_HANG"] = "1"
     result = nccl_result(gpus, status=1)

@@ -135,7 +135,7 @@ def test_a_large_float32_gradient_is_clipped_alike_on_any_number_of_ranks(space)
     assert_close(*weights, 0)
 
 
-@pytest.mark.cold
+@pytest.mark.cold  # so that the ranks differ in hash seed and addresses
 def test_torchrun(space, batches):
     command = [*torchrun(2), "-m", "robusttrain", "fit", "config.yaml", "data.workers=1"]
     space.launch([*command, *SETTINGS]).finish()

@@ -1,4 +1,4 @@
-"""Seeded properties of cutting work among ranks, and of putting their results together."""
+"""Seeded property tests: splitting work among ranks, and merging their results."""
 
 import random
 

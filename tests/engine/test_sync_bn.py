@@ -55,8 +55,8 @@ def test_odd_layers_on_simulated_gpus_send_gradients_early_and_in_one_order(gpus
     gpus.assert_same_as(alone, tolerance=1e-9)
     first, second = records.collectives(gpus.trace).values()
     assert first == second
-    # One letter for each: a SyncBN layer, or a sum. The last bucket and DDP's own sum end a step.
-    # Broadcasts have none: with them, DDP in torch 2.6 compares shapes before the first step.
+    # n is a SyncBN layer, S an all-reduce. A step ends with two: the last bucket, and DDP's own.
+    # Broadcasts are left out: DDP in torch 2.6 uses them to compare shapes before the first step.
     letters = "".join({"all_gather": "n", "all_reduce": "S"}.get(kind, "") for _, kind, _ in first)
     assert letters.count("nSn") == STEPS - 1  # the first step learns the buckets
 

@@ -1,4 +1,4 @@
-"""Legitimate code that a trainer is easily wrong about."""
+"""Valid but unusual user code, which a trainer could easily handle wrongly."""
 
 import multiprocessing
 import sys

@@ -71,6 +71,7 @@ def machines(space):
                 ip("netns", "delete", name)
 
 
+@pytest.mark.slow
 def test_a_killed_machine_is_named_and_the_job_goes_on_without_it(space, clean, machines):
     first, second = (machines.start(i, GATE, nodes="1:2", restarts=2) for i in (0, 1))
     first.wait_at_gate()

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from harness import faults
 
 BROKEN_PEER_TO_PEER = """
@@ -42,6 +43,7 @@ def test_a_fallback_that_mends_wrong_values_is_announced(gpus, clean):
     gpus.assert_same_as(clean, tolerance=1e-9)
 
 
+@pytest.mark.slow
 def test_without_fork_ranks_and_workers_are_spawned_and_a_notice_says_so(space, clean):
     space.write("sitecustomize.py", WITHOUT_FORK)
     path = os.pathsep.join([str(space.folder), os.environ["PYTHONPATH"]])

@@ -116,13 +116,13 @@ def test_damaged_checkpoints_are_passed_over(space, clean):
     space.assert_same_as(clean)
 
 
-@pytest.mark.cold
+@pytest.mark.cold  # a warm fork shares much of its memory, so it would stay under the limit
 def test_leaking_workers_are_recycled(space):
     output = space.fit(*LEAK, "data.workers=2", "guards.memory_limit_gb=1")
     assert re.search(r"Host memory is low.*rank 0's loader workers \d+ MB.*Recycling", output)
 
 
-@pytest.mark.cold
+@pytest.mark.cold  # as above
 def test_a_leaking_rank_saves_and_stops(space):
     output = space.fit(*LEAK, "guards.memory_limit_gb=1", status=75)
     assert re.search(r"Held by: rank 0 \d+ MB.*Saving and stopping", output)

@@ -15,6 +15,7 @@ QUICK = "guards.hang_timeout=4"
 HANG = line_of("# the line that hangs")
 
 
+@pytest.mark.slow
 def test_default_settings_explain_a_stall_and_status_shows_it(space, clean):
     job = space.start(faults("gate@step:4:1"))
     job.wait_for_text("All stacks: run/diagnosis.txt")
@@ -39,6 +40,7 @@ def test_default_settings_explain_a_stall_and_status_shows_it(space, clean):
     assert "run: finished" in space.launch([*PYTHON, "status", "run"]).finish()
 
 
+@pytest.mark.slow
 def test_stalls_of_every_kind_are_named_and_cost_no_step(space, clean):
     specs = ["hang@step:2:1", "spin@step:4:0", "SIGSTOP@step:6:1", "hang@hook:8:0"]
     output = space.fit(QUICK, faults(*specs))
@@ -64,6 +66,7 @@ def test_the_same_stall_twice_ends_the_run(space):
     assert space.saved_steps() == [3]
 
 
+@pytest.mark.slow
 def test_start_up_evaluation_and_scoring_have_limits_of_their_own(space, clean):
     limits = ["guards.startup_timeout=20", "guards.eval_timeout=4"]
     space.fit(*limits, faults("hang@build:0:1", "hang@eval:3:1", "hang@score:6:0"))

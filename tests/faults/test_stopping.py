@@ -23,7 +23,7 @@ except TrainingStopped as stop:
 
 
 def release_once_told(job):
-    """Let the step at the gate go on, once the request has reached the ranks."""
+    """Open the gate after the stop request has had time to reach the ranks."""
     time.sleep(1)
     job.open_gate()
 

@@ -56,6 +56,7 @@ def test_unequal_streams_end_together_and_the_rest_is_counted(space):
     assert "same first" not in output
 
 
+@pytest.mark.slow
 def test_a_stream_is_replayed_after_a_kill_and_only_on_the_same_ranks(space):
     settings = ["trainer=mine:Streaming", "data.workers=2"]
     space.fit(*settings, "run.dir=undisturbed")

@@ -1,4 +1,4 @@
-"""Trains tiny recipes one after another in one simulated process, which spares their imports.
+"""Trains tiny recipes one after another in one process, on simulated GPUs.
 
     python recipe_runs.py deeplab-bf16 rtdetr-fp16-deterministic predict-deeplab-bf16
 

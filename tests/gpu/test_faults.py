@@ -1,4 +1,4 @@
-"""The promises on two simulated GPUs, where a host runs ahead and blocks far from the cause."""
+"""Faults on two simulated GPUs. The host runs ahead of a GPU, so it blocks far from the cause."""
 
 import os
 import re
@@ -34,6 +34,7 @@ def resumed_from(workspace):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_the_survivor_of_a_kill_saves_the_last_step(gpus, undisturbed):
     late = ["sleep6@forward:2:1", "SIGKILL@forward:2:1"]  # by then, the other's queue is full
     specs = faults(*late, "SIGKILL@step:4:0", "SIGKILL@backward:7:0")
@@ -53,6 +54,7 @@ def test_partial_sums_from_another_ranks_abort_are_never_committed(gpus, undistu
     assert_close(gpus.weights(), undisturbed.weights(), 0)
 
 
+@pytest.mark.slow
 def test_a_stall_is_blamed_on_its_rank_or_the_link_and_not_on_a_blocked_rank(gpus, undisturbed):
     gpus.fit(DEEP, QUICK, faults("hang@forward:3:1", "hang@backward:5:0", "dead_link@forward:7:1"))
     first, second, third = (event["message"] for event in gpus.events("restart"))
@@ -114,8 +116,9 @@ def test_a_collective_on_one_rank_only(gpus, before):
     assert (gpus.saved_steps(), gpus.events("restart")) == ([3], [])
 
 
+@pytest.mark.slow
 def test_a_hang_while_connecting_is_explained_and_the_fallback_works(gpus, undisturbed):
-    """On default settings. The times are the watcher's own, which a busy machine does not alter."""
+    """On default settings. The times are the watcher's limits, so a busy machine gives the same."""
     gpus.environment["SIM_INIT_HANG"] = "1"
     output = gpus.fit(DEEP)
     (stall,), (restart,), (fallback,) = map(gpus.events, ("stall", "restart", "fallback"))
@@ -167,6 +170,7 @@ def test_a_second_ctrl_c_in_a_script_ends_cleanly_after_the_abort(gpus):
     assert "destroy_process_group" not in output
 
 
+@pytest.mark.slow
 def test_deeplab_loses_a_rank_and_resumes_with_the_same_bits(gpus, shared_data, request):
     """With a launch queue of the real depth."""
     del gpus.environment["SIM_QUEUE"]

@@ -1,6 +1,6 @@
-"""Every recipe on simulated GPUs: it learns, predicts, and asks no more of the device than it did.
+"""Every recipe on simulated GPUs: it learns, predicts, and keeps its launch and sync counts.
 
-Starting Python costs more than these runs, so each test has one job, which trains several.
+Each test has one job that trains several recipes, so that transformers is imported once.
 """
 
 import json
@@ -123,6 +123,7 @@ def assert_same_boxes(first, second):
         assert ours["boxes"] == expected["boxes"]
 
 
+@pytest.mark.slow
 def test_each_recipe_trains_on_two_gpus_in_bf16_and_fp16(space):
     names = [f"{model}-{rest}" for rest in ("bf16", "fp16-deterministic") for model in RECIPES]
     space.launch([*torchrun(2), SCRIPT, *names]).finish()
@@ -137,6 +138,7 @@ def test_each_recipe_trains_on_two_gpus_in_bf16_and_fp16(space):
     assert inexact == [set(), set(), {"grid_sampler_2d_backward"}]
 
 
+@pytest.mark.slow
 def test_each_recipe_trains_on_one_gpu_and_predicts_there_what_a_cpu_does(space):
     names = [f"{model}-bf16" for model in LAUNCHES]
     predictions = [f"predict-{model}-bf16" for model in RECIPES]

@@ -1,4 +1,4 @@
-"""What a step costs simulated GPUs, and the choice of kernels and precision."""
+"""The launches and host syncs of a step on simulated GPUs, and the choice of kernels and precision."""
 
 import json
 import re
@@ -69,8 +69,8 @@ def test_a_sync_bn_layer_takes_no_more_operations_than_torchs_and_no_host_sync(g
         gpus.fit("trainer=deep_subjects:Counted", "train.steps=6", *settings)
         counts.append(json.loads((gpus.folder / "counts-0.json").read_text()))
     few, many = counts
-    # Nine, where torch's layer has 13. With either, one more counts the batches, and DDP copies two
-    # gradients into its bucket.
+    # Our layer takes 9 launches, and torch's takes 13. Both need 1 more to count the batches, and
+    # 2 for DDP to copy the gradients into its bucket.
     assert (many["launches"] - few["launches"]) / 10 == 9 + 1 + 2
     assert sum(many["syncs"].values()) == 1, many["syncs"]
 

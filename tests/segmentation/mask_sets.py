@@ -13,7 +13,7 @@ COLORS = np.array([[0, 0, 0], [60, 16, 152], [254, 221, 58]], np.uint8)
 
 
 def scene(seed, height=48, width=64):
-    """(image, mask): two boxes of classes 1 and 2, placed so that no turn or flip maps onto it."""
+    """(image, mask): two boxes of classes 1 and 2, placed so that any turn or flip shows."""
     random = np.random.default_rng(seed)
     mask = np.zeros((height, width), np.uint8)
     top, left = random.integers(1, 5, 2)
@@ -69,7 +69,7 @@ def loaded(data, splits=("train", "val")):
 
 
 def assert_clean(data, seeds=range(6), classes=(0, 1, 2), **size):
-    """Every scene is there once, with its own mask, class `i` having become `classes[i]`."""
+    """Every scene is there once, with its own mask, in which class `i` is now `classes[i]`."""
     found = loaded(data)
     assert sorted(found) == list(seeds)
     for seed, (image, mask) in found.items():

@@ -1,4 +1,4 @@
-"""Folders that could pass for something else."""
+"""Folders that are easily mistaken for another layout."""
 
 import numpy as np
 import pytest

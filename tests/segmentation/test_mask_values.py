@@ -1,4 +1,4 @@
-"""However a mask stores its classes, they are read alike, or the doubt is named."""
+"""Each way to store classes in a mask gives the same classes. An ambiguous one is reported."""
 
 import json
 import random

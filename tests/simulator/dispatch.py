@@ -38,7 +38,7 @@ def tensors_in(values):
 
 
 class Kernel:
-    """One operation that computes. What its schema tells is worked out once, for speed."""
+    """One operation that computes. Its schema is read once, for speed."""
 
     def __init__(self, operation, name):
         self.operation, self.name = operation, name
@@ -169,7 +169,7 @@ def _allocate(operation, *args, **kwargs):
 
 
 def _made_from_python_data(operation, tensor):
-    """`torch.tensor(..., device="cuda")` has already copied and waited, out of our sight."""
+    """`torch.tensor(..., device="cuda")` has already copied and waited, without a dispatch."""
     if tensor.is_cuda and tensor.numel():
         waiting.count("H2D")
     return operation(tensor)

@@ -43,7 +43,7 @@ def extent(tensor):
 
 
 class HostCall:
-    """Takes one call's arguments down to the CPU, and its results back up to the target device."""
+    """`down` moves one call's arguments to the CPU, and `up` its results to the target device."""
 
     def __init__(self, view_on_host, target):
         self.view_on_host, self.target = view_on_host, target

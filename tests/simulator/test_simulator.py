@@ -1,4 +1,4 @@
-"""Other tests trust the simulator's silence, so each of its checks must be able to fail."""
+"""Other tests pass if the simulator reports nothing, so show that each of its checks can fail."""
 
 import contextlib
 import json

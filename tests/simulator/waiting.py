@@ -45,7 +45,7 @@ def wait_for(stream, name):
 
 
 def raise_device_error():
-    _synchronize_device()  # fails, so that torch words the error itself
+    _synchronize_device()  # fails, so that torch raises its own error
 
 
 def count_explicit_syncs():
