@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# The oldest that the project takes, so that the other wheels suit any torch.
+# The oldest versions that the project accepts, so that the other wheels suit any torch.
 _OLDEST = {"torch": "2.6.0", "torchvision": "0.21.0"}
 # What pip fetches to install the project as editable.
 _BUILD_TOOLS = ("hatchling>=1.27", "editables")
@@ -41,7 +41,7 @@ def gather(folder: Path, python: str, extras: str, arch: str, present: dict[str,
         download += ["--only-binary=:all:", f"--python-version={python}", f"--dest={found}"]
         download += [f"--platform={name}_{arch}" for name in platforms]
         subprocess.run([*download, *_BUILD_TOOLS], check=True)
-        build_tools = set(found.iterdir())  # installed apart, so what the machine has is no help
+        build_tools = set(found.iterdir())  # always needed: pip builds in isolation
         held = scratch / "held.txt"
         pins = (f"{name}=={version}\n" for name, version in present.items() if name not in _OLDEST)
         held.write_text("".join(pins))

@@ -28,7 +28,7 @@ PINS="${PINS:-} pytest>=8 pytest-xdist"
 trap 'exit 2' EXIT # setup.sh exits if it cannot install
 source "$(dirname "$0")/setup.sh"
 trap - EXIT
-# An installation from wheels counts toward the deadline. A download may take any time, so does not.
+# An installation from wheels counts toward the deadline. A download does not: it has no bound.
 spent=${WHEELS:+$((SECONDS - started))}
 
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}

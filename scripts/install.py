@@ -43,7 +43,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Trial:
-    """What came of importing torch and starting CUDA."""
+    """The result of importing torch and starting CUDA."""
 
     imports: bool = True
     finding: str = ""
@@ -134,7 +134,7 @@ def _install_project(settings: Settings) -> None:
     print(f"Installing into {sys.prefix}. With PyTorch, that takes a few minutes, once.")
     pins = settings.pins
     if _torch_is_borrowed():
-        # Held, so that pip fails before it hides a working torch behind another one.
+        # Pinned, so that pip fails instead of shadowing a working torch with another one.
         pins = _without_torch(pins)
         pins += [f"{name}=={_version(name)}" for name in ("torch", "torchvision") if _version(name)]
     offline = ["--no-index", "--find-links", str(settings.wheels)] if settings.wheels else []
@@ -213,7 +213,7 @@ def _project_file() -> str:
 
 
 def _fit_stamp(machine: Machine) -> Path:
-    """Apart from the other stamp: a cluster's GPU nodes often reach no package index."""
+    """Separate from the install stamp, since a cluster's GPU nodes often reach no package index."""
     return _stamp("fits", str(machine), str(_version("torch")))
 
 

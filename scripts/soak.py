@@ -42,7 +42,7 @@ SETTINGS = [
     f"guards.hang_timeout={HANG_TIMEOUT}",
     f"guards.startup_timeout={3 * HANG_TIMEOUT}",
 ]
-# What is done, and when. A fault at start-up strikes the restart that follows a killed rank.
+# What is done, and when. A start-up fault hits the restart that follows a killed rank.
 FAULTS = [
     ("kill a rank", "training"),
     ("kill a rank", "saving"),
@@ -62,7 +62,7 @@ FAULTS = [
 
 
 class Run:
-    """One run folder, and the command that a patient user repeats until it has finished."""
+    """One run folder, and the command that is repeated until the run has finished."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         self.folder = folder
@@ -92,7 +92,7 @@ class Run:
         return any(self.folder.glob("checkpoints/.*.partial"))
 
     def descendants(self, depth: int) -> list[psutil.Process]:
-        """Ranks are at depth 2 and their workers at 4: each is forked from a quiet parent."""
+        """Ranks are at depth 2 and their workers at 4: each is forked by an idle parent."""
         found: list[psutil.Process] = [self.launcher]
         with contextlib.suppress(psutil.Error):
             for _ in range(depth):
@@ -150,7 +150,7 @@ def strike(run: Run, action: str, draw: random.Random, at_start: bool) -> None:
 
 
 def deal(run: Run, action: str, moment: str, draw: random.Random, pace: float) -> float:
-    """Strike, wait until the run has gone on, and return the seconds that were lost."""
+    """Inject the fault, wait until the run continues, and return the seconds lost."""
     if moment == "saving":
         run.wait_for(run.is_saving)
     else:
@@ -163,7 +163,7 @@ def deal(run: Run, action: str, moment: str, draw: random.Random, pace: float) -
             run.wait_for(lambda: len(set(run.descendants(2)) - old) == 2)
             time.sleep(draw.uniform(0, 0.4))
     strike(run, action, draw, at_start=moment == "start-up")
-    run.reach(step + 4)  # past the batches that a stopped worker had already delivered
+    run.reach(step + 4)  # past the batches that a stopped worker had already sent
     return max(time.monotonic() - started - 4 * pace, 0)
 
 

@@ -1,4 +1,4 @@
-"""The soak's trainer: the DeepLab recipe, which hangs when it finds an order in its run folder."""
+"""The soak's trainer: the DeepLab recipe, which hangs when its run folder has a stall-* file."""
 
 import time
 from typing import Any

@@ -13,8 +13,7 @@ _ARRAY, _ON_DEVICE = "__numpy__", "__on_device__"
 
 
 class Snapshotter:
-    """Copies tensors to the host, into memory that is kept for the next time: fresh pages cost
-    more than the copy itself."""
+    """Copies tensors to the host. Reuses its buffers, since new pages cost more than the copy."""
 
     def __init__(self) -> None:
         self.memory: dict[str, torch.Tensor] = {}
@@ -28,7 +27,7 @@ class Snapshotter:
     def _plain(self, value: Any, path: str, copy: bool) -> Any:
         if isinstance(value, torch.Tensor):
             on_host = self._copy(value.detach(), path) if copy else value.detach().cpu()
-            # Nothing else would put the user's own tensors back on the device.
+            # Mark the user's own tensors, since only `revive` will move them back to the device.
             is_users = path.startswith("state['extra']")
             return {_ON_DEVICE: on_host} if is_users and not value.is_cpu else on_host
         if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
@@ -79,7 +78,7 @@ def revive(value: Any, device: torch.device) -> Any:
 def not_finite(value: Any, path: str = "") -> Iterator[str]:
     """The names of the tensors inside `value` that hold NaN or infinity."""
     if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.is_sparse:
-        if not value.sum().isfinite() and not value.isfinite().all():  # the sum is the quick test
+        if not value.sum().isfinite() and not value.isfinite().all():  # the sum is faster
             yield path
     elif isinstance(value, Mapping):
         for key, item in value.items():

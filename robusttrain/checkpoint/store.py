@@ -1,4 +1,4 @@
-"""Checkpoints on disk: written atomically, verified, pruned, and passed over when damaged."""
+"""Checkpoints on disk: written atomically, verified, pruned, and skipped when damaged."""
 
 import contextlib
 import threading
@@ -92,7 +92,10 @@ class CheckpointStore:
         try:
             with replacing(self.folder.checkpoint(step)) as scratch:
                 with scratch.open("wb") as file:
-                    _save({"version": FORMAT_VERSION, **snapshot}, file)
+                    watched: Any = _WatchedFile(file)
+                    torch.save({"version": FORMAT_VERSION, **snapshot}, watched)
+                    if watched.error:
+                        raise watched.error
                 if verify and (damage := _damage(scratch)):
                     raise OSError(f"it read back damaged: {damage}")
         except OSError as error:
@@ -117,7 +120,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 class _WatchedFile:
-    """Shows a long write as progress, and keeps the OS's error, which torch.save would hide."""
+    """Reports progress during a long write, and keeps the OSError, which torch.save would hide."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -134,15 +137,8 @@ class _WatchedFile:
             return len(data)
 
 
-def _save(state: dict[str, Any], file: BinaryIO) -> None:
-    watched: Any = _WatchedFile(file)
-    torch.save(state, watched)
-    if watched.error:
-        raise watched.error
-
-
 def _damage(path: Path) -> str | None:
-    """The file is a zip archive, with a checksum for each part, which torch.load does not check."""
+    """What is wrong with the file, if anything. torch.load does not check the zip checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):

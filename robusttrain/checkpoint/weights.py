@@ -1,4 +1,4 @@
-"""Weights files: safetensors under the model's own names, which also say what they are."""
+"""Weights files: safetensors with the model's own keys, and metadata that describes the model."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class Weights:
 
 
 def require_storable(state: Mapping[str, Any]) -> None:
-    """Refuse before training what `write_weights` would fail on after it."""
+    """Refuse, before training, a tensor that `write_weights` would fail on at the end."""
     kinds = {(v.dtype, v.layout): name for name, v in state.items() if isinstance(v, torch.Tensor)}
     for (dtype, layout), name in kinds.items():
         if layout != torch.strided or not _is_storable(dtype):
@@ -72,7 +72,7 @@ def write_weights(path: Path, state: Mapping[str, Any], **facts: Any) -> None:
 
 
 def find_weights(run_or_file: str | os.PathLike[str]) -> Path:
-    """A weights file itself; for a run, its final weights, or its best while it has not ended."""
+    """The given file, or a run's final weights, or its best weights if it has not finished."""
     path = Path(run_or_file).expanduser()
     if not path.is_dir():
         if not path.exists():

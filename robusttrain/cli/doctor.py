@@ -1,4 +1,4 @@
-"""`robusttrain doctor`: check this machine, and say how to mend what is wrong."""
+"""`robusttrain doctor`: check this machine, and say how to fix what is wrong."""
 
 import argparse
 import json
@@ -59,7 +59,7 @@ def _no_home(text: str) -> str:
 
 
 def _wrap(text: str) -> list[str]:
-    if text.startswith(" "):  # a command, which must stay on one line to be pasted
+    if text.startswith(" "):  # a command: keep it on one line, so that it can be pasted
         return [text]
     return textwrap.wrap(text, 100 - _INDENT, break_long_words=False, break_on_hyphens=False)
 

@@ -1,4 +1,4 @@
-"""Tell samples and datasets apart: for messages, and to compare them across ranks."""
+"""Identify samples and datasets, to name them in messages and to compare them across ranks."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ _COMPARED_SAMPLES = 64
 
 
 def sample_namer(dataset: Any) -> Callable[[int], str] | None:
-    """From an index to its file, by `describe_sample` or a list of paths on the dataset."""
+    """A function from an index to its file. Uses `describe_sample`, or the dataset's path list."""
     if hasattr(dataset, "describe_sample"):
         return lambda index: str(dataset.describe_sample(index))
     if isinstance(dataset, Subset):
@@ -41,7 +41,7 @@ def dataset_facts(dataset: Any, split: str) -> dict[str, Any]:
 
 
 def digest(value: Any, file_names_only: bool = False) -> str:
-    """A short text that differs when the tensors, numbers or texts inside `value` do."""
+    """A short fingerprint of the tensors, numbers and strings inside `value`."""
     if isinstance(value, torch.Tensor):
         flat = value.detach().cpu().contiguous().reshape(-1)
         value = flat.view(torch.uint8).numpy() if flat.numel() > 1 else flat.tolist()

@@ -1,6 +1,6 @@
 """Settings that a forked DataLoader worker would inherit, and that pickling a dataset leaves out.
 
-These are the small, plain attributes of the user's own classes and modules, and Pillow's switches.
+These are the small, plain attributes of the user's classes and modules, and Pillow's options.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _MOST_ITEMS = 10_000
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PILLOW = {"PIL.ImageFile": "LOAD_TRUNCATED_IMAGES", "PIL.Image": "MAX_IMAGE_PIXELS"}
 
-# A module, the path to a class in it (empty for the module itself), and attributes.
+# A module's name, the path to a class in it (empty for the module itself), and the attributes.
 Setting = tuple[str, list[str], dict[str, Any]]
 
 
@@ -29,7 +29,7 @@ def settings_of(classes: Iterable[type], receiver_knows_main: bool) -> list[Sett
         for kind in classes
         for base in kind.__mro__
         if _is_users(base.__module__) and "<" not in base.__qualname__
-        if receiver_knows_main or base.__module__ != "__main__"  # else it travels whole
+        if receiver_knows_main or base.__module__ != "__main__"  # else it is pickled by value
     }
     settings: list[Setting] = [
         (module, [], {name: getattr(sys.modules[module], name)})
@@ -43,7 +43,7 @@ def settings_of(classes: Iterable[type], receiver_knows_main: bool) -> list[Sett
 def inherit(settings: list[Setting]) -> None:
     for module, path, attributes in settings:
         for name, value in attributes.items():
-            with contextlib.suppress(AttributeError, TypeError, ImportError):  # such as an Enum's
+            with contextlib.suppress(AttributeError, TypeError, ImportError):  # as on an Enum
                 holder = functools.reduce(getattr, path, importlib.import_module(module))
                 setattr(holder, name, value)
 

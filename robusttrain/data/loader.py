@@ -1,6 +1,6 @@
 """Fetch requests in order, through workers that may die, stall or be recycled.
 
-torch's DataLoader cannot replace one worker, and raises a worker's death in unrelated code.
+torch's DataLoader cannot replace one worker, and when one dies it raises in unrelated code.
 """
 
 import contextlib
@@ -32,12 +32,16 @@ from robusttrain.watch.messages import name_exit, name_sample
 from robusttrain.watch.resources import usable_cores
 
 _AHEAD_PER_WORKER = 2
-_MAX_LOSSES_PER_BATCH = 8
-_RECYCLED_LATELY = 15.0
+_MAX_DEATHS_PER_BATCH = 8
+_RECYCLE_WINDOW = 15.0  # seconds; a second recycling within it halves the workers
 
 
 def fitting_workers(local_ranks: int, on_gpu: bool, is_stream: bool) -> int:
-    """On a CPU the cores are better spent on the model. A stream may not shard itself by worker."""
+    """The default number of loader workers for each rank.
+
+    Few on a CPU, where the model needs the cores. At most one for a stream, which might not shard
+    itself by worker.
+    """
     cores = usable_cores() // local_ranks
     workers = max(min(cores - 1, 8), 1) if on_gpu else min(cores // 4, 4)
     return min(workers, 1) if is_stream else workers
@@ -58,7 +62,7 @@ class LoaderContext:
 class _Pending:
     request: Request
     slot: int
-    losses: int = 0
+    deaths: int = 0  # of workers, while they read this request
     fetched: StepBatches | None = None
 
 
@@ -75,14 +79,14 @@ class Loader:
         self._settings = b""
         self._issued = 0
         self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
-        self._recycled_at = -_RECYCLED_LATELY
+        self._recycled_at = -_RECYCLE_WINDOW
 
     def refresh_quarantine(self) -> None:
-        """Learn of the samples that have stalled on other ranks, or before a restart."""
+        """Reload the list of samples that have stalled, also on other ranks or before a restart."""
         self._avoid = samples_to_avoid(self.context.remedies, self.reader.split)
 
     def feed(self, requests: Iterator[Request], resend_dataset: bool = False) -> None:
-        """Drop whatever was asked for before, and start on `requests`."""
+        """Drop all pending requests, and start fetching `requests`."""
         if self._pending or resend_dataset:
             self._stop_workers()
         if resend_dataset:
@@ -106,14 +110,14 @@ class Loader:
         return head.fetched
 
     def peek(self) -> StepBatches | None:
-        """The next delivery if a worker has it ready. It stays the next one."""
+        """What `next` will return, if a worker has it ready. Does not consume it."""
         if self._pending and self._pending[0].fetched is None:
             self._receive(self._pending[0], timeout=0)
             heartbeat.current().await_worker(0)
         return self._pending[0].fetched if self._pending else None
 
     def count_rest(self) -> tuple[int, bool]:
-        """The samples that a stream has not delivered, and whether that count is complete."""
+        """How many samples of a stream are still unused, and whether that count is complete."""
         self._requests, rest = iter(()), 0
         while self._pending and (fetched := self.next()):
             rest += fetched.left_over + len(fetched.all_indices)
@@ -159,13 +163,13 @@ class Loader:
             except Exception as error:
                 self._do_without_workers(f"{type(error).__name__}: {error}")
                 return False
-            home = type(self.reader.dataset).__module__
+            module = type(self.reader.dataset).__module__
             libraries = [name for name in ("torchvision",) if name in sys.modules]
-            fork_server.preload([worker.__name__, *libraries, *[home] * ("main__" not in home)])
+            fork_server.preload([worker.__name__, *libraries, *[module] * ("main__" not in module)])
         return True
 
     def _send(self, pending: _Pending) -> None:
-        with contextlib.suppress(OSError):  # a dead worker is dealt with when its turn comes
+        with contextlib.suppress(OSError):  # `_receive` replaces a dead worker later
             if pending.slot not in self._children:
                 self._start_worker(pending.slot)
             arguments = pending.request, self._avoid
@@ -215,10 +219,10 @@ class Loader:
         with contextlib.suppress(OSError):
             dump = control.stack_file(child.pid).read_text(errors="replace")
             place = stacks.place(stacks.working_stack(dump))
-        head.losses += 1
-        if head.losses > _MAX_LOSSES_PER_BATCH * (1 if reading and reading.sample >= 0 else 0.25):
+        head.deaths += 1
+        if head.deaths > _MAX_DEATHS_PER_BATCH * (1 if reading and reading.sample >= 0 else 0.25):
             raise TrainingFailed(
-                f"{what} {place or 'again'}: {head.losses} times on one batch. Run with "
+                f"{what} {place or 'again'}: {head.deaths} times on one batch. Run with "
                 "data.workers=0 to see the fault in the rank itself."
             )
         self._stop_worker(head.slot)
@@ -251,8 +255,8 @@ class Loader:
         if flags[Flag.RECYCLE_WORKERS] != self._recycle_requests:
             self._recycle_requests, now = flags[Flag.RECYCLE_WORKERS], time.monotonic()
             self._stop_workers()
-            lately = now - self._recycled_at < _RECYCLED_LATELY
-            if lately and self.workers > 1 and not self.reader.is_stream:
+            is_repeated = now - self._recycled_at < _RECYCLE_WINDOW
+            if is_repeated and self.workers > 1 and not self.reader.is_stream:
                 self.workers //= 2
                 for pending in self._pending:
                     pending.slot %= self.workers

@@ -31,13 +31,13 @@ class BadSample:
 
 @dataclass(slots=True)
 class StepBatches:
-    """The batches of one request. A stream that has run out delivers none."""
+    """The batches of one request. Empty when a stream has run out."""
 
     batches: list[Any] = field(default_factory=list)
     indices: list[list[int]] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     left_over: int = 0
-    first_sample: str = ""  # a digest of the stream's first sample, which all readers seed alike
+    first_sample: str = ""  # a digest of a stream's first sample; all readers give it the same seed
 
     @property
     def all_indices(self) -> list[int]:
@@ -55,13 +55,13 @@ class Reader:
 
     def __post_init__(self) -> None:
         self.is_stream = isinstance(self.dataset, IterableDataset)
-        self._namer: Any = False  # not looked for yet
+        self._namer: Any = False  # False until it has been looked up
         self._epoch: int | None = None
         self._stream: Iterator[Any] | None = None
         self._position = 0
 
     def read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
-        """`avoid` maps samples that stall or crash to the epoch from which they are replaced."""
+        """`avoid` maps each sample that stalls or crashes to the first epoch that replaces it."""
         if request.epoch != self._epoch:
             self._epoch, self._stream = request.epoch, None
             self._tell_dataset("set_epoch", request.epoch)
@@ -99,7 +99,7 @@ class Reader:
             if self._namer is False:
                 self._namer = None if self.is_stream else sample_namer(self.dataset)
             return self._namer(index) if self._namer else ""
-        except Exception:  # a name is a courtesy
+        except Exception:  # the name is only for messages
             return ""
 
     def _tell_dataset(self, method: str, value: float) -> None:
@@ -118,7 +118,7 @@ class Reader:
                 except Exception as first:
                     error = " ".join(f"{type(first).__name__}: {first}".split())[:300]
                     error += f" ({place})" if (place := stacks.place_of_error(first)) else ""
-                with contextlib.suppress(Exception):  # a network disk may have had a bad moment
+                with contextlib.suppress(Exception):  # retry once: a network disk can fail briefly
                     sample = self._load(epoch, index)
                     bad.append(BadSample(index, self.file_of(index), error, recovered=True))
                     return index, sample
@@ -126,15 +126,12 @@ class Reader:
                 bad.append(BadSample(index, self.file_of(index), error))
                 return None
             size = len(self.dataset)
-            distance = 1 + mix(self.seed, Purpose.REPLACEMENT, epoch, wanted, attempt) % max(
-                size - 1, 1
-            )
-            replacement = (wanted + distance) % size
+            bits = mix(self.seed, Purpose.REPLACEMENT, epoch, wanted, attempt)
+            index = (wanted + 1 + bits % max(size - 1, 1)) % size
             if attempt == 0:
                 position, original = len(bad), error
                 bad.append(BadSample(wanted, self.file_of(wanted), original))
-            bad[position] = BadSample(wanted, self.file_of(wanted), original, replacement)
-            index = replacement
+            bad[position] = BadSample(wanted, self.file_of(wanted), original, index)
         raise TrainingFailed(
             f"On rank {self.rank}, {name_sample(wanted, self.file_of(wanted))} cannot be read, nor "
             f"can {_MAX_REPLACEMENTS - 1} others tried in its place: {original}\nThe fault is in "
@@ -148,11 +145,11 @@ class Reader:
         return self.dataset[index]
 
     def _from_stream(self, epoch: int, positions: list[int]) -> list[Any]:
-        """Replays the stream if it is not where `positions` begin, as after a worker's restart."""
+        """Replays the stream if it is not at `positions[0]`, as after a worker's restart."""
         beat = heartbeat.current()
         beat.set_sample(STREAM_SAMPLE, epoch)
         if self._stream is None or self._position > positions[0]:
-            # One seed on all ranks until the first sample, so that they can shuffle, then shard.
+            # All ranks use one seed up to the first sample, so they shuffle alike before sharding.
             seed_generators(mix(self.seed, Purpose.STREAM, epoch))
             self._stream, self._position = iter(self.dataset), 0
         samples = []

@@ -11,7 +11,7 @@ from robusttrain.data.seeding import Purpose, mix
 
 @dataclass(slots=True)
 class Request:
-    """One rank's share of one step: for each forward pass, its indices or stream positions."""
+    """One rank's local batch for one step: the indices or stream positions of each micro-batch."""
 
     epoch: int
     micro_batches: list[list[int]]
@@ -45,7 +45,7 @@ class BatchPlan:
         return -(-self.local_sizes[0] // self.micro_batches)
 
     def cut(self, own: list[int]) -> list[list[int]]:
-        """A rank's samples as forward passes. All ranks make equally many where they can."""
+        """Split a local batch into micro-batches: the same number on all ranks, if possible."""
         sizes = split_evenly(len(own), min(self.micro_batches, len(own)))
         return [own[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
 
@@ -66,29 +66,29 @@ class Sampler:
     total_steps: int
 
     def requests(self, plan: BatchPlan, rank: int, steps: range) -> Iterator[Request]:
-        """This rank's share of the given steps. Starting anywhere costs one shuffle."""
+        """This rank's local batches for `steps`. Starting at any step costs only one shuffle."""
         per_epoch = self.size // plan.global_size
-        offset, share = sum(plan.local_sizes[:rank]), plan.local_sizes[rank]
+        offset, local_size = sum(plan.local_sizes[:rank]), plan.local_sizes[rank]
         order = np.empty(0)
         for step in steps:
             epoch, batch = divmod(step, per_epoch)
             if batch == 0 or step == steps.start:
                 order = epoch_order(self.size, self.seed, epoch, self.shuffle)
             start = batch * plan.global_size + offset
-            own = order[start : start + share].tolist()
+            own = order[start : start + local_size].tolist()
             yield Request(epoch, plan.cut(own), step / self.total_steps)
 
 
 def stream_requests(plan: BatchPlan, rank: int, epoch: int, readers: int) -> Iterator[Request]:
-    """Batch after batch from each of a rank's readers in turn."""
-    share = plan.local_sizes[rank]
+    """Endless requests that go to each of a rank's readers in turn."""
+    local_size = plan.local_sizes[rank]
     for number in count():
-        start = number // readers * share
-        yield Request(epoch, plan.cut(list(range(start, start + share))))
+        start = number // readers * local_size
+        yield Request(epoch, plan.cut(list(range(start, start + local_size))))
 
 
 def validation_requests(size: int, batch_size: int, rank: int, ranks: int) -> Iterator[Request]:
-    """A run of whole batches for each rank: no padding, and the same batches on any number."""
+    """Consecutive whole batches for each rank: no padding, and the same at any world size."""
     batches = split_evenly(-(-size // batch_size), ranks)
     first = sum(batches[:rank])
     for batch in range(first, first + batches[rank]):

@@ -1,4 +1,4 @@
-"""Randomness as a function of position, so that no process has random state worth saving."""
+"""Seeds as a function of the position in the run, so that no random state has to be saved."""
 
 import enum
 import functools
@@ -35,14 +35,14 @@ def mix(*numbers: int) -> int:
     return state ^ (state >> 31)
 
 
-# From one sample to the next, only the last number changes.
+# Cached, because from one sample to the next only the last number changes.
 _mix_again = functools.lru_cache(maxsize=64)(mix)
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
     """Seed torch, NumPy and `random`. `torch.manual_seed` is 200 times slower than this."""
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
-    np.random.seed(seed >> 32)  # other bits than torch's: both are Mersenne twisters
+    np.random.seed(seed >> 32)  # not torch's bits, since both use the Mersenne Twister
     random.seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

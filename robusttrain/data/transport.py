@@ -1,7 +1,7 @@
 """Move datasets and batches between processes without /dev/shm.
 
-Large tensors travel in an anonymous memory file, which a container's small /dev/shm does not limit
-and which the kernel frees when its last holder dies.
+Large tensors are sent in an anonymous memory file (memfd). A container's small /dev/shm does not
+limit it, and the kernel frees it when the last process that has it open ends.
 """
 
 import io
@@ -14,6 +14,7 @@ import pickle
 import sys
 import types
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import cloudpickle
@@ -44,8 +45,6 @@ class Payload:
     def send(self, channel: Connection) -> None:
         channel.send_bytes(self.data)
         if self.file:
-            from multiprocessing.reduction import send_handle
-
             send_handle(channel, self.file.fileno(), 0)
 
     def close(self) -> None:
@@ -58,8 +57,6 @@ def receive(channel: Connection, mapped: bool = False, pinned: bool = False) -> 
     data = channel.recv_bytes()
     if not data[-1]:
         return _Unpacker(data, None, False, pinned).load()
-    from multiprocessing.reduction import recv_handle
-
     descriptor = recv_handle(channel)
     try:
         return _Unpacker(data, descriptor, mapped, pinned).load()
@@ -99,7 +96,7 @@ class _Packer(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _mapped_file(self, array: Any) -> Any:
-        """The `np.memmap` that `array` is a view of, if its file has all that it holds."""
+        """The `np.memmap` that `array` is a view of, if its file holds the same data."""
         if not self.is_dataset or not array.size:
             return None
         while isinstance(array.base, np.ndarray):
@@ -135,7 +132,7 @@ class _Packer(cloudpickle.Pickler):
 
 
 def _is_in_main(kind: type) -> bool:
-    """A notebook's class says that it is, also in a rank that was only sent a copy of it."""
+    """`__module__` is not enough: a rank's copy of a notebook's class also says `__main__`."""
     if kind.__module__ != "__main__":
         return False
     try:

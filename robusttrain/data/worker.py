@@ -89,7 +89,7 @@ def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
 
 
 def _stack_privately(batch: Any, **options: Any) -> torch.Tensor:
-    """Where it sees a worker, torch's `default_collate` stacks into /dev/shm."""
+    """Hide the worker info, or torch's `default_collate` would stack into /dev/shm."""
     info, torch_worker._worker_info = torch_worker._worker_info, None
     try:
         return torch_collate.collate_tensor_fn(batch, **options)
@@ -98,7 +98,7 @@ def _stack_privately(batch: Any, **options: Any) -> torch.Tensor:
 
 
 def _answer_rank_queries(rank_info: RankInfo) -> None:
-    """Streams shard themselves by `dist.get_rank()`, which works in a DataLoader's worker."""
+    """Make `dist.get_rank()` work here, as in a DataLoader's worker: streams shard by it."""
     dist: Any = torch.distributed
     dist.Backend.register_backend(
         "ranks_only",

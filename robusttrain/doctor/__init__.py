@@ -1,1 +1,1 @@
-"""Checks of this machine. Only `gpu` and `probe` import torch, and `doctor` runs them apart."""
+"""Checks of this machine. Only `gpu` and `probe` import torch; `doctor` runs them in children."""

@@ -16,7 +16,6 @@ from robusttrain.doctor.cards import Machine
 # By CUDA's major version, from NVIDIA's "CUDA Compatibility" guide.
 LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
 OLDEST_TORCH = (2, 6)
-_INDEX = "https://download.pytorch.org/whl/"
 # These chips do not run the kernels of the cards with the same major version.
 _JETSON = {(5, 3), (6, 2), (7, 2), (8, 7)}
 
@@ -40,7 +39,7 @@ class Build:
 
     @property
     def index(self) -> str:
-        return _INDEX + self.name
+        return f"https://download.pytorch.org/whl/{self.name}"
 
     @property
     def command(self) -> str:
@@ -49,7 +48,7 @@ class Build:
         return join([*words, "--index-url", self.index])
 
     def misfit(self, machine: Machine) -> str | None:
-        """Why this build cannot use the machine. What is not known counts as fitting."""
+        """Why this build cannot use the machine. An unknown driver or card is assumed to fit."""
         lowest = LOWEST_DRIVER[self.cuda[0]]
         if machine.driver and int(machine.driver.split(".")[0]) < lowest:
             return f"needs driver {lowest}"
@@ -104,8 +103,8 @@ def has_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> bool:
     """Whether one of the targets, such as sm_86 or compute_90, runs on this compute capability.
 
     A binary (sm) runs on later minor versions of its major one, and PTX (compute) on anything
-    later. The suffix f keeps PTX to its major version, and a keeps either to its exact one.
-    A list with no such target, as ROCm's, rules nothing out.
+    later. The suffix "f" limits PTX to its major version, and "a" limits both kinds to their exact
+    version. A list with no such target, such as ROCm's, is assumed to fit.
     """
     targets = [re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name) for name in built_for]
     for match in filter(None, targets):

@@ -1,7 +1,7 @@
 """The machine's NVIDIA driver and cards, found without torch. Standard library only.
 
 A broken driver can block any call for ever, so only child processes talk to it. Run as a
-program, this file prints from NVML what `nvidia-smi` would, for machines that lack that tool.
+program, this file asks NVML and prints what `nvidia-smi` would, for machines without that tool.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,8 +62,7 @@ class Machine:
         return Machine(tuple(cards), self.driver, self.trouble)
 
     def __str__(self) -> str:
-        kinds = dict.fromkeys(map(str, self.cards))
-        counts = (f"{[*map(str, self.cards)].count(kind)} x {kind}" for kind in kinds)
+        counts = (f"{count} x {kind}" for kind, count in Counter(map(str, self.cards)).items())
         return ", ".join(counts) + (f", driver {self.driver}" if self.driver else "")
 
 
@@ -73,7 +73,7 @@ def gpus_are_hidden() -> bool:
 
 
 def find_machine(seconds: float = ANSWER_SECONDS) -> Machine:
-    """No cards where there is only a driver library, or where a job was given no GPU."""
+    """Finds no cards if there is only a driver library, or if the job was given no GPU."""
     try:
         machine = _ask(_QUERY, seconds)
     except TimeoutError:

@@ -25,7 +25,7 @@ _PACKAGES = ("torchvision", "timm", "transformers", "numpy", "pillow", "onnxrunt
 _SETTINGS = re.compile(r"(NCCL|GLOO|TORCH_NCCL|PYTORCH)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS")
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 DEFAULT_SECONDS = 27
-# Healthy GPUs use little of it. It covers a hang, and then a try of every NCCL setting.
+# Enough for one hang and then a try of every NCCL fallback. Healthy GPUs need far less.
 DEFAULT_GPU_SECONDS = 180
 _DEFAULT_FIRST_TRY = 30.0
 _SHORTEST_TRY = 4.0
@@ -58,12 +58,9 @@ def examine(run_dir: Path, timeout: float | None) -> Iterator[Result]:
         yield _gloo(gloo_probe.outcome())
 
 
-def _failed(topic: str, finding: str, fix: str, outcome: ProbeResult) -> Result:
-    return Result(topic, "problem", finding, f"{fix}\n{_IF_ONLY_SLOW}" if _hung(outcome) else fix)
-
-
-def _hung(outcome: ProbeResult) -> bool:
-    return outcome.timed_out and not any(facts.get("problem") for facts in outcome.ranks)
+def _failed(topic: str, finding: str, fix: str, result: ProbeResult) -> Result:
+    has_hung = result.timed_out and not result.has_problem
+    return Result(topic, "problem", finding, f"{fix}\n{_IF_ONLY_SLOW}" if has_hung else fix)
 
 
 def _software() -> Iterator[Result]:
@@ -90,7 +87,7 @@ def _software() -> Iterator[Result]:
 
 
 def _interfaces() -> Iterator[Result]:
-    """The probes use loopback, so they would not notice these."""
+    """Check the interface names in the environment. The probes cannot, since they use loopback."""
     present = [name for _, name in socket.if_nameindex()]
     for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         value = os.environ.get(variable, "")
@@ -112,24 +109,24 @@ def _torch(facts: dict[str, Any]) -> Result:
     return Result("torch", "warning", finding, f"Install torch {oldest} or newer: {_INSTALL}")
 
 
-def _vision(outcome: ProbeResult) -> Result:
-    if outcome.failure is None:
+def _vision(result: ProbeResult) -> Result:
+    if result.failure is None:
         return Result("torchvision", "ok", "Its operators work with this torch.")
     fix = f"Install torch and torchvision together, in one command: {_INSTALL}"
-    return _failed("torchvision", f"torchvision {outcome.failure}", fix, outcome)
+    return _failed("torchvision", f"torchvision {result.failure}", fix, result)
 
 
-def _gloo(outcome: ProbeResult) -> Result:
-    if outcome.failure is None:
-        return Result("gloo", "ok", _all_reduce_text(outcome))
+def _gloo(result: ProbeResult) -> Result:
+    if result.failure is None:
+        return Result("gloo", "ok", _all_reduce_text(result))
     fix = "Ranks talk over loopback: check that it is up (ip link) and that no firewall filters it."
-    return _failed("gloo", f"An all-reduce on the CPU failed. {outcome.failure}", fix, outcome)
+    return _failed("gloo", f"An all-reduce on the CPU failed. {result.failure}", fix, result)
 
 
-def _all_reduce_text(outcome: ProbeResult) -> str:
-    facts = outcome.ranks[0]
+def _all_reduce_text(result: ProbeResult) -> str:
+    facts = result.ranks[0]
     timing = f"{gigabytes(facts['size'])} in {1000 * facts['seconds']:.0f} ms"
-    return f"An all-reduce over {len(outcome.ranks)} ranks gave the right values ({timing})."
+    return f"An all-reduce over {len(result.ranks)} ranks gave the right values ({timing})."
 
 
 def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[Result]:
@@ -153,15 +150,15 @@ def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[
         "simulated GPUs only.",
     )
     with Probe("kernels", len(gpus), deadline - time.monotonic()) as probe:
-        outcome = probe.outcome()
+        result = probe.outcome()
     for index, (name, memory, capability) in enumerate(gpus):
         card = f"{name}, {gigabytes(memory)}, compute capability {capability}"
-        if failure := outcome.failure_of(index):
-            fix = "" if outcome.ranks[index].get("problem") else "Look for Xid errors in dmesg."
-            yield _failed(f"GPU {index}", f"{card}: {failure}", fix, outcome)
+        if failure := result.failure_of(index):
+            fix = "" if result.ranks[index].get("problem") else "Look for Xid errors in dmesg."
+            yield _failed(f"GPU {index}", f"{card}: {failure}", fix, result)
         else:
             yield Result(f"GPU {index}", "ok", f"{card}. A kernel ran, with the right result.")
-    if len(gpus) == 1 or outcome.failure:
+    if len(gpus) == 1 or result.failure:
         yield Result("nccl", "note", "Not tried: it takes two working GPUs.")
     elif not facts["nccl"]:
         yield Result("nccl", "warning", "This torch has no NCCL.", "Use a CUDA build on Linux.")
@@ -185,15 +182,15 @@ def all_reduce_result(
     deadline: float,
     first_try: float = math.inf,
 ) -> Result:
-    """Try an all-reduce and, if it fails, each fallback in turn for as long as time lasts."""
-    # Half is kept back, so that after a hang there is time to try the likeliest cure.
+    """Try an all-reduce and, if it fails, each fallback in turn until the deadline."""
+    # At most half of the time, so that after a hang the likeliest fallback can still be tried.
     allowed = min((deadline - time.monotonic()) / 2, first_try)
     with Probe(backend, ranks, allowed) as probe:
         first = probe.outcome()
     if first.failure is None:
         return Result(backend, "ok", _all_reduce_text(first))
-    said = dict.fromkeys(re.findall(r"NCCL WARN .*", first.output))
-    finding = " ".join([f"An all-reduce over {ranks} ranks failed. {first.failure}", *[*said][:3]])
+    logged = list(dict.fromkeys(re.findall(r"NCCL WARN .*", first.output)))
+    finding = " ".join([f"An all-reduce over {ranks} ranks failed. {first.failure}", *logged[:3]])
     for index, settings in enumerate(fallbacks):
         left = deadline - time.monotonic()
         if left < _SHORTEST_TRY:
@@ -202,8 +199,8 @@ def all_reduce_result(
                 f"again with --timeout 600, or try {nccl.as_shell(settings)}."
             )
             return Result(backend, "problem", finding, fix)
-        share = max(left / (len(fallbacks) - index), min(left, allowed, 30))
-        with Probe(backend, ranks, share, settings) as probe:
+        seconds = max(left / (len(fallbacks) - index), min(left, allowed, 30))
+        with Probe(backend, ranks, seconds, settings) as probe:
             if probe.outcome().failure is None:
                 fix = f"It works with: export {nccl.as_shell(settings)}\n"
                 return _failed(backend, finding, fix + nccl.likely_cause(settings), first)

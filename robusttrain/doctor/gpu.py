@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from os import environ
 
-from robusttrain.doctor.builds import (
-    LOWEST_DRIVER,
-    Build,
-    NoBuildFits,
-    choose_build,
-    has_kernels,
-)
+from robusttrain.doctor.builds import LOWEST_DRIVER, Build, NoBuildFits, choose_build, has_kernels
 from robusttrain.doctor.cards import Card, Machine, find_machine, gpus_are_hidden
 from robusttrain.errors import TrainingFailed
 from robusttrain.process.rank_info import rank_info_from_environment
@@ -27,9 +21,9 @@ class Obstacle:
     finding: str
     fix: str
     build: Build | None = None
-    """The build of torch that is the cure, if one is."""
+    """The build of torch that fixes it, if there is one."""
     is_fatal: bool = True
-    """False where CUDA was never going to start, so that the work can go on on the CPU."""
+    """False if this setup could never have used CUDA. The work then continues on the CPU."""
 
     def __str__(self) -> str:
         effect = "" if self.is_fatal else " THIS RUNS ON THE CPU, which is far slower."
@@ -57,21 +51,18 @@ def find_obstacle(index: int | None = None, every_gpu: bool = False) -> Obstacle
         machine = find_machine().visible()
         finding = f"torch {torch.__version__} is built without CUDA, so it cannot use {machine}."
         return replace(_wrong_build(finding, machine), is_fatal=False) if machine.cards else None
-    # torch warns of the same things in its own words, and the user should get one message.
+    # torch warns about the same problems, and the user should get only one message.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if torch.cuda.is_available():
-            try:
-                torch.cuda.init()
-            except Exception as error:
-                return _failed_start(error, find_machine())
-            return _missing_kernels(_gpus_to_check(index, every_gpu))
-        if (machine := find_machine()).cards:
-            try:
-                torch.cuda.init()
-            except Exception as error:
-                return _failed_start(error, machine)
-    return None
+        is_available = torch.cuda.is_available()
+        machine = None if is_available else find_machine()
+        if machine and not machine.cards:
+            return None
+        try:
+            torch.cuda.init()
+        except Exception as error:
+            return _failed_start(error, machine or find_machine())
+        return _missing_kernels(_gpus_to_check(index, every_gpu)) if is_available else None
 
 
 def _gpus_to_check(index: int | None, every_gpu: bool) -> Sequence[int]:
@@ -91,14 +82,14 @@ def _gpus_to_check(index: int | None, every_gpu: bool) -> Sequence[int]:
 def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
     import torch
 
-    machine, said = whole_machine.visible(), _first_line(error)
+    machine, reason = whole_machine.visible(), _first_line(error)
     if whole_machine.cards and not machine.cards:
         setting = f"CUDA_VISIBLE_DEVICES={environ['CUDA_VISIBLE_DEVICES']}"
         finding = f"{setting} names none of this machine's GPUs: {whole_machine}."
         return Obstacle(finding, "Unset it, or count the GPUs from 0.", is_fatal=False)
     cuda = str(torch.version.cuda)
     lowest = LOWEST_DRIVER.get(int(cuda.split(".")[0]))
-    found = re.search(r"too old \(found version (\d+)\)", said)
+    found = re.search(r"too old \(found version (\d+)\)", reason)
     is_old = bool(lowest and machine.driver and int(machine.driver.split(".")[0]) < lowest)
     if found or is_old:
         has = f"is {machine.driver}"
@@ -114,7 +105,7 @@ def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
             f"needs {needs}, and this machine's driver {has}."
         )
         return _wrong_build(finding, machine)
-    finding = f"This machine has {str(machine) or 'a GPU'}, but CUDA does not start: {said}."
+    finding = f"This machine has {str(machine) or 'a GPU'}, but CUDA does not start: {reason}."
     if machine.trouble:
         finding += f" The driver fails too: {machine.trouble}."
     fix = "Check that `nvidia-smi` works. After a driver update, reboot. Then: robusttrain doctor"
@@ -180,7 +171,7 @@ def kernel_problem(index: int) -> str | None:
 
 
 def wrong_result(device: str) -> str | None:
-    """Run a product and a convolution, with its gradient, and compare with sums worked out apart.
+    """Run a matrix product, a convolution and its gradient, and compare the results with NumPy.
 
     Small whole numbers are exact in every precision that the device might choose.
     """

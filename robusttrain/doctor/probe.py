@@ -1,10 +1,9 @@
 """The probes, as a program: `python -m robusttrain.doctor.probe FOLDER SECONDS NAME ...`.
 
-Each process notes its stage and its result in a file of its own in FOLDER, so that the doctor
-can say how far a probe came before it hung or crashed.
+Each process records its stage and its result in its own file in FOLDER, so that the doctor
+can say how far a probe got before it hung or crashed.
 """
 
-import json
 import multiprocessing
 import os
 import signal
@@ -18,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from robusttrain.doctor.gpu import find_obstacle, kernel_problem, wrong_result
+from robusttrain.rundir.files import append_line
 
 Note = Callable[..., None]
 
-# NCCL picks its protocol by size, so a broken one can hide behind a small test.
+# NCCL picks its protocol by message size, so one small test could miss a broken protocol.
 _ALL_REDUCE_LENGTHS = (1, 2**14, 2**22)
 
 
@@ -104,12 +104,11 @@ def _run_rank(name: str, rank: int, ranks: int, folder: Path, deadline: float) -
 
 
 def _note(folder: Path, rank: int, **facts: Any) -> None:
-    with (folder / f"{rank}.jsonl").open("a", encoding="utf-8") as file:
-        file.write(json.dumps(facts) + "\n")
+    append_line(folder / f"{rank}.jsonl", facts)
 
 
 def _die_at(deadline: float) -> None:
-    """The doctor kills a late probe. This covers a doctor that was itself killed."""
+    """Normally the doctor kills a late probe. This alarm ends it if the doctor was killed first."""
     if hasattr(signal, "alarm"):
         signal.alarm(max(1, round(deadline - time.time())))
 

@@ -12,7 +12,7 @@ from robusttrain.doctor.cards import gpus_are_hidden
 from robusttrain.doctor.result import Result
 from robusttrain.watch.resources import gigabytes, memory_state
 
-# Floors under which trouble is likely. They are not what a given model needs.
+# Below these limits, trouble is likely. A given model may need much more.
 _MEMORY_PER_RANK = 3 * 2**28
 _SHARED_MEMORY_PER_RANK = 2**26
 _DISK = 2**30
@@ -115,19 +115,17 @@ def check_limits(ranks: int, uses_nccl: bool) -> list[Result]:
     if files == resource.RLIM_INFINITY or files >= needed:
         results = [Result("open files", "ok", f"The limit is {files:,}.")]
     else:
-        can_raise = most_files == resource.RLIM_INFINITY or most_files >= needed
-        target = 4096 if most_files == resource.RLIM_INFINITY else min(most_files, 65536)
-        results = [
-            Result(
-                "open files",
-                "warning",
-                f"A process may open only {files} files, and {ranks} rank(s) may need {needed}.",
-                f"Run `ulimit -n {target}` first."
-                if can_raise
-                else "Have the hard limit raised: docker --ulimit nofile=65536, or nofile in "
-                "/etc/security/limits.conf.",
+        finding = f"A process may open only {files} files, and {ranks} rank(s) may need {needed}."
+        if most_files == resource.RLIM_INFINITY:
+            fix = "Run `ulimit -n 4096` first."
+        elif most_files >= needed:
+            fix = f"Run `ulimit -n {min(most_files, 65536)}` first."
+        else:
+            fix = (
+                "Have the hard limit raised: docker --ulimit nofile=65536, or nofile in "
+                "/etc/security/limits.conf."
             )
-        ]
+        results = [Result("open files", "warning", finding, fix)]
     space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if space != resource.RLIM_INFINITY and space < _ADDRESS_SPACE:
         finding = (

@@ -1,7 +1,6 @@
 """Start a probe in processes of its own, and kill it when its time is up."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -13,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from robusttrain.rundir.files import read_lines
+
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _GRACE_AFTER_FAILURE = 0.5
 
@@ -20,7 +21,7 @@ _GRACE_AFTER_FAILURE = 0.5
 @dataclass(frozen=True)
 class ProbeResult:
     ranks: list[dict[str, Any]]
-    """What each process noted. One without the key "problem" did not finish."""
+    """What each process recorded. A process that did not finish has no key "problem"."""
     output: str
     waited: float
     timed_out: bool
@@ -31,7 +32,7 @@ class ProbeResult:
         causes: dict[str, list[str]] = {}
         for rank, facts in enumerate(self.ranks):
             # Ranks that were only waiting for a failed one have nothing to add.
-            if (cause := self.failure_of(rank)) and (facts.get("problem") or not self._blamed):
+            if (cause := self.failure_of(rank)) and (facts.get("problem") or not self.has_problem):
                 causes.setdefault(cause, []).append(str(rank))
         if len(self.ranks) == 1 or not causes:
             return next(iter(causes), None)
@@ -44,15 +45,15 @@ class ProbeResult:
         stage = facts.get("stage", "importing torch")
         if self.timed_out:
             return f"was still {stage} after {self.waited:.0f} s."
-        last_words = self.output.strip().rpartition("\n")[2][:300]
-        return f"ended while {stage}: {last_words or 'no message'}"
+        last_line = self.output.strip().rpartition("\n")[2][:300]
+        return f"ended while {stage}: {last_line or 'no message'}"
 
     @property
-    def _blamed(self) -> bool:
+    def has_problem(self) -> bool:
         return any(facts.get("problem") for facts in self.ranks)
 
 
-class Probe:
+class Probe(contextlib.AbstractContextManager["Probe"]):
     """Starts at once, so that several can run side by side. Leaving the block kills it."""
 
     def __init__(
@@ -63,12 +64,8 @@ class Probe:
         self._deadline = self._started + seconds
         self._scratch = tempfile.TemporaryDirectory(prefix="robusttrain-doctor-")
         self._folder = Path(self._scratch.name)
-        environment = {
-            **os.environ,
-            "NCCL_DEBUG": "WARN",
-            "OMP_NUM_THREADS": "1",
-            **(settings or {}),
-        }
+        environment = os.environ | {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1"}
+        environment.update(settings or {})
         environment.pop("NCCL_COMM_ID", None)
         if sys.platform != "win32":
             environment.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
@@ -82,15 +79,12 @@ class Probe:
             self._process = subprocess.Popen(
                 [*command, str(self._folder), str(seconds), name, str(ranks)],
                 env=environment,
-                cwd=self._folder,  # a torch.py in the user's folder must not stand in for torch
+                cwd=self._folder,  # a torch.py in the user's folder must not shadow torch
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-
-    def __enter__(self) -> "Probe":
-        return self
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -98,7 +92,7 @@ class Probe:
                 self._process.kill()
             else:
                 os.killpg(self._process.pid, signal.SIGKILL)
-        # A process stuck in a GPU driver cannot be killed, and must not take the doctor with it.
+        # A process stuck in a GPU driver cannot be killed, and must not block the doctor.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
         with contextlib.suppress(OSError):
@@ -115,9 +109,6 @@ class Probe:
         return ProbeResult(self._notes(), output, time.monotonic() - self._started, timed_out)
 
     def _notes(self) -> list[dict[str, Any]]:
-        notes: list[dict[str, Any]] = [{} for _ in range(self._ranks)]
-        for rank, facts in enumerate(notes):
-            with contextlib.suppress(OSError, ValueError):  # not started yet, or in mid-line
-                for line in (self._folder / f"{rank}.jsonl").read_text("utf-8").splitlines():
-                    facts.update(json.loads(line))
-        return notes
+        """For each rank, the latest value of each key."""
+        files = (read_lines(self._folder / f"{rank}.jsonl") for rank in range(self._ranks))
+        return [{key: value for note in notes for key, value in note.items()} for notes in files]

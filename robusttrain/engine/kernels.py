@@ -1,4 +1,4 @@
-"""Which GPU kernels run: the quickest, or those that give the same bits every time."""
+"""Choose between the fastest GPU kernels and deterministic ones."""
 
 import contextlib
 import os
@@ -35,7 +35,7 @@ def deterministic(device: torch.device, announce: Callable[[str], None]) -> Iter
     warnings.showwarning = name_inexact
     warnings.filterwarnings("always", _INEXACT.pattern)
     try:
-        # With warn_only, the fused attention kernels keep their inexact backward passes.
+        # With warn_only, the fused attention kernels keep their nondeterministic backward.
         with sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else contextlib.nullcontext():
             yield
     finally:
@@ -44,10 +44,10 @@ def deterministic(device: torch.device, announce: Callable[[str], None]) -> Iter
 
 @contextlib.contextmanager
 def autotuning() -> Iterator[None]:
-    """Let cuDNN time its convolution kernels. It goes on using the quickest for those shapes.
+    """Let cuDNN time its convolution kernels. It then keeps using the fastest for those shapes.
 
-    Tuning takes seconds for each new shape, and shapes may never stop changing. So this is meant
-    for the first step alone.
+    Tuning takes seconds for each new shape, and shapes may never stop changing. So use this
+    for the first step only.
     """
     cudnn = torch.backends.cudnn
     was_off = not cudnn.benchmark

@@ -1,4 +1,4 @@
-"""What `compute_losses` may return, and how each term is weighed within the global batch."""
+"""What `compute_losses` may return, and how each term is weighted within the global batch."""
 
 import numbers
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Catch the mistakes in a Trainer subclass that would otherwise pass in silence."""
+"""Catch the mistakes in a Trainer subclass that would otherwise go unnoticed."""
 
 import dataclasses
 import difflib
@@ -26,7 +26,7 @@ _OTHER_FRAMEWORKS = {
 
 
 def check_names(subclass: type, base: type) -> None:
-    """When the class is defined."""
+    """Runs when the class is defined."""
     hooks = [name for name in vars(base) if name.startswith("on_")]
     for name in dir(subclass):
         if name.startswith("on_") and name not in hooks and callable(getattr(subclass, name)):
@@ -44,7 +44,7 @@ def check_names(subclass: type, base: type) -> None:
 
 
 def check_complete(subclass: type, base: type) -> None:
-    """When it is instantiated: a base class of the user's may leave methods to its children."""
+    """Runs only at instantiation, since a user's base class may leave methods to its subclasses."""
     name = subclass.__name__
     inherited = {m for m in vars(base) if getattr(subclass, m) is getattr(base, m)}
     if missing := [method for method in _REQUIRED if method in inherited]:

@@ -46,7 +46,7 @@ def add_into(totals: dict[Any, Any], part: Any, path: str = "") -> None:
 
 
 def on_host(value: Any) -> Any:
-    """With every tensor a copy of its own on the CPU: a view would keep its whole batch alive."""
+    """Copy every tensor in `value` to the CPU. A view would keep its whole batch in memory."""
     return apply_to_collection(
         value, torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), allow_frozen=True
     )
@@ -65,7 +65,7 @@ def _kind(value: Any) -> str:
 
 
 def _widened(value: Any) -> Any:
-    """A long sum would overflow a narrow type, or stop growing in it."""
+    """Convert to 64 bits: in a narrow type, a long sum would overflow or stop growing."""
     if isinstance(value, torch.Tensor):
         return value.detach().to(
             torch.float64 if value.is_floating_point() else torch.int64, copy=True

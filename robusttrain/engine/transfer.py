@@ -39,7 +39,7 @@ class Transfer:
         copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):  # what it allocates is unknown, so not early
+            if not isinstance(value, torch.Tensor):  # unknown allocations: use the main stream
                 return value.to(self.device)
             with torch.cuda.stream(self.stream):
                 copies.append(value.to(self.device, non_blocking=True))

@@ -17,7 +17,7 @@ def totals(result: Any, counts: Mapping[str, float], samples: int) -> dict[str, 
     for term in terms_of(result, samples):
         per = term.per or f"{SAMPLES} with {term.name}"
         if term.per:
-            denominator(term, counts)
+            denominator(term, counts)  # raises if the count is missing
         else:
             sums["counts"][per] = term.factor
         sums[_KINDS[not term.is_trained]][term.name] = {per: term.value.double() * term.factor}
@@ -25,7 +25,7 @@ def totals(result: Any, counts: Mapping[str, float], samples: int) -> dict[str, 
 
 
 def summarize(sums: Mapping[str, Any]) -> dict[str, float]:
-    """The losses; or, after an `eval_batch` of the user's, each of its single numbers as it is."""
+    """The mean losses. If the user overrides `eval_batch`, its scalar totals, unchanged."""
     if not all(isinstance(sums.get(kind), Mapping) for kind in (*_KINDS, "counts")):
         return {name: float(value) for name, value in sums.items() if _is_number(value)}
     losses, logged = (

@@ -15,7 +15,7 @@ _LONGEST_AUTO_WARMUP = 500
 
 
 def default_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
-    """Frozen parameters are included, so that they train once they are thawed."""
+    """Frozen parameters are included, so that they train once they are unfrozen."""
     named = [
         (path, config.lr_multipliers[name])
         for name in config.lr_multipliers
@@ -55,7 +55,7 @@ def default_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
         groups, lr=config.lr, momentum=config.momentum, nesterov=config.nesterov, fused=fused
     )
     if fused and config.momentum:
-        # Fused SGD cannot mix parameters that have momentum with ones that are new to it.
+        # Fused SGD cannot mix parameters that have a momentum buffer with ones that have none yet.
         for parameter in multipliers:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
@@ -68,7 +68,7 @@ def _can_fuse(model: nn.Module) -> bool | None:
 
 
 def align_state(optimizer: Optimizer) -> None:
-    """Give restored state its parameter's memory layout: fused kernels assume that it has it."""
+    """Give restored state the memory layout of its parameter, as fused kernels assume."""
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             is_per_element = isinstance(value, torch.Tensor) and value.shape == parameter.shape
@@ -90,7 +90,7 @@ def warmup_steps(config: OptimConfig, total_steps: int | None) -> int:
 
 
 def lr_factor(config: OptimConfig, total_steps: int | None, step: int) -> float:
-    """The share of the learning rate that step `step`, counted from 0, uses."""
+    """The factor on the learning rate at `step`, counted from 0."""
     warmup = warmup_steps(config, total_steps)
     if step < warmup:
         return (step + 1) / warmup
@@ -98,7 +98,7 @@ def lr_factor(config: OptimConfig, total_steps: int | None, step: int) -> float:
         return 1.0
     if config.schedule == "step":
         # Rounded, since 0.07 * 100 is a little over 7.
-        drops = sum(step >= round(share * total_steps, 6) for share in config.step_milestones)
+        drops = sum(step >= round(part * total_steps, 6) for part in config.step_milestones)
         return config.step_gamma**drops
     done = min((step - warmup) / max(total_steps - warmup, 1), 1.0)
     is_cosine = config.schedule == "cosine"

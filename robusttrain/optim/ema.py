@@ -13,7 +13,7 @@ class EMA:
         self.model = model
         self.decay = decay
         self.updates = 0
-        # Of a tensor's several names, the last: it is the one that loading leaves in place.
+        # A tied tensor has several names. Use the last, since its value wins when loading.
         names = {id(value): name for name, value in model.state_dict(keep_vars=True).items()}
         self.owners = {
             names[id(tensor)]: (holder, name)
@@ -21,15 +21,15 @@ class EMA:
             for holder in (module._parameters, module._buffers)
             for name, tensor in holder.items()
             if tensor is not None and id(tensor) in names and tensor.is_floating_point()
-            if tensor.isfinite().all()  # one that is infinite on purpose would average to NaN
+            if tensor.isfinite().all()  # an intended infinity would average to NaN
         }
-        # In 16 bits, the small steps of an average would round to nothing.
+        # In 16 bits, the small updates of an average would round to zero.
         self.is_widened = any(tensor.element_size() < 4 for tensor in self._live())
         self.averages = [_widened(tensor.detach()).clone() for tensor in self._live()]
 
     @torch.no_grad()
     def update(self) -> None:
-        # The decay warms up, or a short run's average would be mostly its random start.
+        # Warm up the decay, or a short run's average would be mostly the initial weights.
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates))
         live = list(map(_widened, self._live())) if self.is_widened else self._live()
         torch._foreach_lerp_(self.averages, live, 1 - decay)
@@ -37,7 +37,7 @@ class EMA:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average into the model for a while."""
+        """Swap the averages into the model for the duration of the block."""
         live = self._live()
         own = [tensor.data for tensor in live]
         try:

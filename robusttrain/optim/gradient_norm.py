@@ -15,8 +15,11 @@ def gradient_norm(gradients: list[Tensor]) -> Tensor:
 
 
 def _by_rows(gradient: Tensor) -> Tensor:
-    """A short vector of the same norm. The CPU's kernel adds in one long chain, so the norm of a
-    large tensor reads low. A row is one thread's work, so the number of threads changes no bit."""
+    """A short vector with the same norm.
+
+    The CPU kernel sums sequentially, so rounding makes the norm of a large tensor too low. One
+    thread sums each row, so the result does not depend on the number of threads.
+    """
     flat = in_memory_order(gradient)
     whole = len(flat) - len(flat) % _ROW
     norms = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)

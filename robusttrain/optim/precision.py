@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-BY_SAFETY = ("fp32", "fp16", "bf16")  # ranks with unlike hardware take the earliest
+BY_SAFETY = ("fp32", "fp16", "bf16")  # if ranks choose differently, the first of these wins
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ def resolve_precision(wanted: str, device: torch.device, model: nn.Module) -> st
 
 
 def only_emulates_bf16(device: torch.device) -> bool:
-    """As on a T4 or a V100, where it is slower than fp32."""
+    """True on GPUs such as the T4 and V100, where bf16 is slower than fp32."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
 
 
 def cpu_has_bf16() -> bool:
-    """In hardware. Emulated bf16 is slower than fp32."""
+    """Whether the CPU has bf16 in hardware. Emulated bf16 is slower than fp32."""
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())

@@ -1,4 +1,4 @@
-"""The last words of a run: its status, its incidents and its report. No torch."""
+"""End a run: write its status and its report, and print its incidents. No torch."""
 
 import threading
 
@@ -14,7 +14,7 @@ def close_run(folder: RunFolder, outcome: Outcome, with_report: bool) -> None:
     state = "failed" if outcome.is_fault else outcome.ending.value
     step = {"step": outcome.step} if outcome.step else {}
     if outcome.ending is Ending.REFUSED and not outcome.step and folder.has_work():
-        return  # a refused start says nothing about the run that is there
+        return  # a refused start must not change the status of the existing run
     update_status(folder, state=state, message=outcome.text, **step)
     if outcome.ending is Ending.REFUSED:
         return
@@ -33,5 +33,5 @@ def _write_report(folder: RunFolder) -> None:
 
     try:
         write_report(folder.path)
-    except Exception as error:  # the run's result stands without its page
+    except Exception as error:  # a failed report must not fail the run
         console.warn(f"report.html was not written ({error}). Try `robusttrain report`.")

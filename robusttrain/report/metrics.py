@@ -21,12 +21,12 @@ class MetricsLog:
         self.failing = False
 
     def resume(self, last_row: Row) -> None:
-        """Forget the rows after a checkpoint's last. Its writer may have died before that one."""
+        """Drop the rows after the checkpoint's `last_row`. Rewrite that one: it may be missing."""
         self.rewind_to = last_row.get("step", 0)
         self.write(last_row) if last_row else self._flush()
 
     def write(self, row: Row) -> None:
-        """Append `row`. A second row for one step takes the place of the first."""
+        """Append `row`. A second row for one step replaces the first."""
         if row["step"] == self.last_step:
             self.unwritten = [kept for kept in self.unwritten if kept["step"] < row["step"]]
             self.rewind_to = min(row["step"], self.rewind_to or row["step"])
@@ -48,12 +48,10 @@ class MetricsLog:
                 message = f"{self.path.name} cannot be written ({error}). Its rows are held back."
                 self.events.announce("warning", max(self.last_step, 0), message)
             self.failing = True
-            self.rewind_to = self.rewind_to if self.rewind_to is not None else self._first_held()
+            if self.rewind_to is None:  # rewinding also removes a line that was cut short
+                self.rewind_to = self.unwritten[0]["step"]
         else:
             self.failing = False
-
-    def _first_held(self) -> int:
-        return self.unwritten[0]["step"]  # rewinding to it also clears a line that was cut short
 
     def _rewind(self, step: int) -> None:
         kept = [row for row in read_lines(self.path) if row.get("eval") or row["step"] < step]

@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from tqdm import tqdm
@@ -13,18 +14,11 @@ from robusttrain.rundir import console
 
 _LINE_SECONDS = 10.0
 _SHOWN_METRICS = 6
+_TERMINAL = SimpleNamespace(write=console.draw, flush=lambda: None, encoding="utf-8")  # for tqdm
 
 
-class _Terminal:
-    write = staticmethod(console.draw)
-    encoding = "utf-8"
-
-    def flush(self) -> None:
-        pass
-
-
-def format_metrics(metrics: Mapping[str, float], limit: int | None = _SHOWN_METRICS) -> str:
-    names = list(metrics)[:limit]
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    names = list(metrics)[:_SHOWN_METRICS]
     names += [name for name in metrics if name.endswith("unreadable") and name not in names]
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in names)
 
@@ -38,13 +32,13 @@ class ProgressDisplay:
         self.bar: Any = None
         if console.is_terminal():
             tqdm.monitor_interval = 0
-            tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a kill leaks
+            tqdm.set_lock(threading.RLock())  # the default, a semaphore, leaks after a kill
             width = shutil.get_terminal_size().columns - 1
             self.bar = tqdm(  # type: ignore[call-overload]
                 total=total_steps,
                 initial=step,
                 unit="step",
-                file=_Terminal(),
+                file=_TERMINAL,
                 ncols=width,
                 miniters=1,
             )

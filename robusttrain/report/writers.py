@@ -1,4 +1,4 @@
-"""Metrics writers behind a queue, so that a slow or broken one costs events and never time."""
+"""Metrics writers behind a queue, so that a slow or broken one loses events but never blocks."""
 
 import queue
 import threading
@@ -28,7 +28,7 @@ class TensorBoardWriter:
 
     def __call__(self, row: Row) -> None:
         self.writer = self.writer or self.open()
-        scalars = self.new_summary()  # one record for all, since each holds the GIL for a while
+        scalars = self.new_summary()  # one for all scalars: each record holds the GIL for a while
         for name, value in row.items():
             if getattr(value, "ndim", 0) == 3:
                 self.writer.add_image(name, value, row["step"], dataformats="HWC")

@@ -25,7 +25,7 @@ class _Console:
         self.closed = False
         self.log: Path | None = None
 
-    def write(self, stream: TextIO, text: str, patience: float) -> None:
+    def write(self, stream: TextIO, text: str, timeout: float) -> None:
         if self.thread is None:
             self.thread = threading.Thread(target=self.drain, name="console", daemon=True)
             self.thread.start()
@@ -34,8 +34,8 @@ class _Console:
             self.pending.put_nowait((stream, text, done))
             self.last = done
             # Waiting a moment keeps our lines in order with the user's own and with other ranks'.
-            if keeping_up and patience:
-                done.wait(patience)
+            if keeping_up and timeout:
+                done.wait(timeout)
 
     def drain(self) -> None:
         while True:
@@ -43,8 +43,7 @@ class _Console:
             try:
                 _emit(stream, text)
             except OSError:
-                self.closed = True
-                silence(stream)
+                _silence(stream)
             except (ValueError, AttributeError):  # the stream was closed or replaced by its owner
                 pass
             done.set()
@@ -54,7 +53,7 @@ def _emit(stream: TextIO, text: str) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     data = text.encode(encoding, "backslashreplace")
     if os.name == "posix" and stream in (sys.__stdout__, sys.__stderr__):
-        # Past the buffer, whose lock a blocked thread would hold against the interpreter's exit.
+        # Bypass the buffer: a blocked thread would hold its lock, and Python could not exit.
         while data:
             try:
                 data = data[os.write(stream.fileno(), data) :]
@@ -104,19 +103,19 @@ def is_closed() -> bool:
 
 
 def notice_if_closed() -> bool:
-    """Look for a dead stream, after the user's own print has raised."""
+    """Check whether stdout or stderr is dead. Call it after the user's own print has raised."""
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream and hasattr(select, "poll"):
             waiter = select.poll()
             waiter.register(stream, select.POLLERR | select.POLLHUP)
             if waiter.poll(0):
-                _console.closed = True
-                silence(stream)
+                _silence(stream)
     return _console.closed
 
 
-def silence(stream: TextIO) -> None:
-    """Send a dead stream nowhere, so that later prints, the user's too, do not raise."""
+def _silence(stream: TextIO) -> None:
+    """Redirect a dead stream to the null device, so that later prints do not raise."""
+    _console.closed = True
     with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

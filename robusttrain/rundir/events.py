@@ -43,7 +43,7 @@ class EventLog:
         console.warn(message)
 
     def read(self, *kinds: str) -> list[Event]:
-        """The events of these kinds since the folder took on its present experiment."""
+        """The events of these kinds since the folder's current experiment started."""
         found: list[Event] = []
         for event in read_lines(self.path):
             if event.get("kind") == "start":

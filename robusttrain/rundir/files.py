@@ -14,7 +14,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` if the block succeeds.
+    """Yield a scratch path, which replaces `path` if the block succeeds.
 
     The block may make a folder there, if `path` does not exist and `durable` is false.
     """
@@ -63,7 +63,7 @@ def append_line(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole records of a JSON-lines file."""
+    """The records of a JSON-lines file. Damaged lines are skipped."""
     records = []
     with contextlib.suppress(OSError), path.open("rb") as file:
         for line in file:

@@ -12,13 +12,14 @@ from typing import Any, BinaryIO
 from robusttrain.config.loading import plain, storable, to_yaml
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
+from robusttrain.rundir import console
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.files import PARTIAL_SUFFIX, read_json, write_atomically, write_json
 from robusttrain.rundir.remedies import Remedies
 
 FORMAT_VERSION = 1
 
-# Keys, or whole sections, that change how a run goes but not what it computes.
+# Keys, or whole sections, that may change on a resume: they do not affect what a run computes.
 _FREE_KEYS = (
     "run.dir",
     "run.devices",
@@ -139,7 +140,7 @@ class RunFolder:
             )
 
     def adopt(self, config: Config) -> None:
-        """Record `config` as this folder's. Until there is work to lose, any config may be."""
+        """Store `config` as this folder's experiment. It may change until work is saved."""
         self.check_same_experiment(config)
         marker, now = read_json(self.marker), experiment(config)
         if marker.get("experiment") != now:
@@ -161,14 +162,14 @@ class RunFolder:
             write_json(self.marker, marker)
         return dict(marker["first_start"])
 
-    def _acquire(self, patience: float) -> None:
+    def _acquire(self, timeout: float) -> None:
         file = (self.path / ".lock").open("a+b")
         started = time.monotonic()
         while not _try_lock(file):
             holder = read_json(self.path / ".lock")
-            # The ranks of a killed launcher keep the lock while they save and leave.
+            # After a launcher is killed, its ranks hold the lock until they have saved and exited.
             leaving = holder.get("host") == socket.gethostname() and not _exists(holder["pid"])
-            if time.monotonic() - started > (60 if leaving else patience):
+            if time.monotonic() - started > (60 if leaving else timeout):
                 file.close()
                 raise ConfigError(
                     f"{self.name} is in use: another run is live in it (process "
@@ -246,7 +247,5 @@ def _try_lock(file: BinaryIO) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
-        from robusttrain.rundir import console
-
         console.warn(f"This file system has no locks ({error}): never start two runs in a folder.")
     return True

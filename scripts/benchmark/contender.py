@@ -49,7 +49,7 @@ class Contender:
             return
         threads = max(usable_cores() // ranks, 1)
         environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # they meet in a file
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # rendezvous by file
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         environment.setdefault("OMP_NUM_THREADS", str(threads))
         self.roots = [

@@ -41,7 +41,7 @@ class Figure:
 
 
 def ratios(above: Iterable[float], below: Iterable[float]) -> list[float]:
-    """Round by round, so that what slowed one round cancels."""
+    """Compares within each round, so that a slowdown of a whole round cancels out."""
     return [one / other for one, other in zip(above, below, strict=True)]
 
 

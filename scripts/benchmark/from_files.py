@@ -1,4 +1,4 @@
-"""The recipes as they ship, with stamps, and generated files for them to read."""
+"""The shipped recipes with step timestamps added, and generated files for them to read."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor

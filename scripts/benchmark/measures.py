@@ -74,7 +74,7 @@ def files(setting: Setting) -> Iterator[Figure]:
             with warmed_up(entries, setting.warm_up_steps) as players:
                 ours = players[OURS]
                 before = ours.seconds_fetching()
-                # Workers deliver in bursts, of which a turn on a GPU must hold several.
+                # Batches arrive in bursts, and a turn on a GPU must cover several bursts.
                 times = take_turns(players, setting.rounds, 1.5 if setting.gpus else 1.0)
                 waiting = (ours.seconds_fetching() - before) / ours.seconds_played
             for name, each in times.items():

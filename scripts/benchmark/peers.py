@@ -1,8 +1,8 @@
 """One rank of a peer: `python -m scripts.benchmark.peers NAME CONFIG [key=value ...]`.
 
 `bare`, `lightning` and `accelerate` take the precision, memory format, allocator, cuDNN tuning and
-fused optimizer that robusttrain would. `plain` keeps torch's defaults, but for mixed precision on a
-GPU. All have as many loader workers as robusttrain, and pinned batches.
+fused optimizer that robusttrain would. `plain` keeps torch's defaults, except for mixed precision
+on a GPU. All have as many loader workers as robusttrain, and pinned batches.
 """
 
 import itertools
@@ -85,7 +85,7 @@ class Parts:
         if is_bare and self.ranks > 1:
             sampler = DistributedSampler(self.dataset)
         elif is_bare:
-            # A DataLoader runs dry after each epoch, which a small set would count against it.
+            # A DataLoader's queue empties after each epoch, which a small dataset would exaggerate.
             sampler = RandomSampler(self.dataset, num_samples=_SAMPLES_IN_A_PASS)
         return DataLoader(
             self.dataset,

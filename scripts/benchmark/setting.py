@@ -32,12 +32,12 @@ class Setting:
 
     @property
     def repeats(self) -> int:
-        """For what costs a start or a restart each time."""
+        """For measurements that need a start or a restart each time."""
         return max(self.rounds // 4, 1)
 
     @property
     def steps_between_checkpoints(self) -> int:
-        """Long enough for the last one to be on disk."""
+        """Enough for the previous checkpoint to reach the disk."""
         return 100 if self._is_fast else 5
 
     @property
@@ -49,8 +49,8 @@ class Setting:
         return ["scripts/benchmark/workload.yaml", trainer, *overrides]
 
     def segmenter(self, ranks: int, *overrides: str, name: str = "Segmenter") -> list[str]:
-        """CPU ranks share the cores, and so the batch. Each GPU gets a whole batch, from workers
-        as it does by default."""
+        """CPU ranks share the cores, and so the batch. Each GPU gets a whole batch, and the
+        default number of loader workers."""
         batch = self.batch * ranks if self.gpus else max(self.batch, ranks)
         sizes = [f"options.side={self.side}", f"train.batch_size={batch}"]
         if self.gpus:

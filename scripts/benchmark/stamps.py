@@ -47,7 +47,7 @@ class Stamper:
     """Called by every rank with the number of finished steps, starting with 0.
 
     A contender that takes turns stamps only both ends of a turn, since a stamp empties the GPU's
-    queue. Any other stamps every step.
+    queue. Other contenders stamp every step.
     """
 
     def __init__(self, rank: int) -> None:
@@ -63,7 +63,7 @@ class Stamper:
                 self._write(step)
         elif step in (turn.first, turn.last):
             self._write(step)
-            # All ranks rest after the same step, with idle devices. A rank that is suspended
+            # All ranks pause after the same step, with idle devices. A rank that is suspended
             # anywhere else can leave its peers' NCCL kernels spinning during another's turn.
             while step == turn.last:
                 time.sleep(0.002)

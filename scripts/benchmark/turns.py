@@ -41,10 +41,10 @@ class Player(Contender):
         self.tell_all("suspend")
 
     def seconds_fetching(self) -> float:
-        """So far, by robusttrain's own account, which its watcher publishes once a second."""
+        """The total so far, from status.json, which robusttrain's watcher writes once a second."""
         status = self.run_dir / "status.json"
         watcher = self.roots[0]
-        watcher.resume()  # alone, or the workers would fill their queue outside a turn
+        watcher.resume()  # only the watcher: the workers would fill their queue outside a turn
         self.wait_for(lambda: read_json(status).get("step") == self.step)
         watcher.suspend()
         return read_json(status)["seconds"].get("fetching", 0.0)

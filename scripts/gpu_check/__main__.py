@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
         default=USUAL_SECONDS,
         help="the deadline, with which every part's limit scales (default: %(default)s)",
     )
-    add("--spent", type=int, default=0, help=argparse.SUPPRESS)  # seconds, by the installation
+    add("--spent", type=int, default=0, help=argparse.SUPPRESS)  # seconds spent installing
     arguments = parser.parse_args()
     if arguments.seconds < 1:
         parser.error("--seconds must be at least 1")
@@ -65,7 +65,7 @@ def check(arguments: argparse.Namespace, scratch: Path) -> int:
 def main() -> int:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory(prefix="gpu-", ignore_cleanup_errors=True) as scratch:
-        # What a killed part leaves behind goes with this folder.
+        # The temporary files of a killed part are deleted with this folder.
         os.environ.update(TMPDIR=scratch, ROBUSTTRAIN_CACHE=f"{scratch}/cache", HF_HUB_OFFLINE="1")
         return check(arguments, Path(scratch))
 

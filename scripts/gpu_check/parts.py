@@ -1,4 +1,4 @@
-"""What the check runs, with the most telling parts first."""
+"""What the check runs, with the most informative parts first."""
 
 import sys
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from scripts.gpu_check.processes import ROOT
 from scripts.gpu_check.results import FOLDER, Part
 
 USUAL_SECONDS = 560  # ten minutes, less a margin for ending a part's processes
-# They add up to more than the whole, since a healthy part ends well inside its limit.
+# The limits add up to more than the total, since a healthy part ends well before its limit.
 LIMITS = {
     "doctor": 45,
     "tests": 130,

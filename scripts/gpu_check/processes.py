@@ -18,19 +18,19 @@ _SECONDS_TO_DIE = 5.0  # a process that is inside the GPU's driver may outlast e
 
 @dataclass(frozen=True)
 class Ending:
-    status: int | None  # None if the command was cut
+    status: int | None  # None if the command was stopped early
     output: str
     undying: list[int]  # the processes that could not be ended
 
 
 def run_command(command: list[str], log: Path, limit: float, stop: threading.Event) -> Ending:
-    """The command is cut after `limit` seconds, or when `stop` is set."""
+    """The command is killed after `limit` seconds, or when `stop` is set."""
     tag, deadline = secrets.token_hex(8), time.monotonic() + limit
     with log.open("wb") as file:
         process = subprocess.Popen(
             command,
             cwd=ROOT,
-            # Unbuffered, or a cut command would take its last lines with it.
+            # Unbuffered, or a killed command would lose its last lines.
             env={**os.environ, _TAG: tag, "PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,
             stdout=file,
@@ -49,7 +49,7 @@ def run_command(command: list[str], log: Path, limit: float, stop: threading.Eve
 
 
 def _end_all(tag: str) -> list[int]:
-    """Again and again, since a launcher may start a rank just before it is killed."""
+    """Kill repeatedly, since a launcher may start a rank just before it is killed."""
     deadline = time.monotonic() + _SECONDS_TO_DIE
     found: set[psutil.Process] = set()
     while found := set(filter(_is_alive, found | _tagged(tag))):

@@ -1,5 +1,5 @@
-"""A pytest plugin that writes each test's fate at once. pytest's own reports come only at the end,
-which a run that is cut never reaches."""
+"""A pytest plugin that writes each test's result at once. pytest's own reports come only at the
+end, which a killed run never reaches."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Recorder:
-    """The last line about a test holds: a failed tear-down overrides a pass."""
+    """The last line about a test wins: a failed tear-down overrides a pass."""
 
     def __init__(self, file: Path) -> None:
         self.file = file

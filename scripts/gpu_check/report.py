@@ -1,4 +1,4 @@
-"""The one file that the check leaves. It is whole at every moment."""
+"""The report file. It is valid at every moment, even if the check is killed."""
 
 import contextlib
 import re
@@ -31,7 +31,7 @@ class Report:
         write_atomically(self.file, self.text().encode(errors="replace"), durable=False)
 
     def show(self, name: str) -> None:
-        with contextlib.suppress(OSError):  # the terminal may be gone, and the file still counts
+        with contextlib.suppress(OSError):  # the terminal may be gone, but the file must be written
             print(self._row(name), flush=True)
 
     def conclusion(self) -> str:

@@ -1,4 +1,4 @@
-"""A part of the check, and what came of it."""
+"""A part of the check, and its result."""
 
 import enum
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Part:
-    """A command. In its words, FOLDER stands for an empty folder of its own.
+    """A command. In its arguments, FOLDER stands for an empty folder of its own.
 
     `judge` gets that folder and the command's output, even if the command failed or was cut.
     """
@@ -54,5 +54,5 @@ def exit_status(results: list[Result]) -> int:
 
 
 def tail(text: str, lines: int = 40) -> str:
-    """The end of a text, with very long lines cut, so that the report stays fit to paste."""
+    """The end of a text, with very long lines cut, so that the report is short enough to paste."""
     return "\n".join(line[:300] for line in text.rstrip().splitlines()[-lines:])

@@ -54,7 +54,7 @@ def _run_part(part: Part, folder: Path, limit: float, stop: threading.Event) -> 
     try:
         ending = run_command(command, folder / "output.txt", limit, stop)
         judged = part.judge(folder, ending.output)
-    except Exception:  # a fault of the check itself must not cost the other parts
+    except Exception:  # a bug in the check itself must not stop the other parts
         seconds = time.monotonic() - started
         return Result(Verdict.FAILED, "the check broke", traceback.format_exc(), seconds=seconds)
     verdict, notes = judged.verdict, [judged.summary]
