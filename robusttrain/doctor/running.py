@@ -71,7 +71,7 @@ class Probe(contextlib.AbstractContextManager["Probe"]):
             environment.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
         command = [sys.executable, "-m", "robusttrain.doctor.probe"]
         paths = environment.get("PYTHONPATH", "").split(os.pathsep)
-        package_parent = Path(__file__).parents[3]
+        package_parent = Path(__file__).parents[2]
         if package_parent.name not in ("site-packages", "dist-packages"):
             paths.append(str(package_parent))
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, paths)))
