@@ -47,7 +47,7 @@ class DeepNet(Net):
 
 
 class Deep(Faulty):
-    """Faults can also be injected before the forward pass and in the middle of the backward pass."""
+    """Faults can also be injected before the forward pass, and during the backward pass."""
 
     def build_model(self):
         torch.manual_seed(5)

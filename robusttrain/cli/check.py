@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from robusttrain.cli.arguments import add_config_arguments, config_from
-from robusttrain.config.locate import import_trainer
 from robusttrain.errors import EXIT_FINISHED, ConfigError, DataError
+from robusttrain.launch.job import import_trainer
 from robusttrain.rundir import console
 from robusttrain.rundir.files import write_atomically
 from robusttrain.rundir.folder import RunFolder

@@ -4,9 +4,8 @@ import argparse
 
 from robusttrain.cli.arguments import add_config_arguments, config_from
 from robusttrain.config.binding import refuse
-from robusttrain.config.locate import import_trainer
 from robusttrain.config.schema import Config
-from robusttrain.launch.job import Job
+from robusttrain.launch.job import Job, import_trainer
 from robusttrain.launch.supervisor import count_ranks, supervise
 from robusttrain.process.exiting import exit_process
 from robusttrain.process.rank_info import torchrun_rank_info

@@ -39,8 +39,8 @@ def find_config(path: str | os.PathLike[str]) -> Path:
     raise ConfigError(f"{path}: there is no such config file. Give its path, or one of: {listed}.")
 
 
-def import_trainer(config: Config) -> Any:
-    """Import the class that `config.trainer` names, and with it torch."""
+def import_named(config: Config) -> Any:
+    """Import whatever `config.trainer` names."""
     module_name, class_name = _split(config)
     sys.path[:0] = [folder for folder in _folders(config) if folder not in sys.path]
     _require_module(config, module_name)
@@ -52,10 +52,6 @@ def import_trainer(config: Config) -> Any:
             hint = f"Did you mean {close[0]}?" if close else "Name a Trainer subclass."
             refuse(config.source, "trainer", f"names {part}, which {module_name} lacks. {hint}")
         found = getattr(found, part)
-    base = importlib.import_module("robusttrain").Trainer
-    if not (isinstance(found, type) and issubclass(found, base)):
-        problem = f"names {class_name}, which is not a Trainer. Derive it from robusttrain.Trainer."
-        refuse(config.source, "trainer", problem)
     return found
 
 

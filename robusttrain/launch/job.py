@@ -1,4 +1,4 @@
-"""Describe a trainer so that a new process can rebuild it. No torch."""
+"""Describe a trainer so that a new process can rebuild it. No torch until then."""
 
 import copy
 import inspect
@@ -10,8 +10,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from robusttrain.config.binding import refuse
 from robusttrain.config.loading import plain
-from robusttrain.config.locate import import_trainer
+from robusttrain.config.locate import import_named
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
 from robusttrain.process.rank_info import RankInfo
@@ -80,6 +81,18 @@ def job_for(trainer_class: type, config: Config, command: str) -> Job:
             f"{trainer_class.__name__} cannot be sent to other processes ({error}). Define it in "
             "a .py file and import it, or set run.devices=1."
         ) from None
+
+
+def import_trainer(config: Config) -> Any:
+    """Import the class that `config.trainer` names, and with it torch."""
+    found = import_named(config)  # first, as the user's module may set variables that torch reads
+    from robusttrain.engine.base_trainer import BaseTrainer
+
+    if not (isinstance(found, type) and issubclass(found, BaseTrainer)):
+        name = str(config.trainer).rpartition(":")[2]
+        problem = f"names {name}, which is not a Trainer. Derive it from robusttrain.Trainer."
+        refuse(config.source, "trainer", problem)
+    return found
 
 
 def rebuild_trainer(job: Job) -> Any:

@@ -19,8 +19,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from robusttrain import Summed, load_config
-from robusttrain.config.locate import import_trainer
 from robusttrain.data.loader import fitting_workers
+from robusttrain.launch.job import import_trainer
 from robusttrain.optim.precision import Precision, resolve_precision
 from robusttrain.process.allocator import keep_freed_memory
 from scripts.benchmark.stamps import FOLDER_VARIABLE

@@ -12,7 +12,7 @@ from PIL import Image
 
 from robusttrain import load_config
 from robusttrain.cli.main import main
-from robusttrain.config.locate import import_trainer
+from robusttrain.launch.job import import_trainer
 from robusttrain.rundir import console
 
 QUICK = ["options.pretrained=false", "train.batch_size=4", "data.workers=0", "run.devices=1"]

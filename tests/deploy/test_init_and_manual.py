@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from robusttrain import load_config
-from robusttrain.config.locate import import_trainer
+from robusttrain.launch.job import import_trainer
 
 MANUAL = (Path(__file__).parents[2] / "docs/deploying.md").read_text("utf-8")
 THREE_LINES, WITH_ONNX, SPOTS = re.findall(r"```python\n(.*?)```", MANUAL, re.S)

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from robusttrain import load_config
-from robusttrain.config.locate import import_trainer
+from robusttrain.launch.job import import_trainer
 
 MANUAL = (Path(__file__).parents[2] / "docs/segmentation.md").read_text("utf-8")
 TINY = ["options.backbone=test_resnet", "options.pretrained=false", "train.steps=2"]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny_detectors import SMALL, save_tiny_checkpoint
 
 from robusttrain import load_config
-from robusttrain.config.locate import import_trainer
+from robusttrain.launch.job import import_trainer
 from robusttrain.vision import Predictor
 from robusttrain.vision.datasets.boxes.demo import demo_folder
 

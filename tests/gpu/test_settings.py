@@ -1,4 +1,4 @@
-"""The launches and host syncs of a step on simulated GPUs, and the choice of kernels and precision."""
+"""Launches and host syncs of a step on simulated GPUs, and the choice of kernels and precision."""
 
 import json
 import re

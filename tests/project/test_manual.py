@@ -15,7 +15,7 @@ from robusttrain.config.schema import Config
 from robusttrain.rundir.folder import experiment
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def blocks(page):

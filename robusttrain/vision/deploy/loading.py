@@ -10,11 +10,11 @@ from torch import nn
 
 from robusttrain.checkpoint.weights import Weights
 from robusttrain.config.loading import load_config
-from robusttrain.config.locate import import_trainer
 from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.engine.base_trainer import attach
 from robusttrain.engine.runtime import Runtime
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
+from robusttrain.launch.job import import_trainer
 from robusttrain.rundir.console import warn
 from robusttrain.vision.weights import class_path
 
