@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from robusttrain import DataError
 from robusttrain.vision.datasets import images
-from robusttrain.vision.datasets.images import inspect_image, read_header, read_image
+from robusttrain.vision.datasets.images import inspect_image, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GREY = RGB[..., 0]
@@ -51,7 +51,7 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, orientation):
     with Image.open(path) as image:
         expected = np.asarray(ImageOps.exif_transpose(image))
     np.testing.assert_array_equal(read_image(path), expected)
-    header = read_header(path)
+    header = inspect_image(path)
     assert (header.height, header.width) == ((40, 24) if orientation >= 5 else (24, 40))
 
 

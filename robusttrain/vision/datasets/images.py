@@ -7,7 +7,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +47,7 @@ class ImageFacts:
     height: int
     orientation: int
     mode: str
-    format: str
-    digest: int = 0  # a 63-bit hash of the pixels, to find duplicates; only `inspect_image` sets it
+    digest: int  # a 63-bit hash of the pixels, to find duplicates
 
 
 def is_image_name(name: str) -> bool:
@@ -72,21 +71,19 @@ def open_rgb(path: Path | str, data: bytes | None = None) -> Image.Image:
     return turn_upright(image, orientation)
 
 
-def read_header(path: Path | str, data: bytes | None = None) -> ImageFacts:
-    """Size and orientation without decoding, so a truncated file passes."""
-    with _explained(path), _open(path, data) as image:
-        return _facts(image)
-
-
 def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
-    """Like `read_header`, but also checks that the file decodes, and hashes its pixels."""
+    """Read the size and orientation, check that the file decodes, and hash its pixels."""
     with _explained(path), _open(path, data) as image:
-        facts = _facts(image)
+        orientation, mode = _orientation(image), image.mode
+        tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
+        stored = tags.get(_WIDTH_TAG, image.width), tags.get(_HEIGHT_TAG, image.height)
         image.draft(None, (1, 1))  # a JPEG at an eighth of its size, which still reads every byte
-        pixels = _stored_pixels(image, facts.orientation, path, data)
+        pixels = _stored_pixels(image, orientation, path, data)
+    width, height = stored[::-1] if orientation >= 5 else stored
     digest = hashlib.sha256(repr((pixels.size, pixels.mode)).encode())
     digest.update(pixels.tobytes())
-    return replace(facts, digest=int.from_bytes(digest.digest()[:8], "big") >> 1)
+    short_digest = int.from_bytes(digest.digest()[:8], "big") >> 1
+    return ImageFacts(width, height, orientation, mode, short_digest)
 
 
 def decode(path: Path | str, data: bytes | None = None) -> tuple[Image.Image, int]:
@@ -157,14 +154,6 @@ def _explained(path: Path | str) -> Iterator[None]:
         raise DataError(
             f"{path}: is truncated or damaged ({error}). Copy it again, or remove it."
         ) from None
-
-
-def _facts(image: Image.Image) -> ImageFacts:
-    orientation = _orientation(image)
-    tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
-    stored = tags.get(_WIDTH_TAG, image.width), tags.get(_HEIGHT_TAG, image.height)
-    width, height = stored[::-1] if orientation >= 5 else stored
-    return ImageFacts(width, height, orientation, image.mode, image.format or "")
 
 
 def _orientation(image: Image.Image) -> int:
