@@ -50,10 +50,9 @@ class Annotations:
         counts = np.diff(self.offsets)[indices]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.offsets[indices] - offsets[:-1], counts) + np.arange(offsets[-1])
-        files, ids = list(self.files), list(self.ids)
         return Annotations(
-            PackedStrings(files[index] for index in indices),
-            PackedStrings(ids[index] for index in indices),
+            PackedStrings(self.files[index] for index in indices),
+            PackedStrings(self.ids[index] for index in indices),
             self.id_is_number[indices],
             self.sizes[indices],
             offsets,

@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ _MIN_BOXES = 20
 
 def read_coco(folder: DataFolder, sources: Sequence[str]) -> Labels:
     labels = Labels("COCO JSON", [], {})
-    splits: dict[str, list[Record]] = defaultdict(list)
     parents = set()
     for source in sources:
         path = folder.root / source
@@ -34,17 +32,16 @@ def read_coco(folder: DataFolder, sources: Sequence[str]) -> Labels:
         by_id = _read_images(folder, source, images, split)
         names, ids, unused_parents = _read_categories(folder, source, categories, annotations)
         _read_annotations(folder, source, annotations, by_id, names)
-        records = list({id(record): record for record in by_id.values()}.values())
+        records = list(dict.fromkeys(by_id.values()))
         _refuse_other_box_formats(folder, source, records)
         labels.records += records
         labels.ids_by_source[source] = ids
         labels.classes = labels.classes | ids | labels.classes
         parents |= unused_parents
         if split:
-            splits[split] += records
+            labels.splits.setdefault(split, []).extend(records)
     for parent in sorted(parents):
         folder.findings.add("unused_category", parent)
-    labels.splits = dict(splits)
     return labels
 
 
@@ -159,9 +156,7 @@ def _read_annotations(
             continue
         flag = DIFFICULT if parsing.is_set(entry.get("ignore") or entry.get("difficult")) else PLAIN
         flag = CROWD if parsing.is_set(entry.get("iscrowd")) else flag
-        record.add(
-            name, _box(folder, source, entry), flag, parsing.number(entry.get("area", math.nan))
-        )
+        record.add(name, _box(folder, source, entry), flag, parsing.number(entry.get("area")))
         if place % 65536 == 0:
             note_progress()
 

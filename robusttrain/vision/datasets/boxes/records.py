@@ -8,7 +8,7 @@ from robusttrain.vision.datasets.boxes.annotations import PLAIN
 Corners = tuple[float, float, float, float]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)  # compared by identity, so that sets and dicts can hold records
 class Record:
     """One image's labels, as written. Paths are relative to the data folder."""
 

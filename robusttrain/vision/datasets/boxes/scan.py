@@ -62,15 +62,14 @@ class _Part:
 
 def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings) -> Scan:
     findings = Findings()
-    labels = _read(data, settings, findings)
-    train, val = (_Part(data.files.root, labels) for _ in range(2))
+    train = _read(data, settings, findings)
+    labels = train.labels
+    val = _Part(train.root, labels)
     if val_data is not None:
         # YOLO's class numbers get the training set's names, unless this folder has its own.
         is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
         names = settings.classes or (list(labels.classes) if is_named else None)
-        val = _Part(
-            val_data.files.root, _read(val_data, replace(settings, classes=names), findings)
-        )
+        val = _read(val_data, replace(settings, classes=names), findings)
     _choose_splits(train, val, settings, findings)
     classes = _choose_classes(train, val, settings, findings)
 
@@ -109,7 +108,7 @@ def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings
     return Scan(facts, packed["train"].to_arrays("train") | packed["val"].to_arrays("val"))
 
 
-def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> Labels:
+def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> _Part:
     folder = DataFolder(source.files, findings)
     for skipped in source.files.skipped:
         findings.add("skipped_path", skipped)
@@ -123,7 +122,7 @@ def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> La
         )
     if not labels.records:
         raise DataError(f"{folder.root}: its {labels.format} labels list no images. Export again.")
-    return labels
+    return _Part(folder.root, labels)
 
 
 def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: Findings) -> None:
@@ -137,8 +136,8 @@ def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: F
             )
     named = settings.train_split or next((s for s in ("train", "trainval") if s in splits), None)
     held = settings.val_split or _validation_split(val.labels.splits, named)
-    assigned = {id(record) for members in splits.values() for record in members}
-    loose = [record for record in train.labels.records if id(record) not in assigned]
+    assigned = {record for members in splits.values() for record in members}
+    loose = [record for record in train.labels.records if record not in assigned]
     if named is None and not apart and not settings.val_split and not loose:
         held = None  # there is only "val" or "test", so training must use it too
     if held or apart:
@@ -151,7 +150,7 @@ def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: F
     if not apart and not settings.train_split and named != "train":
         taken = {record.image for record in val.records}
         train.records = [record for record in train.records if record.image not in taken]
-    in_a_split = {record.image for members in splits.values() for record in members} | {None}
+    in_a_split = {record.image for record in assigned} | {None}
     for record in loose if named else []:
         findings.add("no_split", str(record.image), record.image not in in_a_split)
 

@@ -52,11 +52,7 @@ def find_splits(
             homes = (posixpath.dirname(path) for path in (record.image or "", record.source))
             if named := next(filter(None, map(split_of, homes)), None):
                 splits[named].append(record)
-    return {
-        split: list({id(record): record for record in members}.values())
-        for split, members in splits.items()
-        if members
-    }
+    return {split: list(dict.fromkeys(members)) for split, members in splits.items() if members}
 
 
 class _Finder:

@@ -40,15 +40,11 @@ def read_manifest(folder: DataFolder, chosen: Path | None) -> Manifest:
             manifest.source = name
             manifest.entries = _entries({key.strip(): value.strip() for key, _, value in pairs})
     if not manifest.names:
-        lists = [
-            Manifest(
-                name,
-                dict(enumerate(map(parsing.class_name, parsing.read_lines(folder.root / name)))),
-            )
-            for name in folder.names
-            if is_name_list(name)
-        ]
-        named = _only_manifest(folder, [each for each in lists if each.names])
+        lists = []
+        for name in filter(is_name_list, folder.names):
+            if lines := parsing.read_lines(folder.root / name):
+                lists.append(Manifest(name, dict(enumerate(map(parsing.class_name, lines)))))
+        named = _only_manifest(folder, lists)
         manifest.names, manifest.source = named.names, manifest.source or named.source
     return manifest
 
