@@ -12,8 +12,8 @@ from robusttrain.vision.boxes import Boxes, as_array
 
 Colors = Sequence[Sequence[int]]
 
+BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg", "背景")
 _FIRST_COLORS = "3b6fe0 f2542d 1fb873 ffc31f b04fe0 19c6dc f06eb4 9bd12a a8672f 0f7f84".split()  # noqa: SIM905
-_BACKGROUND_NAMES = {"background", "_background_", "__background__", "bg", "背景"}
 # Pillow's own font has Latin letters only. It looks for these fonts in the system's font folders.
 _WIDE_FONTS = (
     "NotoSansCJK-Regular.ttc",
@@ -115,7 +115,7 @@ def _draw_mask(
     count = len(classes) or int(mask[mask != 255].max(initial=0)) + 1
     index = np.where((mask >= 0) & (mask < count), mask.astype(np.int32), count)
     opacity = np.full(count + 1, 120, np.uint8)
-    opacity[[i for i, name in enumerate(classes) if name.lower() in _BACKGROUND_NAMES]] = 0
+    opacity[[i for i, name in enumerate(classes) if name.lower() in BACKGROUND_NAMES]] = 0
     alpha = opacity[index]
     alpha[edges_of(index) & (alpha > 0)] = 220
     rows, columns = np.nonzero(index == count)

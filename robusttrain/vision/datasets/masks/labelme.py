@@ -1,7 +1,6 @@
 """Turn labelme's JSON files into masks."""
 
 import base64
-import binascii
 import json
 import math
 from pathlib import Path
@@ -146,5 +145,5 @@ def _load(path: Path | str) -> dict[str, Any]:
 def _from_base64(text: Any, path: Path | str) -> bytes:
     try:
         return base64.b64decode(text.rpartition("base64,")[2])
-    except (AttributeError, binascii.Error, ValueError):
+    except (AttributeError, ValueError):
         raise DataError(f"{path}: holds a damaged picture. Save it again in labelme.") from None

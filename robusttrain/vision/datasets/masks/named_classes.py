@@ -13,10 +13,10 @@ from robusttrain.vision.datasets.masks.label_maps import Entry, LabelMap
 from robusttrain.vision.datasets.masks.scan import KINDS
 from robusttrain.vision.datasets.masks.stats import Draft, Histogram, MaskStats
 from robusttrain.vision.datasets.masks.unnamed_classes import infer_classes
+from robusttrain.vision.drawing import BACKGROUND_NAMES
 from robusttrain.wording import listed
 
 _MOST_UNNAMED_SHARE = 0.05
-_BACKGROUND_LABELS = ("_background_", "__background__", "background", "bg", "背景")
 _MAP_EXAMPLE = "options.label_map='{0: background, 1: object, 255: ignore}'"
 
 
@@ -51,13 +51,12 @@ def from_label_map(stats: MaskStats, label_map: LabelMap) -> Draft:
     drafts = [_draft_of(stats, label_map, keyed, by_index) for by_index, keyed in readings if keyed]
     if not drafts:
         raise DataError(f"{label_map.source}: has no value or colour. Try {_MAP_EXAMPLE}.")
-    share, unnamed, best = min(
-        (_unnamed(stats, draft) for draft in drafts), key=lambda result: result[0]
-    )
+    best = min(drafts, key=lambda draft: _unnamed(stats, draft)[0])
+    share, unnamed = _unnamed(stats, best)
     holders = stats.files_with(unnamed, best.by_index)
     too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(stats.scan.pairs) / 4)
     first = str(entries[0].name).lower()
-    one_short = len(entries) in unnamed and len(holders) > 1 and first not in _BACKGROUND_LABELS
+    one_short = len(entries) in unnamed and len(holders) > 1 and first not in BACKGROUND_NAMES
     if one_short and label_map.is_names_only:
         raise DataError(
             f"{holders[0]}: holds the value {len(entries)}, but the names in {label_map.source} "
@@ -103,14 +102,14 @@ def _has_indices(histogram: Histogram) -> bool:
     return bool(small > 0.01 * histogram.pixels[histogram.codes == 255].sum())
 
 
-def _unnamed(stats: MaskStats, draft: Draft) -> tuple[float, list[int], Draft]:
+def _unnamed(stats: MaskStats, draft: Draft) -> tuple[float, list[int]]:
     """The values that the draft leaves out, and their share of the foreground pixels."""
     histogram, _ = stats.histogram(draft.by_index)
     known = [*draft.ignored, *stats.ignored_codes()]
     known += [code for one in draft.classes for code in one.codes]
     unknown = stats.is_unknown(known, draft.by_index)
     labelled = max(histogram.pixels[unknown | (histogram.codes != 0)].sum(), 1)
-    return histogram.pixels[unknown].sum() / labelled, histogram[unknown].values, draft
+    return histogram.pixels[unknown].sum() / labelled, histogram[unknown].values
 
 
 def renamed(stats: MaskStats, draft: Draft, names: Sequence[str | None], source: str) -> Draft:
@@ -147,13 +146,13 @@ def from_labelme(stats: MaskStats, given: LabelMap | None) -> Draft:
     if given:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
     named["__ignore__"] = None
-    backgrounds = [label for label in named if label.lower() in _BACKGROUND_LABELS]
+    backgrounds = [label for label in named if label.lower() in BACKGROUND_NAMES]
     background = next(iter(backgrounds), "background")
     if background == "_background_" and not given:
         background = "background"
     groups: dict[str | None, list[int]] = defaultdict(list, {background: [0]})
-    for label, name in (dict.fromkeys(_BACKGROUND_LABELS) | named).items():
-        is_background = label.lower() in _BACKGROUND_LABELS
+    for label, name in (dict.fromkeys(BACKGROUND_NAMES) | named).items():
+        is_background = label.lower() in BACKGROUND_NAMES
         groups[background if is_background else name].append(label_code(label))
     ignored = groups.pop(None)
     classes = [MaskClass(str(name), tuple(codes)) for name, codes in groups.items()]
