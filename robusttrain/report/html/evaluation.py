@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from robusttrain.report.html.markup import Markup, bar, is_number, join, number, table, tag
+from robusttrain.report.html.markup import Markup, bar, is_number, number, table, tag
 from robusttrain.report.html.record import RunRecord
 
 _READABLE_VERSION = 1
@@ -14,28 +14,27 @@ _MOST_IN_LEGEND = 60
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 
 
-def class_scores(record: RunRecord) -> Markup | None:
+def class_scores(record: RunRecord) -> list[Markup]:
     evaluation = record.evaluation
     if evaluation and evaluation.get("version") != _READABLE_VERSION:
-        return tag(
-            "p", "evaluation.json is from another version of robusttrain. Upgrade to see it."
-        )
+        text = "evaluation.json is from another version of robusttrain. Upgrade to see it."
+        return [tag("p", text)]
     columns = evaluation.get("class_scores")
     if not columns:
-        return None
+        return []
     rows = []
     for index in range(len(evaluation["classes"])):
         scores = [column[index] for column in columns.values()]
         first = bar(scores[0]) if is_number(scores[0]) else "not in the validation data"
         shown = [f"{score:.3f}" if is_number(score) else "–" for score in scores]
         rows.append([_class_label(evaluation, index), *shown, first])
-    return join([_when(evaluation), table(["Class", *columns, ""], rows, "figures")])
+    return [_when(evaluation), table(["Class", *columns, ""], rows, "figures")]
 
 
-def confusion(record: RunRecord) -> Markup | None:
+def confusion(record: RunRecord) -> list[Markup]:
     evaluation = record.evaluation
     if evaluation.get("version") != _READABLE_VERSION or not evaluation.get("confusion"):
-        return None
+        return []
     matrix = evaluation["confusion"]
     names = [*evaluation["classes"], "(background)"][: len(matrix)]
     present = [i for i, row in enumerate(matrix) if any(row) or any(r[i] for r in matrix)]
@@ -63,10 +62,10 @@ def confusion(record: RunRecord) -> Markup | None:
         caption += " The last column is what was missed, and the last row is false alarms."
     kind = "matrix" if len(present) <= _LARGEST_WITH_NUMBERS else "matrix dense"
     grid = tag("table", tag("thead", head), tag("tbody", rows), class_=kind)
-    return join([tag("p", caption, class_="note"), tag("div", grid, class_="scroll")])
+    return [tag("p", caption, class_="note"), tag("div", grid, class_="scroll")]
 
 
-def _commonest_confusions(matrix: list[list[float]], names: list[str]) -> Markup:
+def _commonest_confusions(matrix: list[list[float]], names: list[str]) -> list[Markup]:
     pairs = [
         (count, count / total, names[truth], names[guess])
         for truth, row in enumerate(matrix)
@@ -78,13 +77,13 @@ def _commonest_confusions(matrix: list[list[float]], names: list[str]) -> Markup
     rows = [[truth, guess, number(count), f"{share:.1%}"] for count, share, truth, guess in worst]
     note = "Too many classes for a grid: the commonest confusions. evaluation.json has them all."
     head = ["Truth", "Taken for", "Count", "Of the true class"]
-    return join([tag("p", note, class_="note"), table(head, rows, "figures")])
+    return [tag("p", note, class_="note"), table(head, rows, "figures")]
 
 
-def predictions(record: RunRecord) -> Markup | None:
+def predictions(record: RunRecord) -> list[Markup]:
     evaluation = record.evaluation
     if evaluation.get("version") != _READABLE_VERSION or not evaluation.get("examples"):
-        return None
+        return []
     shown = range(min(len(evaluation["classes"]), _MOST_IN_LEGEND))
     legend = tag("p", [_class_label(evaluation, index) for index in shown], class_="legend")
     parts = [_when(evaluation), legend]
@@ -93,7 +92,7 @@ def predictions(record: RunRecord) -> Markup | None:
         if members:
             figures = [_example(example, evaluation["image_score_name"]) for example in members]
             parts += [tag("h3", group.capitalize()), tag("div", figures, class_="examples")]
-    return join(parts)
+    return parts
 
 
 def _example(example: dict[str, Any], score_name: str) -> Markup:

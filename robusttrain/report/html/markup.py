@@ -1,7 +1,6 @@
 """Build HTML so that all text is escaped unless this module made it."""
 
 import html
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,18 +20,14 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
     )
     if name in _VOID:
         return Markup(f"<{name}{written}>")
-    return Markup(f"<{name}{written}>{join(children)}</{name}>")
-
-
-def join(children: Iterable[Any]) -> Markup:
-    return Markup("".join(map(_render, children)))
+    return Markup(f"<{name}{written}>{_render(children)}</{name}>")
 
 
 def _render(child: Any) -> str:
     if isinstance(child, Markup):
         return child
     if isinstance(child, list | tuple):
-        return join(child)
+        return "".join(map(_render, child))
     return "" if child is None else html.escape(str(child))
 
 
@@ -62,7 +57,7 @@ def number(value: Any) -> str:
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
-    minutes = math.floor(seconds / 60)
+    minutes, rest = divmod(int(seconds), 60)
     if minutes < 60:
-        return f"{minutes} min {math.floor(seconds % 60)} s"
+        return f"{minutes} min {rest} s"
     return f"{minutes // 60} h {minutes % 60} min"

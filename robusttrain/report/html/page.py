@@ -10,16 +10,7 @@ from typing import Any
 import robusttrain
 from robusttrain.report.html import evaluation
 from robusttrain.report.html.charts import line_chart
-from robusttrain.report.html.markup import (
-    Markup,
-    bar,
-    duration,
-    is_number,
-    join,
-    number,
-    table,
-    tag,
-)
+from robusttrain.report.html.markup import Markup, bar, duration, is_number, number, table, tag
 from robusttrain.report.html.record import RunRecord
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -32,7 +23,7 @@ _MOST_TILES = 4
 
 
 def render_page(record: RunRecord) -> str:
-    builders: dict[str, Callable[[RunRecord], Markup | None]] = {
+    builders: dict[str, Callable[[RunRecord], list[Markup]]] = {
         "Diagnosis": _diagnosis,
         "Curves": _curves,
         "Scores": _scores,
@@ -63,12 +54,13 @@ def render_page(record: RunRecord) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _guarded(builder: Callable[[RunRecord], Markup | None], record: RunRecord) -> Markup | None:
+def _guarded(builder: Callable[[RunRecord], list[Markup]], record: RunRecord) -> list[Markup]:
     """The page matters most after a failure, so a malformed file breaks only its section."""
     try:
         return builder(record)
     except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
-        return tag("p", f"The run's files for this part are malformed ({error!r}).", class_="note")
+        text = f"The run's files for this part are malformed ({error!r})."
+        return [tag("p", text, class_="note")]
 
 
 def _anchor(title: str) -> str:
@@ -104,7 +96,7 @@ def _is_overall(name: str) -> bool:
     return name.count("/") < 2
 
 
-def _heading(record: RunRecord) -> Markup:
+def _heading(record: RunRecord) -> list[Markup]:
     status = record.status
     state = status.get("state") if status.get("state") in _STATES else None
     total = f" of {number(status['total_steps'])}" if is_number(status.get("total_steps")) else ""
@@ -121,31 +113,28 @@ def _heading(record: RunRecord) -> Markup:
     if is_number(status.get("started")):
         facts.append(f"started {_clock(status['started'])}")
     message = status.get("message") if state != "finished" else None
-    return join(
-        [
-            tag("h1", record.name, state and tag("span", state, class_=f"state {state}")),
-            tag("p", " · ".join(facts), class_="note"),
-            tag("pre", message, class_="message") if message else None,
-            tag("dl", [tag("div", tag("dt", name), tag("dd", value)) for name, value in tiles]),
-        ]
-    )
+    return [
+        tag("h1", record.name, state and tag("span", state, class_=f"state {state}")),
+        tag("p", " · ".join(facts), class_="note"),
+        tag("pre", message, class_="message") if message else Markup(),
+        tag("dl", [tag("div", tag("dt", name), tag("dd", value)) for name, value in tiles]),
+    ]
 
 
-def _diagnosis(record: RunRecord) -> Markup | None:
+def _diagnosis(record: RunRecord) -> list[Markup]:
     if not record.diagnosis:
-        return None
+        return []
     is_failed = record.status.get("state") == "failed"
     title = "diagnosis.txt" if is_failed else "diagnosis.txt, from a fault along the way"
-    text = tag("pre", record.diagnosis)
-    return tag("details", tag("summary", title), text, open="" if is_failed else None)
+    return [_folded(title, tag("pre", record.diagnosis), is_open=is_failed)]
 
 
-def _curves(record: RunRecord) -> Markup:
+def _curves(record: RunRecord) -> list[Markup]:
     overall = [name for name in _final_scores(record) if _is_overall(name)]
     leading = ["train/loss", *overall[:2], "lr"]
     names = [name for name in record.curves if name not in _UNPLOTTED]
     if not names:
-        return tag("p", "No training step has been logged.", class_="note")
+        return [tag("p", "No training step has been logged.", class_="note")]
     names.sort(key=lambda name: (*[name != first for first in leading], not _is_overall(name)))
     marks = [event["step"] for event in _incidents(record) if is_number(event.get("step"))]
     last = _last_step(record)
@@ -161,10 +150,10 @@ def _curves(record: RunRecord) -> Markup:
     parts.append(tag("div", charts[:_OPEN_CHARTS], class_="charts"))
     if rest := charts[_OPEN_CHARTS:]:
         parts.append(_folded(f"{len(rest)} more curves", tag("div", rest, class_="charts")))
-    return join(parts)
+    return parts
 
 
-def _scores(record: RunRecord) -> Markup | None:
+def _scores(record: RunRecord) -> list[Markup]:
     """Each evaluation as a row. Per-class scores have a section of their own."""
     by_step: dict[float, dict[str, Any]] = {}
     for name, series in record.curves.items():
@@ -176,13 +165,13 @@ def _scores(record: RunRecord) -> Markup | None:
     names = [*dict.fromkeys(name for _, row in rows for name in row)]
     names = [name for name in names if name.startswith("val/") and _is_overall(name)][:16]
     if not names:
-        return None
+        return []
     head = ["Step", *(name.removeprefix("val/") for name in names)]
     cells = [[step, *(number(row.get(name)) for name in names)] for step, row in rows]
-    earlier = cells[:-12] and _folded(
-        f"{len(cells) - 12} earlier", table(head, cells[:-12], "figures")
-    )
-    return join([earlier, table(head, cells[-12:], "figures")])
+    parts = []
+    if earlier := cells[:-12]:
+        parts.append(_folded(f"{len(earlier)} earlier", table(head, earlier, "figures")))
+    return [*parts, table(head, cells[-12:], "figures")]
 
 
 def _seconds(record: RunRecord) -> dict[str, float]:
@@ -191,9 +180,9 @@ def _seconds(record: RunRecord) -> dict[str, float]:
     return {phase: value for phase, value in spent.items() if is_number(value) and value > 0}
 
 
-def _time_spent(record: RunRecord) -> Markup | None:
+def _time_spent(record: RunRecord) -> list[Markup]:
     if not (spent := _seconds(record)):
-        return None
+        return []
     total = sum(spent.values())
     rows = [
         [phase, duration(seconds), f"{seconds / total:.1%}", bar(seconds / total)]
@@ -201,10 +190,10 @@ def _time_spent(record: RunRecord) -> Markup | None:
         if seconds >= total / 2000
     ]
     note = tag("p", "On rank 0, summed over the run.", class_="note")
-    return join([note, table(["Phase", "Time", "Share", ""], rows, "figures")])
+    return [note, table(["Phase", "Time", "Share", ""], rows, "figures")]
 
 
-def _timeline(record: RunRecord) -> Markup:
+def _timeline(record: RunRecord) -> list[Markup]:
     counts = Counter(str(event.get("kind")) for event in _incidents(record))
     summary = ", ".join(f"{count} × {_words(kind)}" for kind, count in counts.most_common())
     parts = [tag("p", f"Incidents: {summary}." if counts else "No incidents.", class_="note")]
@@ -224,16 +213,16 @@ def _timeline(record: RunRecord) -> Markup:
         parts.append(table(head, rows[:_OPEN_EVENTS], "events"))
     if later := rows[_OPEN_EVENTS:]:
         parts.append(_folded(f"{len(later):,} later events", table(head, later, "events")))
-    return join(parts)
+    return parts
 
 
 def _words(kind: str) -> str:
     return re.sub("_+", " ", kind)
 
 
-def _config(record: RunRecord) -> Markup | None:
-    return _folded("config.yaml", tag("pre", record.config_text)) if record.config_text else None
+def _config(record: RunRecord) -> list[Markup]:
+    return [_folded("config.yaml", tag("pre", record.config_text))] if record.config_text else []
 
 
-def _folded(title: str, content: Markup) -> Markup:
-    return tag("details", tag("summary", title), content)
+def _folded(title: str, content: Markup, is_open: bool = False) -> Markup:
+    return tag("details", tag("summary", title), content, open="" if is_open else None)
