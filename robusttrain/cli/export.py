@@ -66,11 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
         warn(f"Neither PyTorch nor onnxruntime found any box in {checked}.")
         warn("That proves little: export again with --image, and a picture that has objects.")
     else:
-        boxes = f"{comparison.matched_boxes} of {comparison.boxes} boxes match, " * bool(
-            comparison.boxes
-        )
-        difference = f"largest difference {comparison.largest_difference:.1e}"
-        say(f"onnxruntime agrees with PyTorch on {checked}: {boxes}{difference}.")
+        details = f"largest difference {comparison.largest_difference:.1e}"
+        if comparison.boxes:
+            details = f"{comparison.matched_boxes} of {comparison.boxes} boxes match, {details}"
+        say(f"onnxruntime agrees with PyTorch on {checked}: {details}.")
     say(f"Wrote {target} ({target.stat().st_size / 2**20:.1f} MB).")
     return EXIT_FINISHED
 

@@ -21,10 +21,7 @@ class Objects:
         self.classes = torch.cat([each["class_labels"] for each in labels])
         self.boxes = torch.cat([each["boxes"] for each in labels])
         counts = [len(each["boxes"]) for each in labels]
-        ends = np.cumsum(counts)
-        self.by_image = [
-            np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)
-        ]
+        self.by_image = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
         self.images = upload(np.repeat(np.arange(len(counts)), counts), self.boxes.device)
 
     def __len__(self) -> int:

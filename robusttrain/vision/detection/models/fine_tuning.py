@@ -1,7 +1,6 @@
 """Start from a checkpoint: decide whether to keep its class head, and say what was loaded."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -64,6 +63,6 @@ def _outermost(new: Collection[str], names: Collection[str]) -> list[str]:
         parts = name.split(".")
         return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
-    loaded = Counter(prefix for name in names if name not in new for prefix in prefixes(name))
-    found = sorted({next(p for p in prefixes(name) if not loaded[p]) for name in new})
+    loaded = {prefix for name in names if name not in new for prefix in prefixes(name)}
+    found = sorted({next(p for p in prefixes(name) if p not in loaded) for name in new})
     return found if len(found) <= 12 else [*found[:12], f"and {len(found) - 12} more"]
