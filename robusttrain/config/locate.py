@@ -83,7 +83,9 @@ def _outline(options: ast.ClassDef) -> type:
     for node in (node for node in options.body if isinstance(node, ast.AnnAssign)):
         written = ast.unparse(node.annotation)
         kind: Any = _outline(sections[written]) if written in sections else Any
-        if choices := re.fullmatch(r"Literal(\[[^]]*])", written):
+        choices = re.fullmatch(r"Literal(\[[^]]*])", written)
+        # A default outside the choices is accepted too, so only the real class can judge then.
+        if choices and (node.value is None or ast.unparse(node.value) in choices[1]):
             kind = Literal[tuple(ast.literal_eval(choices[1]))]
         folder = "'folder': True" in ast.unparse(node)
         field = dataclasses.field(default=None, metadata={"folder": folder})

@@ -34,7 +34,8 @@ def read_text(path: Path | str, max_bytes: int) -> str:
         return ""
     decoded = UnicodeDammit(raw, user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
-    if decoded.original_encoding == "latin-1" or "\0" in text:
+    is_damaged = decoded.detector.sniffed_encoding not in (None, decoded.original_encoding)
+    if is_damaged or decoded.original_encoding == "latin-1" or "\0" in text:
         raise DataError(
             f"{path}: is not text in UTF-8, GBK, or UTF-16 with a BOM. Save it as UTF-8."
         )

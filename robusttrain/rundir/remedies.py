@@ -5,15 +5,17 @@ Each is a small file of its own in `remedies/`, so any rank or watcher can add o
 
 import contextlib
 import dataclasses
+import json
 import secrets
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from robusttrain.errors import ConfigError
 from robusttrain.rundir.events import EventLog
-from robusttrain.rundir.files import read_json, write_json
+from robusttrain.rundir.files import write_json
 
 FORMAT_VERSION = 1
 
@@ -61,7 +63,7 @@ class Remedies:
     def all(self, wanted: type[Remedy]) -> list[Remedy]:
         """Those that any process has stored, and those that this one failed to store."""
         if not self._complete.exists():
-            self._known |= self._in_event_log()
+            self._known |= self._in_event_log
         for file in self._path.glob("[!.]*.json"):
             if file.name not in self._known:
                 self._known[file.name] = _read(file)
@@ -94,11 +96,13 @@ class Remedies:
 
     def _import_event_log(self) -> None:
         if not self._complete.exists():
+            older = self._in_event_log  # before the caller records its new remedy there too
             self._path.mkdir(exist_ok=True)
-            for name, remedy in self._in_event_log().items():
+            for name, remedy in older.items():
                 self._write(name, remedy)
             self._complete.touch()
 
+    @cached_property
     def _in_event_log(self) -> dict[str, Any]:
         """A run that has no `remedies/complete` comes from a release that kept them as events."""
         found = enumerate(map(_parse, self._events.read(*_CLASSES)))
@@ -110,13 +114,15 @@ class Remedies:
 
 
 def _read(file: Path) -> Any:
-    stored = read_json(file)
-    if stored.get("version") != FORMAT_VERSION or not (remedy := _parse(stored)):
-        raise ConfigError(
-            f"{file} is damaged, or was written by a newer robusttrain. Copy it again or upgrade; "
-            "or delete it, and the run may meet the same fault again."
-        )
-    return remedy
+    """An OSError is passed on: a shared disk can fail for a moment, and a restart then helps."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        stored = json.loads(file.read_bytes())
+        if stored["version"] == FORMAT_VERSION and (remedy := _parse(stored)):
+            return remedy
+    raise ConfigError(
+        f"{file} is damaged, or was written by a newer robusttrain. Copy it again or upgrade; "
+        "or delete it, and the run may meet the same fault again."
+    )
 
 
 def _parse(stored: dict[str, Any]) -> Any:

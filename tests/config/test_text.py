@@ -59,7 +59,10 @@ def test_gbk_that_is_taken_for_windows_1252_is_announced_once(tmp_path, caplog):
     assert "read as Windows-1252" in record.message
 
 
-@pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"\x81\xff", b"a\0b\0"])
+@pytest.mark.parametrize(
+    "content",
+    [b"\x89PNG\r\n\x1a\n\0\0", b"\x81\xff", b"a\0b\0", "vélo ".encode("utf-8-sig") + b"\xe9"],
+)
 def test_what_is_not_text_is_refused(tmp_path, caplog, content):
     with pytest.raises(DataError, match=r"is not text .* Save it as UTF-8"):
         read(tmp_path, content)

@@ -23,7 +23,7 @@ from robusttrain.rundir.files import replacing
 from robusttrain.vision.datasets.walk import FileList
 from robusttrain.watch.heartbeat import note_progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # raise it when all readers change, so that old scans are made again
 _KEPT_SCANS = 64
 _HEADER = "__header__"
 
