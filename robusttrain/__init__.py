@@ -11,16 +11,8 @@ if TYPE_CHECKING:
     from robusttrain.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = [
-    "ConfigError",
-    "DataError",
-    "Logged",
-    "Summed",
-    "Trainer",
-    "TrainingFailed",
-    "TrainingStopped",
-    "load_config",
-]
+__all__ = ["Logged", "Summed", "Trainer", "load_config"]
+__all__ += ["ConfigError", "DataError", "TrainingFailed", "TrainingStopped"]
 
 # Loaded on first use, so that the launcher, `--help` and `status` never import torch.
 _HOMES = {

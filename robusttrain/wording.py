@@ -1,4 +1,4 @@
-"""Counts and lists, as messages write them."""
+"""Counts, lists and causes, as messages write them."""
 
 from collections.abc import Sequence
 
@@ -15,3 +15,8 @@ def listed(
     hidden = (len(items) if total is None else total) - limit
     more = f"{separator.removeprefix(',')}and {hidden} more" if hidden > 0 else ""
     return separator.join(map(str, items[:limit])) + more
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in a sentence."""
+    return (str(error).strip() or repr(error)).splitlines()[0][:300].rstrip(".")

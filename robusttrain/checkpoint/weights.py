@@ -31,6 +31,11 @@ class Weights:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+def class_path(model: object) -> str:
+    """Stored as "model_class" in a weights file, and compared when the model is rebuilt."""
+    return f"{type(model).__module__}.{type(model).__qualname__}"
+
+
 def require_storable(state: Mapping[str, Any]) -> None:
     """Refuse, before training, a tensor that `write_weights` would fail on at the end."""
     kinds = {(v.dtype, v.layout): name for name, v in state.items() if isinstance(v, torch.Tensor)}

@@ -1,10 +1,13 @@
-"""The arguments of the commands that take a config."""
+"""The arguments that several commands share: a config, or a model's weights."""
 
 import argparse
+import os
+from pathlib import Path
 
 from robusttrain.config.loading import load_config, with_options
 from robusttrain.config.locate import outline_options
 from robusttrain.config.schema import Config
+from robusttrain.errors import DataError
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,3 +23,27 @@ def config_from(arguments: argparse.Namespace) -> Config:
     if options := outline_options(config):
         with_options(config, options)
     return config
+
+
+def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "weights",
+        metavar="RUN_OR_WEIGHTS",
+        type=user_path,
+        help="a .safetensors file, or a run folder: its final weights, or its best until it ends",
+    )
+    parser.add_argument(
+        "--trainer",
+        metavar="MODULE:CLASS",
+        help="import this Trainer subclass, for a model that is not a recipe's own",
+    )
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def require_weights(path: Path) -> None:
+    """Report a mistyped path before torch is imported, which takes seconds."""
+    if not os.path.exists(path):
+        raise DataError(f"{path}: does not exist. Give a run folder or a .safetensors file.")

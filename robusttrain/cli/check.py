@@ -54,7 +54,6 @@ def _check(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"--samples is {arguments.samples}, but must be at least 1.")
     config = config_from(arguments)
 
-    from robusttrain.vision.deploy.check.formatting import as_json
     from robusttrain.vision.deploy.check.inspection import inspect_data
     from robusttrain.vision.deploy.check.sheet import contact_sheet
     from robusttrain.vision.deploy.loading import without_downloads
@@ -62,10 +61,10 @@ def _check(arguments: argparse.Namespace) -> dict[str, Any]:
     trainer = without_downloads(import_trainer(config)(config))
     folder = RunFolder(trainer.config.run.dir)
     folder.check_usable()
-    inspection = inspect_data(trainer, arguments.samples)
+    result, train_set = inspect_data(trainer, arguments.samples)
     trainer.build_model()  # `fit` would also refuse a model that cannot be built
-    sheet = contact_sheet(inspection.splits["train"].dataset, config.run.seed)
-    return {**as_json(inspection), "contact_sheet": sheet and _store(sheet, folder)}
+    sheet = contact_sheet(train_set, config.run.seed)
+    return {**result, "contact_sheet": sheet and _store(sheet, folder)}
 
 
 def _store(sheet: bytes, folder: RunFolder) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from robusttrain.doctor.examine import DEFAULT_GPU_SECONDS, DEFAULT_SECONDS, examine
-from robusttrain.doctor.result import Result
+from robusttrain.doctor.quick import Result
 from robusttrain.errors import EXIT_FAILED, EXIT_FINISHED, ConfigError
 
 _FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from robusttrain.cli.weights_arguments import add_weights_arguments, require_weights, user_path
+from robusttrain.cli.arguments import add_weights_arguments, require_weights, user_path
 from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.rundir.console import say, warn
 

@@ -1,21 +1,27 @@
-"""`robusttrain fit`, and the launch that it shares with `eval`."""
+"""`robusttrain fit` and `robusttrain eval`."""
 
 import argparse
 
 from robusttrain.cli.arguments import add_config_arguments, config_from
 from robusttrain.config.binding import refuse
+from robusttrain.config.loading import run_dir_of, with_options
+from robusttrain.config.locate import outline_options
 from robusttrain.config.schema import Config
 from robusttrain.launch.job import Job, import_trainer
 from robusttrain.launch.supervisor import count_ranks, supervise
 from robusttrain.process.exiting import exit_process
 from robusttrain.process.rank_info import torchrun_rank_info
 from robusttrain.rundir import console
+from robusttrain.rundir.folder import RunFolder
+
+# Only the imported class knows its own name and its options' defaults.
+_KNOWN_WITHOUT_TORCH = ("run.", "train.", "optim.", "data.", "eval.")
 
 add_arguments = add_config_arguments
 
 
-def run(arguments: argparse.Namespace, command: str = "fit") -> int:
-    config = config_from(arguments)
+def run(arguments: argparse.Namespace) -> int:
+    command, config = arguments.command, config_from(arguments)
     if torchrun_rank_info():
         from robusttrain.launch.entry import run_here
 
@@ -34,8 +40,11 @@ def run(arguments: argparse.Namespace, command: str = "fit") -> int:
 
 
 def _refuse_early(config: Config) -> None:
-    """The ranks would refuse this too, but only after seconds of imports."""
+    """The ranks would refuse these too, but only after seconds of imports."""
     ranks, batch = count_ranks(config, gpus=0), config.train.batch_size
     if batch and batch < ranks:
         problem = f"is {batch}, too small for {ranks} ranks. Raise it, or set run.devices={batch}."
         refuse(config.source, "train.batch_size", problem)
+    if options := outline_options(config):
+        resolved = with_options(config, options)
+        RunFolder(run_dir_of(config)).check_same_experiment(resolved, only=_KNOWN_WITHOUT_TORCH)

@@ -30,8 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return EXIT_BAD_INPUT
     name = words[0]
-    command = importlib.import_module(f"robusttrain.cli.{name}")
+    command = importlib.import_module(f"robusttrain.cli.{'fit' if name == 'eval' else name}")
     parser = argparse.ArgumentParser(f"robusttrain {name}", description=_COMMANDS[name])
+    parser.set_defaults(command=name)
     command.add_arguments(parser)
     try:
         return int(command.run(parser.parse_intermixed_args(words[1:])))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from robusttrain.cli.weights_arguments import add_weights_arguments, require_weights, user_path
+from robusttrain.cli.arguments import add_weights_arguments, require_weights, user_path
 from robusttrain.errors import EXIT_FINISHED, DataError
 from robusttrain.rundir.console import say
 from robusttrain.vision.deploy import settings as defaults
@@ -12,7 +12,6 @@ from robusttrain.vision.deploy import settings as defaults
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights_arguments(parser)
-
     parser.add_argument(
         "input", metavar="INPUT", type=user_path, help="an image, or a folder of them at any depth"
     )

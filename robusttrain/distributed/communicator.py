@@ -119,11 +119,7 @@ class Communicator:
 
     def disconnect(self, cleanly: bool) -> None:
         self.monitor.close()
-        groups = [
-            group
-            for group in (self.control_group, self.gradient_group, self.sync_bn_group)
-            if group
-        ]
+        groups = list(filter(None, (self.control_group, self.gradient_group, self.sync_bn_group)))
         if groups and (not cleanly or self.monitor.has_aborted):
             # A group's destructor waits for its pending work, which may never end: leak them.
             for group in (*groups, dist.group.WORLD):

@@ -42,10 +42,8 @@ def probe_links(comm: Communicator) -> None:
             values = comm.all_gather(values, group, what).sum(0)
         else:
             comm.wait(dist.all_reduce(values, group=group, async_op=True), what, on_device)
-        wrong = comm.read(
-            (values != ramp * (comm.world_size * (comm.world_size + 1) // 2)).sum(), what
-        )
-        if wrong:
+        expected = ramp * (comm.world_size * (comm.world_size + 1) // 2)
+        if wrong := comm.read((values != expected).sum(), what):
             raise PeerLost(
                 f"On rank {comm.rank}, {what} returned wrong values ({wrong} of {_PROBE_SIZE}). "
                 "The link between the devices damages data: run `robusttrain doctor`."

@@ -16,8 +16,7 @@ from robusttrain.doctor import nccl
 from robusttrain.doctor.builds import OLDEST_TORCH
 from robusttrain.doctor.cards import find_machine
 from robusttrain.doctor.gpu import ON_PURPOSE
-from robusttrain.doctor.quick import host_results, version_notice
-from robusttrain.doctor.result import Result
+from robusttrain.doctor.quick import Result, host_results, version_notice
 from robusttrain.doctor.running import Probe, ProbeResult
 from robusttrain.watch.resources import gigabytes, usable_cores
 
@@ -130,7 +129,7 @@ def _all_reduce_text(result: ProbeResult) -> str:
 
 
 def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[Result]:
-    gpus, driver = facts["gpus"], _driver_version()
+    gpus = facts["gpus"]
     if facts["obstacle"]:
         finding, fix = facts["obstacle"]
         yield Result("GPU", "problem", finding, f"{fix}\n{ON_PURPOSE}")
@@ -143,12 +142,8 @@ def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[
             "If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES; Docker needs --gpus all.",
         )
         return
-    yield Result(
-        "driver",
-        "note",
-        f"{driver or 'Unknown version'}. The GPU checks have themselves been tested on "
-        "simulated GPUs only.",
-    )
+    caveat = "The GPU checks have themselves been tested on simulated GPUs only."
+    yield Result("driver", "note", f"{find_machine(5).driver or 'Unknown version'}. {caveat}")
     with Probe("kernels", len(gpus), deadline - time.monotonic()) as probe:
         result = probe.outcome()
     for index, (name, memory, capability) in enumerate(gpus):
@@ -164,15 +159,6 @@ def _gpus(facts: dict[str, Any], deadline: float, first_try: float) -> Iterator[
         yield Result("nccl", "warning", "This torch has no NCCL.", "Use a CUDA build on Linux.")
     else:
         yield all_reduce_result("nccl", len(gpus), nccl.FALLBACKS, deadline, first_try)
-
-
-def _driver_version() -> str | None:
-    try:
-        text = Path("/proc/driver/nvidia/version").read_text()
-    except OSError:
-        return None
-    match = re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", text)
-    return match and match.group()
 
 
 def all_reduce_result(
@@ -195,7 +181,7 @@ def all_reduce_result(
         left = deadline - time.monotonic()
         if left < _SHORTEST_TRY:
             fix = (
-                f"Time ran out after {index} of {len(fallbacks)} settings that might mend it. Run "
+                f"Time ran out after {index} of {len(fallbacks)} settings that might fix it. Run "
                 f"again with --timeout 600, or try {nccl.as_shell(settings)}."
             )
             return Result(backend, "problem", finding, fix)
@@ -205,7 +191,7 @@ def all_reduce_result(
                 fix = f"It works with: export {nccl.as_shell(settings)}\n"
                 return _failed(backend, finding, fix + nccl.likely_cause(settings), first)
     fix = (
-        "No NCCL setting mended it. Try pairs of GPUs with CUDA_VISIBLE_DEVICES to find a bad one, "
+        "No NCCL setting fixed it. Try pairs of GPUs with CUDA_VISIBLE_DEVICES to find a bad one, "
         "and look for Xid errors in dmesg. Meanwhile run.devices=1 needs no NCCL."
     )
     return _failed(backend, finding, fix, first)

@@ -10,6 +10,7 @@ from robusttrain.doctor.builds import LOWEST_DRIVER, Build, NoBuildFits, choose_
 from robusttrain.doctor.cards import Card, Machine, find_machine, gpus_are_hidden
 from robusttrain.errors import TrainingFailed
 from robusttrain.process.rank_info import rank_info_from_environment
+from robusttrain.wording import first_line
 
 ON_PURPOSE = 'To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
 
@@ -82,7 +83,7 @@ def _gpus_to_check(index: int | None, every_gpu: bool) -> Sequence[int]:
 def _failed_start(error: Exception, whole_machine: Machine) -> Obstacle:
     import torch
 
-    machine, reason = whole_machine.visible(), _first_line(error)
+    machine, reason = whole_machine.visible(), first_line(error)
     if whole_machine.cards and not machine.cards:
         setting = f"CUDA_VISIBLE_DEVICES={environ['CUDA_VISIBLE_DEVICES']}"
         finding = f"{setting} names none of this machine's GPUs: {whole_machine}."
@@ -144,10 +145,6 @@ def _wrong_build(finding: str, machine: Machine) -> Obstacle:
     return Obstacle(finding, f"Install the build that fits:\n  {build.command}", build)
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-
-
 def kernel_problem(index: int) -> str | None:
     """Why GPU `index` cannot train, with the fix, or None. Starts CUDA in this process."""
     import torch
@@ -159,7 +156,7 @@ def kernel_problem(index: int) -> str | None:
             return f"{obstacle.finding}\n{obstacle.fix}"
         failure = wrong_result(f"cuda:{index}")
     except Exception as error:
-        failure = f"failed to run a kernel: {_first_line(error)}."
+        failure = f"failed to run a kernel: {first_line(error)}."
     if failure is None:
         return None
     if "out of memory" in failure or "busy or unavailable" in failure:

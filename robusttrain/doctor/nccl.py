@@ -1,5 +1,7 @@
-"""Settings that route NCCL around a broken transport. They come from NCCL's manual."""
+"""Settings that locate a fault on a GPU, or route NCCL around it. From NVIDIA's manuals."""
 
+# Slow, but a failing kernel then raises at the line that launched it.
+BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 _NO_CUMEM = {"NCCL_CUMEM_HOST_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 _NO_INFINIBAND = _NO_P2P | _NO_CUMEM | {"NCCL_IB_DISABLE": "1"}

@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import sys
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 from robusttrain.doctor.cards import gpus_are_hidden
-from robusttrain.doctor.result import Result
 from robusttrain.watch.resources import gigabytes, memory_state
 
 # Below these limits, trouble is likely. A given model may need much more.
@@ -20,6 +21,16 @@ _INODES = 1000
 _FILES, _FILES_PER_RANK = 128, 48
 _ADDRESS_SPACE = 16 * 2**30
 _NEWEST_TESTED = {"Python": (3, 11), "torch": (2, 14)}
+
+
+@dataclass(frozen=True)
+class Result:
+    """A "problem" stops training, a "warning" may, and a "note" is only worth knowing."""
+
+    topic: str
+    level: Literal["ok", "note", "warning", "problem"]
+    finding: str
+    fix: str = ""
 
 
 def host_findings(run_dir: Path, ranks: int) -> list[str]:

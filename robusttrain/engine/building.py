@@ -32,13 +32,11 @@ def _build_dataset(trainer: BaseTrainer, comm: Communicator, split: str) -> Any:
     is_stream = isinstance(dataset, IterableDataset)
     is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     if not (is_stream or is_indexed or (dataset is None and split == "val")):
-        fix = (
-            "its .dataset; the trainer makes the loader" if isinstance(dataset, DataLoader) else ""
-        )
-        raise ConfigError(
-            f"build_dataset('{split}') returned {type(dataset).__name__}. Return "
-            f"{fix or 'a Dataset with __len__ and __getitem__, or an IterableDataset'}."
-        )
+        fix = "a Dataset with __len__ and __getitem__, or an IterableDataset"
+        if isinstance(dataset, DataLoader):
+            fix = "its .dataset; the trainer makes the loader"
+        kind = type(dataset).__name__
+        raise ConfigError(f"build_dataset('{split}') returned {kind}. Return {fix}.")
     facts: dict[str, Any] = {f"the {split} set": type(dataset).__name__}
     if dataset is not None and not is_stream and comm.world_size > 1:
         facts |= dataset_facts(dataset, split)
@@ -104,10 +102,8 @@ def agree_on_precision(trainer: BaseTrainer, comm: Communicator, model: nn.Modul
         if not trainer.resuming:
             raise ConfigError(f"{problem}. Set it to auto or fp16.")
         trainer.notify(f"{problem}. The run goes on with it emulated, slowly.", "fallback")
-    return Precision(
-        min(comm.all_gather_object(own, "the choice of precision"), key=BY_SAFETY.index),
-        comm.device,
-    )
+    choices = comm.all_gather_object(own, "the choice of precision")
+    return Precision(min(choices, key=BY_SAFETY.index), comm.device)
 
 
 def build_reader(trainer: BaseTrainer, comm: Communicator, split: str) -> Reader | None:

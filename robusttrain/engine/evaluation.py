@@ -60,7 +60,7 @@ class Evaluator:
                 raise StopRequested(max(stops))
             if not any(counts):
                 raise DataError(
-                    f"No validation sample could be scored ({sum(losses)} cannot be read). Mend "
+                    f"No validation sample could be scored ({sum(losses)} cannot be read). Fix "
                     'the data, or return None from build_dataset("val").'
                 )
             parts = comm.gather_object(on_host(totals), _NAME)

@@ -18,19 +18,12 @@ from robusttrain.distributed.communicator import Communicator, choose_device
 from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
 from robusttrain.doctor.gpu import require_usable_gpus
-from robusttrain.engine import batching, building, kernels, loading, overview, preflight
+from robusttrain.engine import batching, building, kernels, loading, overview, post_step, preflight
 from robusttrain.engine.base_trainer import BaseTrainer, attach, overrides
 from robusttrain.engine.evaluation import Evaluator
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.loop import Loop
-from robusttrain.engine.post_step import (
-    EVALUATE,
-    HOOK,
-    PeriodicCheckpoint,
-    PostStepTasks,
-    Task,
-    log_task,
-)
+from robusttrain.engine.post_step import PeriodicCheckpoint, PostStepTasks, Task
 from robusttrain.engine.pre_step import PreStep
 from robusttrain.engine.recovery import Recovery
 from robusttrain.engine.reporting import Reporter
@@ -208,9 +201,9 @@ class Session:
     ) -> PostStepTasks:
         has_step_hook = overrides(self._trainer, "on_step_end")
         in_order = [
-            Task(HOOK, lambda step: has_step_hook, hooks.step_end),
-            Task(EVALUATE, validation.is_due, validation.run),
-            log_task(self._config.log, validation.is_due, self._reporter.write_row),
+            Task(post_step.HOOK, lambda step: has_step_hook, hooks.step_end),
+            Task(post_step.EVALUATE, validation.is_due, validation.run),
+            post_step.log_task(self._config.log, validation.is_due, self._reporter.write_row),
             checkpoints.task,
         ]
         return PostStepTasks(in_order, self._progress, self._reporter.show_progress)
@@ -238,13 +231,9 @@ class Session:
         return loader
 
     def _evaluator(self, reader: Reader, precision: Precision, size: int) -> Evaluator:
-        loader, set_input = (
-            self._loader(reader, self._workers(reader)),
-            self._runtime.set_eval_input,
-        )
-        return Evaluator(
-            self._trainer, self._comm, self._events, loader, precision, size, set_input
-        )
+        trainer, loader = self._trainer, self._loader(reader, self._workers(reader))
+        set_input = self._runtime.set_eval_input
+        return Evaluator(trainer, self._comm, self._events, loader, precision, size, set_input)
 
     def _restore(self, state: TrainingState, checkpoint: Path | None) -> None:
         heartbeat.current().enter(Phase.RESTORING)

@@ -67,9 +67,8 @@ def _kind(value: Any) -> str:
 def _widened(value: Any) -> Any:
     """Convert to 64 bits: in a narrow type, a long sum would overflow or stop growing."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to(
-            torch.float64 if value.is_floating_point() else torch.int64, copy=True
-        )
+        dtype = torch.float64 if value.is_floating_point() else torch.int64
+        return value.detach().to(dtype, copy=True)
     if isinstance(value, np.ndarray | np.generic):
         return value.astype(np.float64 if value.dtype.kind == "f" else np.int64)
     return value + 0

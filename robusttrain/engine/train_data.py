@@ -112,7 +112,7 @@ class TrainData:
             raise TrainingFailed(
                 f"{progress.bad_samples + count} training samples could not be read in epoch "
                 f"{progress.epoch}, more than guards.max_bad_samples ({self.bad_sample_budget}) "
-                "allows. The latest:\n  " + "\n  ".join(examples) + "\nMend or remove them "
+                "allows. The latest:\n  " + "\n  ".join(examples) + "\nFix or remove them "
                 "(`robusttrain check CONFIG` lists them all), or raise that limit."
             )
 
@@ -130,8 +130,7 @@ class TrainData:
             raise DataError(
                 f"In epoch {progress.epoch}, a rank's training stream ended before its first batch "
                 f"of {self.plan.local_sizes[0]} (samples found: {left}). Give every rank a shard, "
-                "lower train.batch_size, and make __iter__ start afresh each time that it is "
-                "called."
+                "lower train.batch_size, and make __iter__ start again at each call."
             )
         if self.comm.rank == 0 and any(count for count, _ in counts):
             message = (

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from robusttrain.doctor.nccl import as_shell
+from robusttrain.doctor.nccl import BLOCKING_LAUNCHES, as_shell
 from robusttrain.errors import EXIT_INTERRUPTED, EXIT_STOPPED
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.outcome import Ending, Outcome, StopReason
 
-# Slow, but a failing kernel then raises at the line that launched it.
-BLOCKING_LAUNCHES = {"CUDA_LAUNCH_BLOCKING": "1"}
 _MAX_REMEDIES_AT_ONE_STEP = 16
 _STOP_WORDS = {
     StopReason.RELAUNCH: "to start again with other settings",

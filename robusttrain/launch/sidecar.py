@@ -10,10 +10,9 @@ from robusttrain.config.schema import GuardsConfig
 from robusttrain.process.fork_server import run_python
 from robusttrain.process.signals import ignore_stop_signals
 from robusttrain.rundir import console
-from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.folder import RunFolder, is_gone
 from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
-from robusttrain.watch.observer import is_gone
 from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.stalls import TimeLimits
 from robusttrain.watch.waits import Waits

@@ -6,16 +6,10 @@ from multiprocessing.connection import Connection, wait
 
 from robusttrain.config.loading import run_dir_of
 from robusttrain.config.schema import DEFAULT_BATCH_SIZE, Config
-from robusttrain.doctor.nccl import FALLBACKS, as_shell, likely_cause
+from robusttrain.doctor.nccl import BLOCKING_LAUNCHES, FALLBACKS, as_shell, likely_cause
 from robusttrain.errors import TrainingFailed
 from robusttrain.launch.job import Assignment, Job
-from robusttrain.launch.restart_policy import (
-    BLOCKING_LAUNCHES,
-    Decision,
-    RestartPolicy,
-    saved_words,
-    stopped_outcome,
-)
+from robusttrain.launch.restart_policy import Decision, RestartPolicy, saved_words, stopped_outcome
 from robusttrain.process import signals
 from robusttrain.process.fork_server import Child, ForkServer
 from robusttrain.process.rank_info import RankInfo
@@ -40,12 +34,9 @@ _SERVER_ENVIRONMENT = {
 def count_ranks(config: Config, gpus: int) -> int:
     if config.run.devices != "auto":
         return config.run.devices
-    batch = (
-        None
-        if config.train.batch_size_per_device
-        else config.train.batch_size or DEFAULT_BATCH_SIZE
-    )
-    return max(min(gpus, batch or gpus), 1)
+    if config.train.batch_size_per_device:
+        return max(gpus, 1)
+    return max(min(gpus, config.train.batch_size or DEFAULT_BATCH_SIZE), 1)
 
 
 def supervise(job: Job) -> Outcome:
@@ -200,9 +191,8 @@ class Supervisor:
                 flags[Flag.STOP] = StopReason.RELAUNCH
             if self.stop.reason:
                 flags[Flag.STOP] = self.stop.reason
-                if self.stop.is_forced or all(
-                    view.phase < Phase.RESTORING for view in watcher.views
-                ):
+                has_nothing_to_save = all(view.phase < Phase.RESTORING for view in watcher.views)
+                if self.stop.is_forced or has_nothing_to_save:
                     return
             if self.is_trying_fallback and watcher.views[0].phase > Phase.PROBING:
                 self.is_trying_fallback = False

@@ -4,7 +4,6 @@ import threading
 
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.rundir.status import update_status
 from robusttrain.watch.outcome import Ending, Outcome
 
 _REPORT_SECONDS = 20.0
@@ -15,7 +14,7 @@ def close_run(folder: RunFolder, outcome: Outcome, with_report: bool) -> None:
     step = {"step": outcome.step} if outcome.step else {}
     if outcome.ending is Ending.REFUSED and not outcome.step and folder.has_work():
         return  # a refused start must not change the status of the existing run
-    update_status(folder, state=state, message=outcome.text, **step)
+    folder.update_status(state=state, message=outcome.text, **step)
     if outcome.ending is Ending.REFUSED:
         return
     if outcome.ending is not Ending.FINISHED:

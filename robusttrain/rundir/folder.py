@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
+
 from robusttrain.config.loading import plain, storable, to_yaml
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
@@ -18,6 +20,7 @@ from robusttrain.rundir.files import PARTIAL_SUFFIX, read_json, write_atomically
 from robusttrain.rundir.remedies import Remedies
 
 FORMAT_VERSION = 1
+STATUS_VERSION = 1
 
 # Keys, or whole sections, that may change on a resume: they do not affect what a run computes.
 _FREE_KEYS = (
@@ -146,7 +149,7 @@ class RunFolder:
         if marker.get("experiment") != now:
             if not self.has_work():
                 if marker.get("experiment"):
-                    self.events().record("start", 0, "Starting afresh, with another config.")
+                    self.events().record("start", 0, "Starting again, with another config.")
                 self.remedies().clear()
                 marker = {}
             write_json(self.marker, {**marker, "version": FORMAT_VERSION, "experiment": now})
@@ -162,13 +165,21 @@ class RunFolder:
             write_json(self.marker, marker)
         return dict(marker["first_start"])
 
+    def update_status(self, **changes: Any) -> None:
+        """status.json: whether the run is going, how it ended, and where its time went."""
+        now = time.time()
+        blank = {"state": "running", "message": "", "step": 0, "total_steps": None, "seconds": {}}
+        status = {**blank, "started": now, **read_json(self.status), **changes, "updated": now}
+        with contextlib.suppress(OSError):
+            write_json(self.status, {**status, "version": STATUS_VERSION}, durable=False)
+
     def _acquire(self, timeout: float) -> None:
         file = (self.path / ".lock").open("a+b")
         started = time.monotonic()
         while not _try_lock(file):
             holder = read_json(self.path / ".lock")
             # After a launcher is killed, its ranks hold the lock until they have saved and exited.
-            leaving = holder.get("host") == socket.gethostname() and not _exists(holder["pid"])
+            leaving = holder.get("host") == socket.gethostname() and is_gone(holder["pid"])
             if time.monotonic() - started > (60 if leaving else timeout):
                 file.close()
                 raise ConfigError(
@@ -225,12 +236,10 @@ def _is_harmless(name: str) -> bool:
     return name in (".lock", ".DS_Store", "lost+found") or name.endswith(PARTIAL_SUFFIX)
 
 
-def _exists(pid: int) -> bool:
-    import psutil
-
+def is_gone(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
+        return psutil.Process(pid).status() in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+    return True
 
 
 def _try_lock(file: BinaryIO) -> bool:

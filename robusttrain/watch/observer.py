@@ -24,10 +24,6 @@ def process_state(pid: int) -> str:
         return psutil.STATUS_DEAD
 
 
-def is_gone(pid: int) -> bool:
-    return process_state(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
-
-
 def send_signal(pid: int, number: int | None) -> None:
     if pid > 0 and number:
         with contextlib.suppress(OSError):
@@ -107,11 +103,8 @@ class RankObserver:
     def _gpu_facts(self) -> dict[str, Any]:
         """What the rank has posted about its GPU, unless it has made progress since."""
         facts, reading = self.control.fetch(f"gpu-{self.view.rank}"), self.reading
-        return (
-            facts
-            if reading and facts.get("position") == [reading.tick, reading.collectives]
-            else {}
-        )
+        is_current = reading and facts.get("position") == [reading.tick, reading.collectives]
+        return facts if is_current else {}
 
     def _dump(self, pid: int) -> str:
         file = self.control.stack_file(pid)

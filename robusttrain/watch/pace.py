@@ -10,13 +10,21 @@ _WINDOW_STEPS = 5
 _WORTH_A_NOTICE = 0.25
 _MOST = 0.5
 _LEAST_SECONDS_PER_STEP = 0.01
+_MESSAGES = {
+    "slow_data": "Training waits for data: rank {rank} spends {share:.0%} of its time fetching. "
+    "Raise data.workers, or make samples cheaper to read.",
+    "slow_rank": "The other ranks lose {share:.0%} of their time waiting for rank {rank}, which is "
+    "slow. Look for another job on its device, throttling, or heavier samples.",
+    "slow_collectives": "The ranks spend {share:.0%} of each step in collectives, so fewer devices "
+    "may be quicker. Raise train.batch_size, so that each has more to compute, or lower "
+    "run.devices.{sync_bn}",
+}
 
 
 @dataclass(frozen=True)
 class Slowness:
     kind: str
     rank: int
-    step: int
     message: str
 
 
@@ -47,41 +55,19 @@ class PaceGuard:
         self.start = readings
         slowest = min(waited, key=lambda rank: waited[rank])
         most_starved = max(fetching, key=lambda rank: fetching[rank])
-        losses = [
-            (
-                "slow_data",
-                most_starved,
-                fetching[most_starved],
-                _WORTH_A_NOTICE,
-                "Training waits for data: rank {rank} spends {share:.0%} of its time fetching. "
-                "Raise data.workers, or make samples cheaper to read.",
-            ),
-            (
-                "slow_rank",
-                slowest,
-                max(waited.values()) - waited[slowest],
-                _WORTH_A_NOTICE,
-                "The other ranks lose {share:.0%} of their time waiting for rank {rank}, which is "
-                "slow. Look for another job on its device, throttling, or heavier samples.",
-            ),
-            (
-                "slow_collectives",
-                slowest,
-                # The slowest rank waits for nobody, so this is the cost of the collectives.
-                waited[slowest] - fetching[most_starved],
-                _MOST,
-                "The ranks spend {share:.0%} of each step in collectives, so fewer devices may be "
-                "quicker. Raise train.batch_size, so that each has more to compute, or lower "
-                "run.devices." + _sync_bn_advice(round(exchanges / steps)),
-            ),
-        ]
-        found = []
-        for kind, rank, lost, share, text in losses:
-            matters = lost > max(share * seconds, _LEAST_SECONDS_PER_STEP * steps)
+        losses = {
+            "slow_data": (most_starved, fetching[most_starved], _WORTH_A_NOTICE),
+            "slow_rank": (slowest, max(waited.values()) - waited[slowest], _WORTH_A_NOTICE),
+            # The slowest rank waits for nobody, so this is the cost of the collectives.
+            "slow_collectives": (slowest, waited[slowest] - fetching[most_starved], _MOST),
+        }
+        found, advice = [], _sync_bn_advice(round(exchanges / steps))
+        for kind, (rank, lost, least) in losses.items():
+            matters = lost > max(least * seconds, _LEAST_SECONDS_PER_STEP * steps)
             if matters and kind not in self.told:
                 self.told.add(kind)
-                message = text.format(rank=rank, share=min(lost / seconds, 1))
-                found.append(Slowness(kind, rank, step, message))
+                facts = {"rank": rank, "share": min(lost / seconds, 1), "sync_bn": advice}
+                found.append(Slowness(kind, rank, _MESSAGES[kind].format(**facts)))
         return found
 
     def _spent(self, rank: int, now: HeartbeatReading, *phases: Phase) -> float:

@@ -14,7 +14,6 @@ from typing import Any
 from robusttrain.rundir.files import read_json, write_atomically, write_json
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.remedies import StalledSample
-from robusttrain.rundir.status import update_status
 from robusttrain.watch.heartbeat import HeartbeatReading, Phase
 from robusttrain.watch.stalls import RankView
 from robusttrain.watch.waits import Waits
@@ -94,7 +93,7 @@ class StatusWriter:
                     name = phase.name.lower()
                     seconds[name] = round(seconds.get(name, 0) + first.seconds[phase], 3)
             where = {"step": first.step, "total_steps": first.total_steps or None}
-            update_status(self.folder, state="running", message="", seconds=seconds, **where)
+            self.folder.update_status(state="running", message="", seconds=seconds, **where)
         own = {"version": 1, "attempt": self.attempt, "time": time.time(), "ranks": ranks}
         write_json(self.file, own, durable=False)
 

@@ -71,9 +71,8 @@ class Watcher:
         self.limits.stopping = self.control.flags[Flag.STOP] > StopReason.RELAUNCH
         present = [view for view in self.views if view.rank not in gone]
         self._follow_up_interrupts()
-        if self.fault or any(
-            view.ending not in ("", "finished", "stopped") for view in self.remote
-        ):
+        has_remote_fault = any(v.ending not in ("", "finished", "stopped") for v in self.remote)
+        if self.fault or has_remote_fault:
             self._end_survivors(present)
         else:
             self._check_progress()
@@ -165,10 +164,9 @@ class Watcher:
 
     def _act(self, stall: Stall) -> None:
         first = stall.culprits[0]
+        endings = {StallKind.MISMATCH: Ending.FAILED, StallKind.LINK: Ending.LINK}
         fault = Outcome(
-            {StallKind.MISMATCH: Ending.FAILED, StallKind.LINK: Ending.LINK}.get(
-                stall.kind, Ending.STALL
-            ),
+            endings.get(stall.kind, Ending.STALL),
             f"{messages.explain(stall)}\n{messages.advice(stall)}",
             first.step,
             first.rank,

@@ -11,6 +11,7 @@ import pytest
 from robusttrain import ConfigError, load_config
 from robusttrain.config.loading import plain, to_yaml, with_options
 from robusttrain.config.locate import outline_options
+from robusttrain.rundir.folder import RunFolder
 
 PLAIN = "trainer: my:Mine\noptions:\n  name: 细胞\ntrain:\n  steps: 5\noptim:\n  lr: 1e-3\n"
 WITHOUT_TORCH = """
@@ -120,6 +121,11 @@ class Mine(Trainer):
     class Options:
         size: int = open("executed", "w").write("")
 
+class OddDefault(Trainer):
+    @dataclass
+    class Options:
+        mode: Literal["a", "b"] = "auto"
+
 class Derived(Trainer):
     @dataclass
     class Options(Base):
@@ -135,6 +141,29 @@ def test_the_early_check_runs_none_of_the_users_code(tmp_path, monkeypatch):
         with_options(config, outline_options(config))
     assert not (tmp_path / "executed").exists()
     assert outline_options(load_config({"trainer": "own:Derived"})) is None
+
+
+def test_the_early_check_accepts_a_default_that_is_not_among_the_choices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_TRAINER)
+    config = load_config({"trainer": "own:OddDefault", "options": {"mode": "auto"}})
+    assert with_options(config, outline_options(config)).options.mode == "auto"
+
+
+def test_another_experiment_is_refused_before_torch_and_before_any_write(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_TRAINER)
+    (tmp_path / "my.yaml").write_text("trainer: own:Mine\nrun:\n  dir: run\n")
+    folder = RunFolder(tmp_path / "run")
+    folder.claim()
+    folder.adopt(with_options(load_config(tmp_path / "my.yaml"), Options))
+    folder.release()
+    folder.checkpoint(3).touch()
+    before = sorted(folder.path.rglob("*"))
+    command = [sys.executable, "-c", WITHOUT_TORCH, "fit", "my.yaml", "optim.lr=0.5"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.count(": was ") == done.stderr.count("optim.lr: was 0.001, is now 0.5") == 1
+    assert sorted(folder.path.rglob("*")) == before
 
 
 def test_an_option_of_the_wrong_type_is_refused_and_the_corrected_command_runs(space):

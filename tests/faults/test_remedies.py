@@ -93,3 +93,25 @@ def test_a_damaged_or_newer_remedy_is_refused_by_name(tmp_path, content):
     (tmp_path / "remedies" / "1.json").write_text(content)
     with pytest.raises(ConfigError, match=r"1\.json is damaged, or was written by a newer"):
         RunFolder(tmp_path).remedies().all(PlannedSkip)
+
+
+def test_a_remedy_that_cannot_be_read_for_a_moment_is_not_called_damaged(tmp_path):
+    remedies, skip = RunFolder(tmp_path).remedies(), PlannedSkip(3, "NaN", "")
+    RunFolder(tmp_path).remedies().add(skip)
+    (file,) = (tmp_path / "remedies").glob("*.json")
+    file.rename(tmp_path / "away")
+    file.mkdir()
+    with pytest.raises(IsADirectoryError):
+        remedies.all(PlannedSkip)
+    file.rmdir()
+    (tmp_path / "away").rename(file)
+    assert remedies.all(PlannedSkip) == [skip]
+
+
+def test_a_remedy_that_is_only_in_memory_and_in_the_log_counts_once(tmp_path):
+    (tmp_path / "remedies").touch()
+    folder, stall = RunFolder(tmp_path), StalledSample("train", 4, 0)
+    remedies = folder.remedies()
+    assert "cannot be stored" in remedies.add(stall)
+    folder.events().record(stall.kind, 0, "", **vars(stall))
+    assert remedies.all(StalledSample) == [stall]

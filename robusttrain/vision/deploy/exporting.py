@@ -24,6 +24,7 @@ from robusttrain.rundir import console
 from robusttrain.rundir.files import write_atomically
 from robusttrain.vision.deploy.comparison import Comparison, Mismatch
 from robusttrain.vision.deploy.predictor import BoxPredictor, Predictor
+from robusttrain.wording import first_line
 
 FORMAT_VERSION = 1
 OPSET = 18
@@ -74,9 +75,8 @@ def export_onnx(
                 content = model.SerializeToString()
                 comparison = _check(content, predictor, checked, expected)
             except Exception as error:
-                failures.append(
-                    f"{'torch.export' if use_dynamo else 'tracing'}: {_root_cause(error)}"
-                )
+                exporter = "torch.export" if use_dynamo else "tracing"
+                failures.append(f"{exporter}: {_root_cause(error)}")
                 continue
             write_atomically(path, content)
             fallback = failures[0] if free_axes != plans[0][0] else None
@@ -152,11 +152,7 @@ def _convert(
     free_axes: list[int],
     use_dynamo: bool,
 ) -> onnx.ModelProto:
-    common: dict[str, Any] = {
-        "input_names": [INPUT_NAME],
-        "output_names": names,
-        "opset_version": OPSET,
-    }
+    common: Any = {"input_names": [INPUT_NAME], "output_names": names, "opset_version": OPSET}
     free = {axis: _AXES[axis] for axis in free_axes}
     with _quiet(), torch.no_grad():
         if use_dynamo:
@@ -231,9 +227,8 @@ def _check(
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     comparison = Comparison()
-    compare = (
-        comparison.add_boxes if isinstance(predictor, BoxPredictor) else comparison.add_tensors
-    )
+    gives_boxes = isinstance(predictor, BoxPredictor)
+    compare = comparison.add_boxes if gives_boxes else comparison.add_tensors
     for batch, wanted in zip(inputs, expected, strict=True):
         try:
             compare(wanted, session.run(None, {INPUT_NAME: batch.numpy()}))
@@ -246,7 +241,7 @@ def _check(
 def _root_cause(error: Exception) -> str:
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return (str(error).strip() or repr(error)).splitlines()[0][:300]
+    return first_line(error)
 
 
 def _signature(model: onnx.ModelProto) -> list[str]:

@@ -14,18 +14,7 @@ from robusttrain.vision.datasets.walk import list_files
 INDEX_NAME = "predictions.json"
 INDEX_FORMAT = "robusttrain-predictions"
 MASKS, OVERLAYS = "masks", "overlays"
-_UNSUPPORTED_SUFFIXES = (
-    "",
-    ".heic",
-    ".heif",
-    ".dcm",
-    ".nii",
-    ".dng",
-    ".cr2",
-    ".nef",
-    ".exr",
-    ".jxl",
-)
+_UNSUPPORTED = ("", ".heic", ".heif", ".dcm", ".nii", ".dng", ".cr2", ".nef", ".exr", ".jxl")
 
 
 @dataclass(frozen=True)
@@ -51,9 +40,7 @@ def find_inputs(source: Path, output: Path) -> list[Input]:
         f"{path.relative_to(root).as_posix()}/" for path in results if root in path.parents
     )
     names = [name for name in listing.names if is_image_name(name) and not name.startswith(earlier)]
-    if unread := [
-        n for n in listing.names if PurePosixPath(n).suffix.lower() in _UNSUPPORTED_SUFFIXES
-    ]:
+    if unread := [n for n in listing.names if PurePosixPath(n).suffix.lower() in _UNSUPPORTED]:
         warn(f"Passed over {len(unread)} file(s) such as {unread[0]}. Save them as PNG or JPEG.")
     if not names:
         raise DataError(f"{source}: holds no images (JPEG, PNG, BMP, TIFF, WebP...) at any depth.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from robusttrain.checkpoint.weights import Weights
+from robusttrain.checkpoint.weights import Weights, class_path
 from robusttrain.config.loading import load_config
 from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
 from robusttrain.engine.base_trainer import attach
@@ -16,7 +16,7 @@ from robusttrain.engine.runtime import Runtime
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
 from robusttrain.launch.job import import_trainer
 from robusttrain.rundir.console import warn
-from robusttrain.vision.weights import class_path
+from robusttrain.wording import first_line
 
 BuildModel = Callable[[Mapping[str, Any]], nn.Module | None]
 
@@ -125,6 +125,6 @@ def choose_device(name: str | torch.device) -> torch.device:
             raise ConfigError(f"{obstacle.finding}\n{obstacle.fix}\nOr use the device 'cpu'.")
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0].split(". ")[0]
+        reason = first_line(error).split(". ")[0]
         raise ConfigError(f"The device '{name}' cannot be used ({reason}). Try cpu.") from None
     return device

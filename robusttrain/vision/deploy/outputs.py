@@ -141,6 +141,7 @@ def _mask_image(mask: np.ndarray, predictor: Predictor) -> Image.Image:
 
 def _box_entries(boxes: Boxes, classes: Sequence[str]) -> list[dict[str, Any]]:
     scores = [1.0] * len(boxes) if boxes.scores is None else boxes.scores.tolist()
+    rows = zip(boxes.xyxy.tolist(), boxes.labels.tolist(), scores, strict=True)
     entries = [
         {
             "class": classes[label] if 0 <= label < len(classes) else str(label),
@@ -148,9 +149,7 @@ def _box_entries(boxes: Boxes, classes: Sequence[str]) -> list[dict[str, Any]]:
             "score": round(score, 8),
             "xyxy": [round(corner, 4) for corner in corners],
         }
-        for corners, label, score in zip(
-            boxes.xyxy.tolist(), boxes.labels.tolist(), scores, strict=True
-        )
+        for corners, label, score in rows
     ]
     return sorted(entries, key=lambda entry: -entry["score"])
 

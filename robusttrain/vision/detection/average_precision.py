@@ -83,15 +83,10 @@ def average_precision(
             continue
         images = np.union1d(true_images[true], found_images[guessed]).tolist()
         crowds = (truth.flags[true] == CROWD).astype(int)
-        ground = _coco(images, true_images[true], truth.boxes[true], true_areas[true], crowds)
-        results = _coco(
-            images,
-            found_images[guessed],
-            found.boxes[guessed],
-            found_areas[guessed],
-            found.scores[guessed],
-            last_key="score",
-        )
+        about_truth = {"area": true_areas[true], "iscrowd": crowds}
+        about_found = {"area": found_areas[guessed], "score": found.scores[guessed]}
+        ground = _coco(images, truth.boxes[true], image_id=true_images[true], **about_truth)
+        results = _coco(images, found.boxes[guessed], image_id=found_images[guessed], **about_found)
         scorer = COCOeval_faster(ground, results, "bbox", print_function=_silence)
         scorer.params.maxDets = [max_detections]
         scorer.evaluate()
@@ -116,22 +111,13 @@ def _rows_by_class(labels: np.ndarray, class_count: int) -> list[np.ndarray]:
     return np.split(order, np.searchsorted(labels[order], np.arange(1, class_count)))
 
 
-def _coco(
-    images: list[int],
-    image_of_box: np.ndarray,
-    corners: np.ndarray,
-    areas: np.ndarray,
-    last_column: np.ndarray,
-    last_key: str = "iscrowd",
-) -> COCO:
+def _coco(images: list[int], corners: np.ndarray, **columns: np.ndarray) -> COCO:
     # Rounding restores the widths as they were written: an IoU may be exactly on a threshold.
-    extents = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(9)
-    columns = (column.tolist() for column in (image_of_box, extents, areas, last_column))
+    columns["bbox"] = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(9)
     # Ids start at 1 whatever the data's are: to the scorer, id 0 means "matched nothing".
-    annotations = [
-        {"id": row, "image_id": image, "category_id": 1, "bbox": box, "area": area, last_key: last}
-        for row, (image, box, area, last) in enumerate(zip(*columns, strict=True), 1)
-    ]
+    columns["id"], columns["category_id"] = np.arange(len(corners)) + 1, np.ones(len(corners), int)
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    annotations = [dict(zip(columns, row, strict=True)) for row in rows]
     content = {
         "images": [{"id": image} for image in images],
         "categories": [{"id": 1}],

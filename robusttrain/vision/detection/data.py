@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from robusttrain.checkpoint.weights import class_path
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.audit import Finding
 from robusttrain.vision.datasets.boxes.annotations import Annotations
 from robusttrain.vision.datasets.boxes.demo import demo_folder
 from robusttrain.vision.datasets.boxes.scan import LabelSource, ScanSettings, scan
 from robusttrain.vision.datasets.cache import cached_scan
-from robusttrain.vision.weights import class_path
 
 _SCAN_KIND = "detection-1"
 

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
-from safetensors.torch import load_file
 
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.vision.weights import first_line
+from robusttrain.vision.pretrained import Tensors, download_backbone, read_state_dict
 
 _FAMILIES = {
     "resnet": "resnet50",
@@ -34,7 +32,10 @@ def build_backbone(name: str, output_stride: int, pretrained: bool | str) -> Any
     backbone = _untrained(name, output_stride)
     if pretrained is False:
         return backbone
-    weights = _from_hub(name, output_stride) if pretrained is True else _from_file(pretrained)
+    if pretrained is True:
+        weights = download_backbone(name, output_stride=output_stride)
+    else:
+        weights = _from_file(pretrained)
     _load(backbone, weights, f"{pretrained}: does not hold the weights of {name}")
     return backbone
 
@@ -53,24 +54,7 @@ def _untrained(name: str, output_stride: int) -> Any:
     return backbone
 
 
-def _from_hub(name: str, output_stride: int) -> dict[str, torch.Tensor]:
-    try:
-        # On a forked generator, so that the head's initial weights do not depend on the source.
-        with torch.random.fork_rng(devices=[]):
-            return timm.create_model(
-                name, pretrained=True, features_only=True, output_stride=output_stride
-            ).state_dict()
-    except Exception as error:
-        reason = first_line(error)
-        raise DataError(
-            f"The pretrained weights of {name} could not be loaded from huggingface.co ({reason}). "
-            "Set HF_ENDPOINT to a mirror; or download model.safetensors from "
-            "huggingface.co/timm on another machine and set options.pretrained=FILE; or train "
-            "from scratch with options.pretrained=false."
-        ) from None
-
-
-def _from_file(text: str) -> dict[str, torch.Tensor]:
+def _from_file(text: str) -> Tensors:
     path = Path(text).expanduser()
     if path.is_dir():
         path /= "model.safetensors"
@@ -79,20 +63,10 @@ def _from_file(text: str) -> dict[str, torch.Tensor]:
             f"options.pretrained: {path} does not exist. Give a weights file, true for the "
             "hub's weights, or false to train from scratch."
         )
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-        nested = (stored.get(key) for key in ("state_dict_ema", "state_dict", "model"))
-        return dict(next((inner for inner in nested if isinstance(inner, dict)), stored))
-    except Exception as error:
-        raise DataError(
-            f"{path}: is not a safetensors file or a plain PyTorch state_dict "
-            f"({type(error).__name__}). Download it again, or set options.pretrained=false."
-        ) from None
+    return read_state_dict(path, "state_dict_ema", "state_dict", "model")
 
 
-def _load(backbone: Any, weights: dict[str, torch.Tensor], problem: str) -> None:
+def _load(backbone: Any, weights: Tensors, problem: str) -> None:
     """Every tensor must be there: timm itself would silently leave some backbones untrained."""
 
     def plain(key: str) -> str:  # timm flattens `stem.0` to `stem_0` in a feature extractor

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from robusttrain.checkpoint.weights import class_path
 from robusttrain.errors import DataError
 from robusttrain.vision.segmentation.data import SegmentationData
 from robusttrain.vision.segmentation.deeplab import DeepLabV3Plus
-from robusttrain.vision.weights import class_path
 
 DESCRIPTION_VERSION = 1
 

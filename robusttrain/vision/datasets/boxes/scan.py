@@ -144,9 +144,8 @@ def _choose_splits(train: _Part, val: _Part, settings: ScanSettings, findings: F
         val.name = str(val.root) if apart else f"its {held} split"
         val.records = val.labels.splits[held] if held else val.labels.records
     train.name = f"its {named} split" if named else "the rest" if held and not apart else "all"
-    train.records = (
-        splits[named] if named else loose if held and not apart else train.labels.records
-    )
+    unnamed = loose if held and not apart else train.labels.records
+    train.records = splits[named] if named else unnamed
     if not apart and not settings.train_split and named != "train":
         taken = {record.image for record in val.records}
         train.records = [record for record in train.records if record.image not in taken]

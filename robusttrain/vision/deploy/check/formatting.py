@@ -1,38 +1,11 @@
-"""An inspection as JSON for programs, and that JSON as text for people."""
+"""The result of `inspect_data`, as text for people."""
 
 import textwrap
 import unicodedata
 from typing import Any
 
-from robusttrain.vision.deploy.check.inspection import Inspection
-
 _FILES_SHOWN = 5
 _CLASSES_SHOWN = 100
-
-
-def as_json(inspection: Inspection) -> dict[str, Any]:
-    splits = {
-        name: {
-            "samples": split.size,
-            "loaded": split.survey.tried,
-            "unit": split.unit,
-            "class_counts": split.class_counts,
-            "counted_in_full": split.is_counted_in_full,
-            "sample": {key: str(part) for key, part in split.survey.parts.items()},
-        }
-        for name, split in inspection.splits.items()
-    }
-    findings = [
-        {
-            "kind": finding.kind,
-            "level": finding.level,
-            "message": finding.message,
-            "count": int(finding.count or len(finding.files) or 1),
-            "files": [str(file) for file in finding.files],
-        }
-        for finding in inspection.findings
-    ]
-    return {"notes": inspection.notes, "splits": splits, "findings": findings}
 
 
 def as_text(result: dict[str, Any]) -> str:

@@ -37,16 +37,19 @@ class Split:
     def is_counted_in_full(self) -> bool:
         return self.audit is not None or self.survey.tried == self.size
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "samples": self.size,
+            "loaded": self.survey.tried,
+            "unit": self.unit,
+            "class_counts": self.class_counts,
+            "counted_in_full": self.is_counted_in_full,
+            "sample": {key: str(part) for key, part in self.survey.parts.items()},
+        }
 
-@dataclass
-class Inspection:
-    splits: dict[str, Split]
-    notes: list[str]
-    findings: list[Finding]
 
-
-def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
-    """Raise an error for what would stop `fit`. Every other problem is a finding."""
+def inspect_data(trainer: Any, most_samples: int | None) -> tuple[dict[str, Any], Any]:
+    """The result as JSON, and the training set. Raises an error for what would stop `fit`."""
     splits = {}
     for name in ("train", "val"):
         samples.seed_sample(trainer.config.run.seed, 0)
@@ -61,9 +64,18 @@ def inspect_data(trainer: Any, most_samples: int | None) -> Inspection:
         found += _sample_findings(name, split, trainer)
     found += _class_findings(splits)
     found += _split_findings(splits)
-    unique = {(f.kind, f.message, tuple(map(str, f.files))): f for f in found}
-    notes = list(dict.fromkeys(note for audit in audits for note in audit.notes))
-    return Inspection(splits, notes, sorted(unique.values(), key=lambda f: f.level != "warning"))
+    unique = {(f.kind, f.message, tuple(map(str, f.files))): _as_json(f) for f in found}
+    result = {
+        "notes": list(dict.fromkeys(note for audit in audits for note in audit.notes)),
+        "splits": {name: split.as_json() for name, split in splits.items()},
+        "findings": sorted(unique.values(), key=lambda finding: finding["level"] != "warning"),
+    }
+    return result, splits["train"].dataset
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    count = int(finding.count or len(finding.files) or 1)
+    return {**vars(finding), "count": count, "files": [str(file) for file in finding.files]}
 
 
 def _survey(name: str, dataset: Any, most: int | None, seed: int) -> Split:
@@ -76,9 +88,8 @@ def _survey(name: str, dataset: Any, most: int | None, seed: int) -> Split:
         )
     audit = dataset.audit() if hasattr(dataset, "audit") else None
     if audit is not None and not isinstance(audit, Audit):
-        raise ConfigError(
-            f"{type(dataset).__name__}.audit() must return a robusttrain.vision.Audit."
-        )
+        kind = type(dataset).__name__
+        raise ConfigError(f"{kind}.audit() must return a robusttrain.vision.Audit.")
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(0)
     survey = samples.Survey()
@@ -102,7 +113,7 @@ def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]
         )
     if survey.not_finite:
         message = f"Samples in {name} hold NaN or infinity, which can cost their whole step."
-        yield Finding("not_finite", f"{message} Mend or remove them.", survey.not_finite)
+        yield Finding("not_finite", f"{message} Fix or remove them.", survey.not_finite)
     batch = survey.first_samples[: _batch_size(trainer.config, name)]
     try:
         if batch:

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from robusttrain.data.seeding import mix, seed_generators
 from robusttrain.vision.boxes import as_array
 from robusttrain.vision.drawing import as_rgb, draw_labels, shrink
 
@@ -70,10 +71,7 @@ def spread(count: int, most: int) -> list[int]:
 
 
 def seed_sample(seed: int, index: int) -> None:
-    value = (seed * 1_000_003 + index) % 2**32
-    random.seed(value)
-    np.random.seed(value)
-    torch.default_generator.manual_seed(value)
+    seed_generators(mix(seed, index))
 
 
 def sample_name(dataset: Any, index: int) -> str:

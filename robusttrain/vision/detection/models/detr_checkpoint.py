@@ -17,6 +17,7 @@ from robusttrain.vision.detection.models import fine_tuning
 from robusttrain.vision.detection.models.base import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from robusttrain.vision.detection.models.detr import REAL_TIME_TYPES, DetrDetector, class_layers
 from robusttrain.vision.detection.sizing import Sizing
+from robusttrain.wording import first_line
 
 _SQUARE_TYPES = (*REAL_TIME_TYPES, "lw_detr", "rf_detr")
 _PUBLISHED = re.compile(r"(?:PekingU/)?rtdetr_(v2_)?r(18|34|50)vd(?:_coco_o365)?")
@@ -106,10 +107,8 @@ class DetrCheckpoint:
         detector = build_untrained(spec)
         if self.pretrained and load:
             new = self._load_into(detector.network, keep_head=bool(kept))
-            notify(
-                fine_tuning.loading_summary(self.name, detector.network, new, bool(kept)),
-                kind="data",
-            )
+            summary = fine_tuning.loading_summary(self.name, detector.network, new, bool(kept))
+            notify(summary, kind="data")
         return detector
 
     def _load_into(self, network: Any, keep_head: bool) -> set[str]:
@@ -177,7 +176,7 @@ class DetrCheckpoint:
         try:
             yield
         except Exception as error:  # the hub's client raises many kinds
-            reason = (str(error).strip() or repr(error)).splitlines()[0][:200]
+            reason = first_line(error)
             raise DataError(
                 f"options.model: {self.name} could not be loaded ({reason}). Check the name, or "
                 "give a folder that holds the model, or set HF_ENDPOINT to a mirror of the hub. "

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import nn
 
+from robusttrain.wording import listed
+
 # Several published checkpoints give these COCO classes their Pascal VOC names.
 _SYNONYMS = {
     "aeroplane": "airplane",
@@ -50,7 +52,7 @@ def loading_summary(source: str, model: nn.Module, new: Collection[str], head_ke
     new = set(new).intersection(names)
     summary = f"Loaded {len(names) - len(new):,} of {len(names):,} tensors from {source}."
     if new:
-        summary += f" Not loaded, so untrained: {', '.join(_outermost(new, names))}."
+        summary += f" Not loaded, so untrained: {listed(_outermost(new, names), 12)}."
     if head_kept:
         summary += " Its class head is kept, since it has all the data's class names."
     return summary
@@ -64,5 +66,4 @@ def _outermost(new: Collection[str], names: Collection[str]) -> list[str]:
         return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
     loaded = {prefix for name in names if name not in new for prefix in prefixes(name)}
-    found = sorted({next(p for p in prefixes(name) if p not in loaded) for name in new})
-    return found if len(found) <= 12 else [*found[:12], f"and {len(found) - 12} more"]
+    return sorted({next(p for p in prefixes(name) if p not in loaded) for name in new})

@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import timm
-import torch
-from safetensors.torch import load_file
 from torchvision.models import get_model_weights
 
 from robusttrain.errors import ConfigError, DataError
@@ -14,12 +11,11 @@ from robusttrain.vision.detection.models import fine_tuning
 from robusttrain.vision.detection.models.assembly import COCO_ARCHITECTURES, assemble
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec
 from robusttrain.vision.detection.sizing import Sizing
-from robusttrain.vision.weights import first_line
+from robusttrain.vision.pretrained import Tensors, download_backbone, read_state_dict
 from robusttrain.watch.heartbeat import note_progress
+from robusttrain.wording import first_line
 
 _CLASS_LAYERS = ("head.classification_head.cls_logits.", "roi_heads.box_predictor.")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def build_torchvision_detector(
@@ -47,7 +43,10 @@ def build_torchvision_detector(
     spec.max_detections = max_detections
     tensors = None
     if isinstance(pretrained, str) and pretrained != "coco":
-        tensors = _read_file(Path(pretrained).expanduser())
+        if not (path := Path(pretrained).expanduser()).is_file():
+            fix = "Give true, false, coco or a weights file."
+            raise ConfigError(f"options.pretrained: {path} is not a file. {fix}")
+        tensors = read_state_dict(path, "state_dict", "model")
     if pretrained == "coco" or any(name.startswith("backbone.fpn.") for name in tensors or ()):
         return _from_coco(spec, tensors, str(pretrained), load, notify)
 
@@ -58,9 +57,8 @@ def build_torchvision_detector(
     if load and pretrained:
         source = f"timm's {backbone}" if tensors is None else str(pretrained)
         body = detector.get_submodule("backbone.body")
-        missed = fine_tuning.load_fitting(
-            body, _download_backbone(backbone) if tensors is None else tensors
-        )
+        tensors = download_backbone(backbone) if tensors is None else tensors
+        missed = fine_tuning.load_fitting(body, tensors)
         if len(missed) > len(body.state_dict()) / 20:
             raise DataError(
                 f"options.pretrained: {source} does not hold the weights of {backbone}: it lacks "
@@ -77,18 +75,6 @@ def _published_settings(backbone: str) -> timm.models.PretrainedCfg | None:
         return timm.models.get_pretrained_cfg(backbone)
     except RuntimeError as error:  # an unknown tag after the dot
         raise ConfigError(f"options.backbone: {error} Leave out the part after the dot.") from None
-
-
-def _download_backbone(backbone: str) -> Tensors:
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return timm.create_model(backbone, pretrained=True, features_only=True).state_dict()
-    except Exception as error:  # the hub's client raises many kinds
-        raise DataError(
-            f"The pretrained weights of {backbone} could not be loaded ({first_line(error)}). "
-            "Set options.pretrained to a file that holds them, or HF_ENDPOINT to a mirror of the "
-            "hub, or options.pretrained=false to train from scratch."
-        ) from None
 
 
 def _from_coco(
@@ -138,23 +124,3 @@ def _with_current_names(tensors: Tensors) -> Tensors:
         if module.startswith("backbone.fpn.")
     }
     return renamed | tensors
-
-
-def _read_file(path: Path) -> Tensors:
-    if not path.is_file():
-        raise ConfigError(
-            f"options.pretrained: {path} is not a file. Give true, false, coco or a weights file."
-        )
-    try:
-        if path.suffix == ".safetensors":
-            content: Any = load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        for key in ("state_dict", "model"):
-            content = content[key] if isinstance(content.get(key), dict) else content
-        return {k.removeprefix("module."): v for k, v in content.items() if torch.is_tensor(v)}
-    except Exception as error:  # a damaged pickle raises many kinds
-        raise DataError(
-            f"options.pretrained: {path} is not a state dict that loads without running code "
-            f"({first_line(error)}). Download it again, or save only the tensors."
-        ) from None
