@@ -56,13 +56,13 @@ def find_obstacle(index: int | None = None, every_gpu: bool = False) -> Obstacle
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         is_available = torch.cuda.is_available()
-        machine = None if is_available else find_machine()
-        if machine and not machine.cards:
+        found = None if is_available else find_machine()
+        if found and not found.cards:
             return None
         try:
             torch.cuda.init()
         except Exception as error:
-            return _failed_start(error, machine or find_machine())
+            return _failed_start(error, found or find_machine())
         return _missing_kernels(_gpus_to_check(index, every_gpu)) if is_available else None
 
 

@@ -1,7 +1,8 @@
-"""Measure the detection data path on generated sets of 10,000 and 100,000 images. Needs Linux.
+"""Measure the data path on generated sets of 10,000 and 100,000 images. Needs Linux.
 
 Each image has ten boxes of 80 classes, and twenty detections. Times are CPU seconds. The runs use
 the detector recipe's reader and augmentation, with a model of one weight so that they are quick.
+The scan of masks is measured on the same images, each with a PNG mask.
 """
 
 import argparse
@@ -25,7 +26,13 @@ from torch import nn
 
 from robusttrain import TrainingStopped, load_config
 from robusttrain.recipes.detector import Detector
-from robusttrain.vision import Boxes, DetectionData, collate_boxes, score_detections
+from robusttrain.vision import (
+    Boxes,
+    DetectionData,
+    SegmentationData,
+    collate_boxes,
+    score_detections,
+)
 
 SIDE, CLASSES, BOXES_PER_IMAGE = 64, 80, 10
 BATCH, REPEATS = 50, 3
@@ -145,6 +152,19 @@ def measure_scan_and_scoring(scratch: Path) -> dict[str, float]:
     }
 
 
+def measure_mask_scan(scratch: Path) -> dict[str, float]:
+    """It adds the masks to the folder, so it comes last."""
+    root, png = scratch / "data", io.BytesIO()
+    Image.fromarray(np.tri(SIDE, dtype=np.uint8)).save(png, "PNG")
+    (root / "masks").mkdir()
+    for image in (root / "images").iterdir():
+        (root / f"masks/{image.stem}.png").write_bytes(png.getvalue())
+    first, second = (
+        timed(lambda: SegmentationData(SimpleNamespace(data=root)))[1] for _ in range(2)
+    )
+    return {"first scan of masks, s": first, "second scan of masks, s": second}
+
+
 def measure_an_epoch(scratch: Path, count: int) -> dict[str, float]:
     _, early = resumes(scratch, run(scratch, 1, workers=0)[0].step)
     probe, _ = run(scratch, count // BATCH - 3 * REPEATS, workers=1)
@@ -173,9 +193,8 @@ def main() -> None:
             os.environ["ROBUSTTRAIN_CACHE"] = str(scratch / "cache")
             write_set(scratch / "data", count, arguments.yolo)
             column = {"images": count, **measure_scan_and_scoring(scratch)}
-            columns.append(
-                column if arguments.no_epoch else column | measure_an_epoch(scratch, count)
-            )
+            column |= {} if arguments.no_epoch else measure_an_epoch(scratch, count)
+            columns.append(column | measure_mask_scan(scratch))
     small, large = columns
     print(f"{'':32}{'small':>12}{'large':>12}{'ratio':>8}")
     for name in small:
