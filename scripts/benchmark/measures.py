@@ -1,4 +1,4 @@
-"""One function for each row of docs/performance.md."""
+"""One function for each group of rows in docs/performance.md."""
 
 import contextlib
 import json
