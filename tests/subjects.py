@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,11 @@ from torch.nn import functional as F
 from robusttrain import Logged, Summed, Trainer
 
 IGNORE = 255
+
+if "TORCHELASTIC_RUN_ID" in os.environ:
+    # torchrun's ranks are unbuffered, so the words of two lines printed at once would mix.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)
 
 
 class Squares(torch.utils.data.Dataset):

@@ -157,8 +157,6 @@ def test_a_cuda_error_that_leaves_the_gpu_usable_costs_no_work(gpus):
 
 def test_a_second_ctrl_c_in_a_script_ends_cleanly_after_the_abort(gpus):
     script = "from robusttrain import load_config\nfrom deep_subjects import Deep\nimport sys\n"
-    # Both ranks print a traceback at the same moment. Unbuffered, their words would mix.
-    script += "sys.stderr.reconfigure(line_buffering=True, write_through=False)\n"
     gpus.write("train.py", script + "Deep(load_config('config.yaml', sys.argv[1:])).fit()\n")
     job = gpus.launch([*torchrun(2), "train.py", faults("gate@step:3:always")])
     job.wait_at_gate()
