@@ -53,9 +53,11 @@ def main(descriptor):
 
 def _preload():
     gc.disable()
+    path = sys.path.copy()
     for name in LIBRARIES:
         importlib.import_module(name)
     _import_the_product()
+    sys.path[:] = path  # torch 2.6 adds a temporary folder
     assert threading.active_count() == 1, f"an import started {threading.enumerate()[1:]}"
     gc.freeze()  # or each collection in a fork would copy every page
     gc.enable()
