@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # Tests run side by side, and start ranks of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On import, albumentations would ask the internet for its newest version.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Under scripts/simulate.sh, the runs need the simulator's start-up code too.
 startup = [ROOT / "tests/simulator/startup"] if "SIM_LIBRARY" in os.environ else []
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [*startup, ROOT, ROOT / "tests"]))
