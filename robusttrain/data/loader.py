@@ -33,6 +33,7 @@ from robusttrain.watch.resources import usable_cores
 
 _AHEAD_PER_WORKER = 2
 _MAX_DEATHS_PER_BATCH = 8
+_DRAIN_SECONDS = 5.0  # a worker that is busy for longer with outdated requests is replaced
 _RECYCLE_WINDOW = 15.0  # seconds; a second recycling within it halves the workers
 
 
@@ -73,11 +74,15 @@ class Loader:
         self.context = context
         self._avoid: dict[int, int] = {}
         self._requests: Iterator[Request] = iter(())
+        self._again: deque[Request] = deque()  # come before `_requests`
         self._pending: deque[_Pending] = deque()
         self._children: dict[int, Child] = {}
         self._payload: Payload | None = None
         self._settings = b""
+        self._up_to_date: set[int] = set()  # the slots whose worker has this payload
         self._issued = 0
+        self._served_since_change: int | None = None
+        self._is_on_demand = False  # while the dataset changes at every step
         self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
         self._recycled_at = -_RECYCLE_WINDOW
 
@@ -85,20 +90,42 @@ class Loader:
         """Reload the list of samples that have stalled, also on other ranks or before a restart."""
         self._avoid = samples_to_avoid(self.context.remedies, self.reader.split)
 
-    def feed(self, requests: Iterator[Request], resend_dataset: bool = False) -> None:
+    def feed(self, requests: Iterator[Request]) -> None:
         """Drop all pending requests, and start fetching `requests`."""
-        if self._pending or resend_dataset:
+        if self._pending:
             self._stop_workers()
-        if resend_dataset:
-            self._drop_payload()
         self._pending.clear()
+        self._again.clear()
         self._requests, self._issued = requests, 0
         self._ask_ahead()
 
+    def update(self) -> bool:
+        """If the dataset has changed, drop what was fetched from the old copy, and return True.
+
+        A stream must then be fed again, since its workers have read past the current step.
+        """
+        if not self.workers or not self._payload or not self._pack_dataset():
+            return False
+        if self.reader.is_stream:
+            self._stop_workers()
+            self._pending.clear()
+            return True
+        self._drain()
+        self._again.extendleft(pending.request for pending in reversed(self._pending))
+        self._issued -= len(self._pending)
+        self._pending.clear()
+        self._is_on_demand = self._served_since_change == 1 or self._is_on_demand
+        self._served_since_change = 0
+        return True
+
     def next(self) -> StepBatches | None:
         """The next request's batches, or None when there are no more requests."""
+        if self._served_since_change is not None:
+            self._is_on_demand &= self._served_since_change == 0
+            self._served_since_change += 1
+        self._ask_ahead()
         if not self._pending:
-            request = next(self._requests, None)
+            request = self._next_request()
             return self._read_here(request) if request else None
         head = self._pending[0]
         while head.fetched is None:
@@ -106,7 +133,8 @@ class Loader:
             self._receive(head, timeout=0.1)
         heartbeat.current().await_worker(0)
         self._pending.popleft()
-        self._ask_ahead()
+        if not self._is_on_demand:
+            self._ask_ahead()
         return head.fetched
 
     def peek(self) -> StepBatches | None:
@@ -134,6 +162,9 @@ class Loader:
         self._stop_workers()
         self._drop_payload()
 
+    def _next_request(self) -> Request | None:
+        return self._again.popleft() if self._again else next(self._requests, None)
+
     def _read_here(self, request: Request) -> StepBatches:
         while True:
             try:
@@ -146,32 +177,55 @@ class Loader:
                 self._lost_sample(reading, f"Rank {self.reader.rank} was interrupted", "stall")
 
     def _ask_ahead(self) -> None:
-        while self.workers and len(self._pending) < _AHEAD_PER_WORKER * self.workers:
-            if not self._pack_dataset() or (request := next(self._requests, None)) is None:
+        if self.workers and not self._payload:
+            self._pack_dataset()
+        depth = 1 if self._is_on_demand else _AHEAD_PER_WORKER * self.workers
+        while self.workers and len(self._pending) < depth:
+            if (request := self._next_request()) is None:
                 return
             self._pending.append(_Pending(request, self._issued % self.workers))
             self._issued += 1
             self._send(self._pending[-1])
 
     def _pack_dataset(self) -> bool:
-        if self._payload is None:
-            fork_server = self.context.fork_server
-            try:
-                reader, knows_main = dataclasses.replace(self.reader), fork_server.shares_modules
-                self._payload = Payload(reader, knows_main, is_dataset=True)
-                self._settings = pickle.dumps(settings_of(self._payload.classes, knows_main))
-            except Exception as error:
-                self._do_without_workers(f"{type(error).__name__}: {error}")
-                return False
+        """Whether it differs from what was packed before."""
+        fork_server, earlier = self.context.fork_server, self._payload
+        try:
+            reader, knows_main = dataclasses.replace(self.reader), fork_server.shares_modules
+            payload = Payload(reader, knows_main, is_dataset=True, earlier=earlier)
+            settings = pickle.dumps(settings_of(payload.classes, knows_main))
+        except Exception as error:
+            self._do_without_workers(f"{type(error).__name__}: {error}")
+            return True
+        has_changed = payload.has_changed or settings != self._settings
+        self._drop_payload()
+        self._payload, self._settings = payload, settings
+        if has_changed:
+            self._up_to_date.clear()
+        if not earlier:
             module = type(self.reader.dataset).__module__
             libraries = [name for name in ("torchvision",) if name in sys.modules]
             fork_server.preload([worker.__name__, *libraries, *[module] * ("main__" not in module)])
-        return True
+        return has_changed
+
+    def _drain(self) -> None:
+        """Discard the replies on their way. A worker that is sending one cannot receive."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for pending in self._pending:
+            if pending.fetched is None and (child := self._children.get(pending.slot)):
+                with contextlib.suppress(EOFError, OSError):
+                    if child.channel.poll(max(deadline - time.monotonic(), 0)):
+                        receive(child.channel)
+                        heartbeat.note_progress()
+                        continue
+                self._stop_worker(pending.slot)
 
     def _send(self, pending: _Pending) -> None:
         with contextlib.suppress(OSError):  # `_receive` replaces a dead worker later
             if pending.slot not in self._children:
                 self._start_worker(pending.slot)
+            if pending.slot not in self._up_to_date:
+                self._send_dataset(pending.slot)
             arguments = pending.request, self._avoid
             self._children[pending.slot].channel.send(("read", arguments))
 
@@ -181,9 +235,13 @@ class Loader:
         child.channel.send(
             worker.WorkerSetup(context.control, context.rank_info, slot, self.workers, dtype)
         )
+
+    def _send_dataset(self, slot: int) -> None:
         assert self._payload
-        beat = heartbeat.current()
+        child, beat = self._children[slot], heartbeat.current()
         beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
+        self._up_to_date.add(slot)
+        child.channel.send((worker.LOAD, ()))
         self._payload.send(child.channel)
         child.channel.send_bytes(self._settings)
         beat.await_worker(0)
@@ -288,6 +346,7 @@ class Loader:
 
     def _stop_worker(self, slot: int) -> None:
         child = self._children.pop(slot)
+        self._up_to_date.discard(slot)
         control, pid = self.context.control, child.pid
         child.close()
         for file in (control.worker_heartbeat(pid), control.stack_file(pid)):

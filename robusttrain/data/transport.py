@@ -24,15 +24,25 @@ import torch
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create")
 _LARGE = 2**15
 _ALIGNMENT = 64
+_CHUNK = 2**18
 
 
 class Payload:
     """A pickled value. It can be sent any number of times."""
 
-    def __init__(self, value: Any, receiver_knows_main: bool, is_dataset: bool = False) -> None:
-        """A dataset's memory-mapped files are opened again by the receiver, and not copied."""
+    def __init__(
+        self,
+        value: Any,
+        receiver_knows_main: bool,
+        is_dataset: bool = False,
+        earlier: "Payload | None" = None,
+    ) -> None:
+        """A dataset's memory-mapped files are opened again by the receiver, and not copied.
+
+        If the large arrays are those of `earlier`, the two share one memory file.
+        """
         stream = io.BytesIO()
-        packer = _Packer(stream, receiver_knows_main, is_dataset)
+        packer = _Packer(stream, receiver_knows_main, is_dataset, earlier and earlier.file)
         try:
             packer.dump(value)
         except BaseException:
@@ -40,7 +50,11 @@ class Payload:
                 packer.file.close()
             raise
         self.file, self.classes = packer.file, packer.classes
+        has_new_arrays = self.file is not None
+        if packer.size and not has_new_arrays:
+            self.file = os.fdopen(os.dup(packer.earlier.fileno()), "rb")
         self.data = stream.getvalue() + (b"\1" if self.file else b"\0")
+        self.has_changed = has_new_arrays or not earlier or self.data != earlier.data
 
     def send(self, channel: Connection) -> None:
         channel.send_bytes(self.data)
@@ -65,12 +79,16 @@ def receive(channel: Connection, mapped: bool = False, pinned: bool = False) -> 
 
 
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, receiver_knows_main: bool, is_dataset: bool) -> None:
+    def __init__(
+        self, stream: io.BytesIO, receiver_knows_main: bool, is_dataset: bool, earlier: Any
+    ) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.receiver_knows_main = receiver_knows_main
         self.is_dataset = is_dataset
         self.classes: set[type] = set()
-        self.file: Any = None
+        self.earlier = earlier
+        self.file: Any = None  # stays None while the arrays equal those in the earlier file
+        self.size = 0
         self.packed: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -123,12 +141,23 @@ class _Packer(cloudpickle.Pickler):
         """The bytes themselves, or their offset in the memory file."""
         if raw.nbytes < _LARGE or not _HAS_MEMORY_FILES:
             return raw.tobytes()
+        offset = -(-self.size // _ALIGNMENT) * _ALIGNMENT
+        self.size = offset + raw.nbytes
         if self.file is None:
+            if self.earlier and _holds(self.earlier.fileno(), offset, raw):
+                return offset
             self.file = os.fdopen(os.memfd_create("robusttrain-data"), "w+b")
-        offset = self.file.seek(-(-self.file.tell() // _ALIGNMENT) * _ALIGNMENT)
+            for start in range(0, offset, _CHUNK):
+                self.file.write(os.pread(self.earlier.fileno(), min(_CHUNK, offset - start), start))
+        self.file.seek(offset)
         self.file.write(raw.data)
         self.file.flush()
         return offset
+
+
+def _holds(descriptor: int, offset: int, raw: np.ndarray) -> bool:
+    chunks = ((start, raw[start : start + _CHUNK]) for start in range(0, raw.nbytes, _CHUNK))
+    return all(os.pread(descriptor, len(c), offset + start) == c.tobytes() for start, c in chunks)
 
 
 def _is_in_main(kind: type) -> bool:

@@ -23,6 +23,7 @@ from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
 
+LOAD = "load"  # the message that a new copy of the reader follows
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
@@ -52,21 +53,21 @@ def serve(channel: Connection) -> None:
         setup = channel.recv()
         setup.control.register(setup.control.worker_heartbeat(os.getpid()))
         setup.control.record_crashes()
-        try:
-            reader = _prepare(channel, setup)
-        except Exception as error:
-            _reply(channel, _portable(error, at_start=True))
-            return
         while True:
-            heartbeat.current().enter(Phase.FETCHING)
             method, arguments = channel.recv()
             try:
-                _reply(channel, getattr(reader, method)(*arguments))
+                if method == LOAD:
+                    reader = _load(channel, setup)
+                else:
+                    _reply(channel, getattr(reader, method)(*arguments))
             except Exception as error:
-                _reply(channel, _portable(error, at_start=False))
+                _reply(channel, _portable(error, at_start=method == LOAD))
+                if method == LOAD:
+                    return
+            heartbeat.current().enter(Phase.FETCHING)
 
 
-def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
+def _load(channel: Connection, setup: WorkerSetup) -> Reader:
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"), **setup.rank_info.as_environment())
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.default_dtype)
@@ -83,7 +84,7 @@ def _prepare(channel: Connection, setup: WorkerSetup) -> Reader:
         dataset=reader.dataset,
     )
     torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
-    if reader.is_stream:
+    if reader.is_stream and not torch.distributed.is_initialized():
         _answer_rank_queries(setup.rank_info)
     return reader
 

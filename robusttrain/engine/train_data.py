@@ -1,6 +1,7 @@
 """The training data of one rank, step by step and epoch by epoch."""
 
 import dataclasses
+import time
 from typing import Any
 
 from robusttrain.config.schema import Config
@@ -18,6 +19,7 @@ from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.messages import name_ranks
 
 _MIN_BAD_SAMPLE_BUDGET = 10
+_COSTLY_SECONDS, _COSTLY_SHARE = 10.0, 0.1  # of the time since training began
 
 
 @dataclasses.dataclass
@@ -46,6 +48,9 @@ class TrainData:
         if self.bad_sample_budget is None:
             self.bad_sample_budget = max(_MIN_BAD_SAMPLE_BUDGET, (self.size or 0) // 100)
         self._has_started = False
+        self._began = time.monotonic()
+        self._update_seconds = 0.0
+        self._was_updated = self._has_warned_of_cost = False
         self._left_over = 0
         self._first_batches: list[tuple[str, str]] = []
 
@@ -60,28 +65,36 @@ class TrainData:
 
     def start_epoch(self) -> None:
         heartbeat.current().enter(Phase.FETCHING)
-        if self.size is not None and len(self.reader.dataset) != self.size:
-            raise ConfigError(
-                f"The training set went from {self.size} samples to {len(self.reader.dataset)}. "
-                "Its length must stay the same: map the indices onto the part that is in use."
-            )
+        self._require_same_length()
         self.loader.refresh_quarantine()
-        if not self._has_started or self.dataset_may_change or self.reader.is_stream:
+        if self.dataset_may_change:
+            self.update_workers()
+        if not self._has_started:
             self.seek()
+
+    def update_workers(self) -> None:
+        """If the dataset has changed, the workers use it from the current step on."""
+        if self.progress.stopped_early or self.is_finished():
+            return
+        heartbeat.current().enter(Phase.FETCHING)
+        self._require_same_length()
+        started = time.monotonic()
+        if self.loader.update():
+            self._was_updated = True
+            if self.reader.is_stream and self._has_started:
+                self.seek()
+        self._count_update_time(started)
 
     def seek(self) -> None:
         """Make the loader go on from the current step."""
         self._has_started, self._left_over = True, 0
-        progress, rank, resend = self.progress, self.comm.rank, self.dataset_may_change
+        progress, rank = self.progress, self.comm.rank
         if self.steps_per_epoch and self.total_steps:
-            epoch_end = (progress.epoch + 1) * self.steps_per_epoch
-            end = min(epoch_end, self.total_steps) if resend else self.total_steps
-            self.loader.feed(
-                self.sampler.requests(self.plan, rank, range(progress.step, end)), resend
-            )
+            steps = range(progress.step, self.total_steps)
+            self.loader.feed(self.sampler.requests(self.plan, rank, steps))
             return
         readers = max(self.loader.workers, 1)
-        self.loader.feed(stream_requests(self.plan, rank, progress.epoch, readers), resend)
+        self.loader.feed(stream_requests(self.plan, rank, progress.epoch, readers))
         for _ in range(progress.batch):
             self._next_of_stream()
 
@@ -89,8 +102,12 @@ class TrainData:
         heartbeat.current().enter(Phase.FETCHING)
         progress = self.progress
         if not self.reader.is_stream:
+            started = time.monotonic()
             fetched = self.loader.next()
             assert fetched is not None
+            if self._was_updated:  # nothing was prefetched
+                self._was_updated = False
+                self._count_update_time(started)
             if fetched.bad:
                 self.bad_samples.report(progress.step, fetched.bad)
             return fetched
@@ -119,6 +136,7 @@ class TrainData:
     def report_stream_end(self, unused: StepBatches) -> None:
         """One rank's stream has run out. Say how many samples the others had left."""
         progress = self.progress
+        self._has_started = False
         rest, is_exact = self.loader.count_rest()
         own = self._left_over + len(unused.all_indices) + rest, is_exact
         counts = self.comm.all_gather_object(own, "the count of what the streams have left")
@@ -149,6 +167,28 @@ class TrainData:
                 self.plan = plan
                 return True
         return False
+
+    def _require_same_length(self) -> None:
+        if self.size is not None and len(self.reader.dataset) != self.size:
+            raise ConfigError(
+                f"The training set went from {self.size} samples to {len(self.reader.dataset)}. "
+                "Its length must stay the same: map the indices onto the part that is in use."
+            )
+
+    def _count_update_time(self, started: float) -> None:
+        now = time.monotonic()
+        self._update_seconds += now - started
+        share = self._update_seconds / max(now - self._began, _COSTLY_SECONDS)
+        is_costly = self._update_seconds > _COSTLY_SECONDS and share > _COSTLY_SHARE
+        if is_costly and self.comm.rank == 0 and not self._has_warned_of_cost:
+            self._has_warned_of_cost = True
+            message = (
+                f"Keeping the loader workers' copy of the training set up to date has taken "
+                f"{share:.0%} of the time. It is compared after your hooks, and each change drops "
+                "the prefetched batches and replays a stream. Make the changes in the dataset's "
+                "set_epoch or set_progress, memory-map large arrays, or set data.workers=0."
+            )
+            self.events.announce("warning", self.progress.step, message)
 
     def _next_of_stream(self) -> StepBatches:
         """The next full batch from any of this rank's readers, or no batch if all have ended."""
