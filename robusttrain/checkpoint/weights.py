@@ -15,6 +15,7 @@ from robusttrain.checkpoint.store import load_checkpoint
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.files import replacing
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.wording import first_line
 
 FORMAT_VERSION = 1
 _KEY = "robusttrain"
@@ -119,7 +120,17 @@ def weights_in_checkpoint(path: Path) -> Weights:
 
 def starting_weights(run_or_file: str) -> Weights:
     """For `train.init_from`. A run that stopped before any evaluation has only its checkpoints."""
-    folder = RunFolder(Path(run_or_file).expanduser())
+    folder = RunFolder(path := Path(run_or_file).expanduser())
+    if path.suffix == ".pt" and path.is_file():
+        try:
+            return weights_in_checkpoint(path)
+        except ConfigError:
+            raise
+        except Exception as error:  # what torch raises depends on what the file holds
+            raise DataError(
+                f"{path}: is not a checkpoint of a robusttrain run ({first_line(error)}). Give a "
+                "file from a run's checkpoints folder, a run, or a .safetensors file."
+            ) from None
     steps = folder.saved_steps()
     if steps and not (folder.final_weights.exists() or folder.best_weights.exists()):
         return weights_in_checkpoint(folder.checkpoint(steps[-1]))

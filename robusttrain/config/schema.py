@@ -97,6 +97,10 @@ class GuardsConfig:
     eval_timeout: float | None = bounded(None, above=0)
     save_timeout: float | None = bounded(None, above=0)
     max_skipped_steps: int = bounded(5, min=0)
+    spike_factor: float | None = bounded(25.0, above=1)
+    max_spikes: int = bounded(5, min=0)
+    divergence: bool = True
+    on_out_of_memory: Literal["shrink", "stop"] = "shrink"
     max_bad_samples: int | None = bounded(None, min=0)
     memory_limit_gb: float | None = bounded(None, above=0)
 

@@ -5,10 +5,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from robusttrain import __version__
+from robusttrain.config.schema import EvalConfig
 from robusttrain.data.reading import Reader
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.sync_bn import SyncBN
+from robusttrain.engine import direction
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.state import Components
 from robusttrain.engine.train_data import TrainData
@@ -46,6 +48,7 @@ def training(
         "batch": _batch(data.plan),
         "length": _length(trainer, data),
         "optimizer": _optimizer(trainer, components.optimizer, scaling),
+        **({"best": _best(trainer.config.eval)} if val else {}),
         "precision": precision.name + ", with a loss scaler" * bool(components.scaler),
         "SyncBN": _sync_bn(trainer, components.model, sync_bn, data.plan),
         **({"kernels": _kernels(trainer)} if trainer.device.type == "cuda" else {}),
@@ -91,6 +94,12 @@ def _optimizer(trainer: BaseTrainer, optimizer: Optimizer, scaling: str) -> str:
     parts += [f"clipping at {config.clip_norm:g}"] if config.clip_norm else []
     parts += [f"EMA {config.ema_decay:g}"] if config.ema_decay else []
     return ", ".join(parts)
+
+
+def _best(config: EvalConfig) -> str:
+    if config.monitor:
+        return direction.describe(config, f"val/{config.monitor.removeprefix('val/')}")
+    return "by the first metric; the first evaluation says which way it is taken"
 
 
 def _sync_bn(trainer: BaseTrainer, model: nn.Module, sync: SyncBN | None, plan: BatchPlan) -> str:

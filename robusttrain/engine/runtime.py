@@ -1,11 +1,13 @@
 """Where a run stands: the part that is checkpointed, and the part that a Trainer shows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from robusttrain.engine.spikes import Scale
+from robusttrain.engine.trends import LossTrend, ScoreTrend
 from robusttrain.process.rank_info import RankInfo, rank_info_from_environment
 from robusttrain.report.writers import QueuedWriter
 from robusttrain.rundir.events import EventLog
@@ -30,6 +32,14 @@ class Progress:
     bad_samples: int = 0  # in this epoch
     stopped_early: bool = False
     finished: bool = False
+    recent_spikes: list[int] = field(default_factory=list)
+    untrained: list[int] | None = None  # positions of the parameters that have had no gradient yet
+    usual_loss: Scale = field(default_factory=Scale)
+    usual_gradient: Scale = field(default_factory=Scale)
+    loss_trend: LossTrend = field(default_factory=LossTrend)
+    score_trend: ScoreTrend = field(default_factory=ScoreTrend)
+    healthy_steps: dict[str, int] = field(default_factory=dict)  # the last, by "loss" and "score"
+    has_questioned_mode: bool = False
 
     def next_epoch(self) -> None:
         self.epoch, self.epoch_has_begun = self.epoch + 1, False
@@ -37,7 +47,11 @@ class Progress:
 
     def load(self, stored: dict[str, Any]) -> None:
         """In place, because the trainer and the parts of the loop share this object."""
-        vars(self).update(vars(Progress(**stored)))
+        loaded, blank = Progress(**stored), Progress()
+        for name in stored:
+            if is_dataclass(part := getattr(blank, name)):
+                setattr(loaded, name, type(part)(**stored[name]))
+        vars(self).update(vars(loaded))
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import threading
 
+from robusttrain.report import going_back
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.outcome import Ending, Outcome
@@ -25,6 +26,8 @@ def close_run(folder: RunFolder, outcome: Outcome, with_report: bool) -> None:
         writer.join(_REPORT_SECONDS)
     if incidents := folder.events().summary():
         console.warn("\n".join(incidents))
+    if advice := going_back.advice(folder):
+        console.warn(advice)
 
 
 def _write_report(folder: RunFolder) -> None:

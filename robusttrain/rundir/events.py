@@ -15,6 +15,10 @@ Event = dict[str, Any]
 _SUMMARY_TITLES = {
     "skip": "Skipped steps",
     "overflow": "Steps skipped in the fp16 scale search",
+    "spikes_taken": "Spikes over the budget, and trained on",
+    "diverged": "Divergence announced",
+    "recovered": "Recovered from it",
+    "doubt": "Settings in doubt",
     "bad_sample": "Samples replaced or left out",
     "worker_restart": "Loader workers restarted",
     "restart": "Restarts",
@@ -25,7 +29,7 @@ _SUMMARY_TITLES = {
     "memory": "Memory warnings",
     "dropped": "Dropped by a metrics writer",
 }
-_QUOTED_KINDS = ("fallback", "dropped")
+_QUOTED_KINDS = ("fallback", "dropped", "doubt")
 
 
 class EventLog:
