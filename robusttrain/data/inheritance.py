@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import sys
-import sysconfig
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
@@ -15,8 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from robusttrain.data.references import is_library
+
 _MOST_ITEMS = 10_000
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PILLOW = {"PIL.ImageFile": "LOAD_TRUNCATED_IMAGES", "PIL.Image": "MAX_IMAGE_PIXELS"}
 
 # A module's name, the path to a class in it (empty for the module itself), and the attributes.
@@ -49,9 +49,7 @@ def inherit(settings: list[Setting]) -> None:
 
 
 def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    is_library = module.startswith("robusttrain.") or "-packages" in str(file)
-    return bool(file) and not is_library and not str(file).startswith(_LIBRARIES)
+    return bool(getattr(sys.modules.get(module), "__file__", None)) and not is_library(module)
 
 
 def _plain(holder: Any) -> dict[str, Any]:

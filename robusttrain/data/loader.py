@@ -96,6 +96,7 @@ class Loader:
             self._stop_workers()
         self._pending.clear()
         self._again.clear()
+        self.reader.search_again()
         self._requests, self._issued = requests, 0
         self._ask_ahead()
 
@@ -104,6 +105,7 @@ class Loader:
 
         A stream must then be fed again, since its workers have read past the current step.
         """
+        self.reader.search_again()
         if not self.workers or not self._payload or not self._pack_dataset():
             return False
         if self.reader.is_stream:

@@ -8,15 +8,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from robusttrain.data.generators import OwnGenerators
 from robusttrain.data.identity import digest, sample_namer
 from robusttrain.data.sampling import Request
 from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.data.wrappers import Listeners, part_holding
 from robusttrain.errors import TrainingFailed
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.heartbeat import NO_SAMPLE, STREAM_SAMPLE
 from robusttrain.watch.messages import name_sample
 
 _MAX_REPLACEMENTS = 20
+_MAX_REREADS = 3
 _COUNTING_SECONDS = 1.0
 
 
@@ -59,13 +62,35 @@ class Reader:
         self._epoch: int | None = None
         self._stream: Iterator[Any] | None = None
         self._position = 0
+        self._generators: dict[int, OwnGenerators] = {}  # by the id of a part of the dataset
+        self._in_use: set[OwnGenerators] = set()  # by this request
+        self._listeners: dict[str, Listeners] = {}
+
+    def search_again(self) -> None:
+        """The dataset may have been given other transforms or other parts."""
+        self._generators.clear()
+        self._listeners.clear()
 
     def read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
         """`avoid` maps each sample that stalls or crashes to the first epoch that replaces it."""
         if request.epoch != self._epoch:
             self._epoch, self._stream = request.epoch, None
-            self._tell_dataset("set_epoch", request.epoch)
-        self._tell_dataset("set_progress", request.progress)
+            self.search_again()
+            seed = mix(self.seed, Purpose.EPOCH_HOOK, request.epoch)
+            if self._tell_datasets("set_epoch", request.epoch, seed):
+                self.search_again()
+        seed = mix(self.seed, Purpose.STEP_HOOK, request.epoch, int(request.progress * 2**53))
+        self._tell_datasets("set_progress", request.progress, seed)
+        self._in_use.clear()
+        fetched = self._read(request, avoid)
+        for _ in range(_MAX_REREADS):
+            # A generator that was made during this read has not been seeded for its samples.
+            if not sum(generators.find_new() for generators in self._in_use):
+                break
+            fetched = self._read(request, avoid)
+        return fetched
+
+    def _read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
         fetched = StepBatches()
         for indices in request.micro_batches:
             if self.is_stream:
@@ -102,9 +127,34 @@ class Reader:
         except Exception:  # the name is only for messages
             return ""
 
-    def _tell_dataset(self, method: str, value: float) -> None:
-        if self.split == "train" and hasattr(self.dataset, method):
-            getattr(self.dataset, method)(value)
+    def _tell_datasets(self, method: str, value: float, seed: int) -> bool:
+        """Seeded, so that all readers draw alike there. False if no dataset has the method."""
+        if self.split != "train":
+            return False
+        if method not in self._listeners:
+            self._listeners[method] = Listeners(self.dataset, method)
+        listeners = self._listeners[method]
+        if not listeners.datasets:
+            return False
+        seed_generators(seed)
+        owners = [self._generators_of(dataset) for dataset in listeners.datasets]
+        for number, generators in enumerate(owners):
+            generators.seed(mix(seed, number))
+        listeners.tell(value)
+        for generators in owners:
+            generators.accept_new()
+        return True
+
+    def _generators_of(self, part: Any) -> OwnGenerators:
+        if id(part) not in self._generators:
+            self._generators[id(part)] = OwnGenerators(part, self.collate)
+        return self._generators[id(part)]
+
+    def _seed(self, part: Any, seed: int) -> None:
+        """Only the part that is read: a `ConcatDataset` may have thousands."""
+        self._in_use.add(generators := self._generators_of(part))
+        generators.seed(seed)
+        seed_generators(seed)
 
     def _sample(
         self, epoch: int, wanted: int, avoid: Mapping[int, int], bad: list[BadSample]
@@ -141,7 +191,7 @@ class Reader:
     def _load(self, epoch: int, index: int) -> Any:
         heartbeat.current().set_sample(index, epoch, self.file_of(index))
         purpose = Purpose.TRAIN_SAMPLE if self.split == "train" else Purpose.VAL_SAMPLE
-        seed_generators(mix(self.seed, purpose, epoch, index))
+        self._seed(part_holding(self.dataset, index), mix(self.seed, purpose, epoch, index))
         return self.dataset[index]
 
     def _from_stream(self, epoch: int, positions: list[int]) -> list[Any]:
@@ -150,12 +200,12 @@ class Reader:
         beat.set_sample(STREAM_SAMPLE, epoch)
         if self._stream is None or self._position > positions[0]:
             # All ranks use one seed up to the first sample, so they shuffle alike before sharding.
-            seed_generators(mix(self.seed, Purpose.STREAM, epoch))
+            self._seed(self.dataset, mix(self.seed, Purpose.STREAM, epoch))
             self._stream, self._position = iter(self.dataset), 0
         samples = []
         while self._position <= positions[-1]:
             place = (self.rank, self.worker, self._position) if self._position else ()
-            seed_generators(mix(self.seed, Purpose.STREAM, epoch, *place))
+            self._seed(self.dataset, mix(self.seed, Purpose.STREAM, epoch, *place))
             try:
                 sample = next(self._stream)
             except StopIteration:

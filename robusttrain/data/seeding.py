@@ -3,6 +3,7 @@
 import enum
 import functools
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ def mix(*numbers: int) -> int:
 
 # Cached, because from one sample to the next only the last number changes.
 _mix_again = functools.lru_cache(maxsize=64)(mix)
+
+
+def global_generators() -> tuple[Any, ...]:
+    return torch.default_generator, np.random.mtrand._rand, random._inst  # type: ignore[attr-defined]
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:

@@ -21,6 +21,8 @@ import cloudpickle
 import numpy as np
 import torch
 
+from robusttrain.data.seeding import global_generators
+
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create")
 _LARGE = 2**15
 _ALIGNMENT = 64
@@ -89,6 +91,7 @@ class _Packer(cloudpickle.Pickler):
         self.earlier = earlier
         self.file: Any = None  # stays None while the arrays equal those in the earlier file
         self.size = 0
+        self.global_generators = global_generators() if is_dataset else ()
         self.packed: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -106,6 +109,9 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name
             return marshal.loads, (marshal.dumps(value),)
+        for number, generator in enumerate(self.global_generators):
+            if value is generator:  # as in `self.draw = np.random.rand`: a copy is never seeded
+                return _global_generator, (number,)
         if isinstance(value, np.ndarray) and (whole := self._mapped_file(value)) is not None:
             mode = "r" if whole.mode == "r" else "r+"
             file = whole.filename, np.uint8, mode, whole.offset, whole.nbytes
@@ -168,6 +174,10 @@ def _is_in_main(kind: type) -> bool:
         return operator.attrgetter(kind.__qualname__)(sys.modules["__main__"]) is kind
     except AttributeError:
         return False
+
+
+def _global_generator(number: int) -> Any:
+    return global_generators()[number]
 
 
 def _map_again(file: Any, shape: Any, dtype: Any, start: int, strides: Any) -> np.ndarray:
