@@ -5,19 +5,19 @@ torch's DataLoader cannot replace one worker, and when one dies it raises in unr
 
 import contextlib
 import dataclasses
-import pickle
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from robusttrain.data import worker
-from robusttrain.data.inheritance import settings_of
+from robusttrain.data.inheritance import pack_settings
 from robusttrain.data.quarantine import samples_to_avoid
-from robusttrain.data.reading import Reader, StepBatches
+from robusttrain.data.reading import BadSample, Reader, StepBatches, UnreadableDataset
 from robusttrain.data.sampling import Request
 from robusttrain.data.transport import Payload, receive
 from robusttrain.errors import ConfigError, PeerLost, Stalled, TrainingFailed
@@ -30,9 +30,11 @@ from robusttrain.watch.control_dir import ControlDir, Flag
 from robusttrain.watch.heartbeat import NO_SAMPLE, HeartbeatReading, read_heartbeat
 from robusttrain.watch.messages import name_exit, name_sample
 from robusttrain.watch.resources import usable_cores
+from robusttrain.wording import listed
 
 _AHEAD_PER_WORKER = 2
 _MAX_DEATHS_PER_BATCH = 8
+_CHECKED_SAMPLES, _CHECKED_REQUESTS = 32, 8  # the first ones, for changes to the dataset's data
 _DRAIN_SECONDS = 5.0  # a worker that is busy for longer with outdated requests is replaced
 _RECYCLE_WINDOW = 15.0  # seconds; a second recycling within it halves the workers
 
@@ -63,6 +65,7 @@ class LoaderContext:
 class _Pending:
     request: Request
     slot: int
+    check: int  # as for `Reader.read`
     deaths: int = 0  # of workers, while they read this request
     fetched: StepBatches | None = None
 
@@ -85,6 +88,9 @@ class Loader:
         self._is_on_demand = False  # while the dataset changes at every step
         self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
         self._recycled_at = -_RECYCLE_WINDOW
+        self._checks = self._checked_samples = 0
+        self._unreadable: set[int] = set()  # in the rank too
+        self._warnings: set[str] = set()
 
     def refresh_quarantine(self) -> None:
         """Reload the list of samples that have stalled, also on other ranks or before a restart."""
@@ -128,7 +134,9 @@ class Loader:
         self._ask_ahead()
         if not self._pending:
             request = self._next_request()
-            return self._read_here(request) if request else None
+            if not request:
+                return None
+            return self._checked(self._read_here(self.reader, request, self._next_check(request)))
         head = self._pending[0]
         while head.fetched is None:
             self._obey_flags()
@@ -137,7 +145,7 @@ class Loader:
         self._pending.popleft()
         if not self._is_on_demand:
             self._ask_ahead()
-        return head.fetched
+        return self._checked(head.fetched)
 
     def peek(self) -> StepBatches | None:
         """What `next` will return, if a worker has it ready. Does not consume it."""
@@ -167,16 +175,69 @@ class Loader:
     def _next_request(self) -> Request | None:
         return self._again.popleft() if self._again else next(self._requests, None)
 
-    def _read_here(self, request: Request) -> StepBatches:
-        while True:
-            try:
-                return self.reader.read(request, self._avoid)
-            except Stalled:
-                reading = read_heartbeat(self.context.control.rank_heartbeat(self.reader.rank))
-                if not reading or reading.sample < 0:
-                    raise
+    def _next_check(self, request: Request) -> int:
+        """A stream cannot be read twice. The workers of each evaluation get a new copy."""
+        reader = self.reader
+        is_copied = self.workers and reader.split != "train"
+        is_done = self._checks >= _CHECKED_REQUESTS or self._checked_samples >= _CHECKED_SAMPLES
+        if reader.rank or reader.is_stream or is_copied or is_done:
+            return 0
+        self._checks += 1
+        self._checked_samples += sum(map(len, request.micro_batches))
+        return self._checks
+
+    def _checked(self, fetched: StepBatches) -> StepBatches:
+        if fetched.changed_data:
+            self._checks = _CHECKED_REQUESTS
+            self._warn_once(
+                "changed data",
+                f"Reading the {self.reader.split} set changes its own data, in "
+                f"{listed(fetched.changed_data, 4)}: a sample is different each "
+                "time it is read with the same seed. The changes add up from epoch to epoch. In "
+                "__getitem__, work on a copy: .copy(), .clone() or copy.deepcopy().",
+            )
+        return fetched
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            self.context.events.announce("warning", self.context.current_step(), message)
+
+    def _second_opinion(self, request: Request, reply: Any) -> Any:
+        """Before a sample is given up, the rank tries it: it may have what a worker lacks."""
+        if isinstance(reply, UnreadableDataset):
+            suspects = [reply.sample]
+        else:
+            suspects = [bad for bad in getattr(reply, "bad", ()) if not bad.recovered]
+        for bad in suspects:
+            if bad.index in self._avoid or bad.index in self._unreadable:
+                continue
+            heartbeat.current().await_worker(0)
+            with self._surviving_a_stall():
+                is_readable = self.reader.can_read(request, bad.index)
                 heartbeat.current().set_sample(NO_SAMPLE)
-                self._lost_sample(reading, f"Rank {self.reader.rank} was interrupted", "stall")
+                if is_readable:
+                    self._warn_once("workers lack", _only_in_the_rank(self.reader, bad))
+                    with self.reader.borrowed() as reader:
+                        return self._read_here(reader, request)
+            self._unreadable.add(bad.index)
+        return reply
+
+    def _read_here(self, reader: Reader, request: Request, check: int = 0) -> StepBatches:
+        while True:
+            with self._surviving_a_stall():
+                return reader.read(request, self._avoid, check)
+
+    @contextlib.contextmanager
+    def _surviving_a_stall(self) -> Iterator[None]:
+        try:
+            yield
+        except Stalled:
+            reading = read_heartbeat(self.context.control.rank_heartbeat(self.reader.rank))
+            if not reading or reading.sample < 0:
+                raise
+            heartbeat.current().set_sample(NO_SAMPLE)
+            self._lost_sample(reading, f"Rank {self.reader.rank} was interrupted", "stall")
 
     def _ask_ahead(self) -> None:
         if self.workers and not self._payload:
@@ -185,7 +246,9 @@ class Loader:
         while self.workers and len(self._pending) < depth:
             if (request := self._next_request()) is None:
                 return
-            self._pending.append(_Pending(request, self._issued % self.workers))
+            self._pending.append(
+                _Pending(request, self._issued % self.workers, self._next_check(request))
+            )
             self._issued += 1
             self._send(self._pending[-1])
 
@@ -195,7 +258,7 @@ class Loader:
         try:
             reader, knows_main = dataclasses.replace(self.reader), fork_server.shares_modules
             payload = Payload(reader, knows_main, is_dataset=True, earlier=earlier)
-            settings = pickle.dumps(settings_of(payload.classes, knows_main))
+            settings = pack_settings(payload.classes, knows_main)
         except Exception as error:
             self._do_without_workers(f"{type(error).__name__}: {error}")
             return True
@@ -228,7 +291,7 @@ class Loader:
                 self._start_worker(pending.slot)
             if pending.slot not in self._up_to_date:
                 self._send_dataset(pending.slot)
-            arguments = pending.request, self._avoid
+            arguments = pending.request, self._avoid, pending.check
             self._children[pending.slot].channel.send(("read", arguments))
 
     def _start_worker(self, slot: int) -> None:
@@ -244,13 +307,13 @@ class Loader:
         beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
         self._up_to_date.add(slot)
         child.channel.send((worker.LOAD, ()))
-        self._payload.send(child.channel)
         child.channel.send_bytes(self._settings)
+        self._payload.send(child.channel)
         beat.await_worker(0)
 
     def _receive(self, head: _Pending, timeout: float) -> None:
         if not self.workers:
-            head.fetched = self._read_here(head.request)
+            head.fetched = self._read_here(self.reader, head.request, head.check)
             return
         child = self._children[head.slot]
         heartbeat.current().await_worker(child.pid or heartbeat.WORKER_UNBORN)
@@ -263,6 +326,7 @@ class Loader:
         except (EOFError, OSError):
             self._replace_worker(head, child)
             return
+        reply = self._second_opinion(head.request, reply)
         if isinstance(reply, worker.WorkerError) and reply.at_start:
             self._do_without_workers(reply.summary)
         elif isinstance(reply, Exception):
@@ -363,3 +427,13 @@ class Loader:
         if self._payload:
             self._payload.close()
             self._payload = None
+
+
+def _only_in_the_rank(reader: Reader, bad: BadSample) -> str:
+    return (
+        f"Rank {reader.rank} can read {reader.split} {name_sample(bad.index, bad.file)}, but its "
+        f"loader worker could not: {bad.error}\nThe rank reads such batches itself, which is slow. "
+        "Unless the fault was brief, workers lack something that was set up while the run was "
+        "built, such as a decoder or a global. Set it up when the dataset's module is imported, or "
+        "in __getitem__."
+    )

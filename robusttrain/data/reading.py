@@ -1,15 +1,17 @@
 """Read and collate one request, in a loader worker or in the rank itself."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from robusttrain.data.generators import OwnGenerators
 from robusttrain.data.identity import digest, sample_namer
+from robusttrain.data.mutation import Inspection, unchanged
 from robusttrain.data.sampling import Request
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.data.wrappers import Listeners, part_holding
@@ -32,6 +34,12 @@ class BadSample:
     recovered: bool = False
 
 
+class UnreadableDataset(TrainingFailed):
+    """Neither `sample` nor any replacement for it can be read."""
+
+    sample: BadSample
+
+
 @dataclass(slots=True)
 class StepBatches:
     """The batches of one request. Empty when a stream has run out."""
@@ -41,6 +49,7 @@ class StepBatches:
     bad: list[BadSample] = field(default_factory=list)
     left_over: int = 0
     first_sample: str = ""  # a digest of a stream's first sample; all readers give it the same seed
+    changed_data: list[str] = field(default_factory=list)  # attributes that the read changed
 
     @property
     def all_indices(self) -> list[int]:
@@ -71,8 +80,42 @@ class Reader:
         self._generators.clear()
         self._listeners.clear()
 
-    def read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
-        """`avoid` maps each sample that stalls or crashes to the first epoch that replaces it."""
+    def read(self, request: Request, avoid: Mapping[int, int], check: int = 0) -> StepBatches:
+        """`avoid` maps each sample that stalls or crashes to the first epoch that replaces it.
+
+        `check` counts, from 1, the reads that also look for changes to the dataset's own data.
+        """
+        self._prepare(request)
+        inspection = self._inspection(request) if check else None
+        fetched = self._read(request, avoid)
+        for _ in range(_MAX_REREADS):
+            # A generator that was made during this read has not been seeded for its samples.
+            if not sum(generators.find_new() for generators in self._in_use):
+                break
+            fetched = self._read(request, avoid)
+        if inspection and not fetched.bad:
+            again = functools.partial(self._read_without_fault, request)
+            fetched.changed_data = inspection.culprits(fetched.batches, again, check == 1)
+            heartbeat.current().set_sample(NO_SAMPLE)
+        return fetched
+
+    def can_read(self, request: Request, index: int) -> bool:
+        """Whether this process can read a sample that a worker could not."""
+        with self.borrowed() as reader:
+            try:
+                reader._prepare(request)
+                reader._load(request.epoch, index)
+            except Exception:
+                return False
+        return True
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator["Reader"]:
+        """For a read in the rank while it has workers: they may be sent the dataset again."""
+        with unchanged(self.dataset):
+            yield replace(self)
+
+    def _prepare(self, request: Request) -> None:
         if request.epoch != self._epoch:
             self._epoch, self._stream = request.epoch, None
             self.search_again()
@@ -82,13 +125,18 @@ class Reader:
         seed = mix(self.seed, Purpose.STEP_HOOK, request.epoch, int(request.progress * 2**53))
         self._tell_datasets("set_progress", request.progress, seed)
         self._in_use.clear()
-        fetched = self._read(request, avoid)
-        for _ in range(_MAX_REREADS):
-            # A generator that was made during this read has not been seeded for its samples.
-            if not sum(generators.find_new() for generators in self._in_use):
-                break
-            fetched = self._read(request, avoid)
-        return fetched
+
+    def _inspection(self, request: Request) -> Inspection | None:
+        with contextlib.suppress(Exception):  # such as a wrong index, which the read will report
+            parts = [part_holding(self.dataset, i) for some in request.micro_batches for i in some]
+            return Inspection(list({id(part): part for part in parts}.values()))
+        return None
+
+    def _read_without_fault(self, request: Request) -> list[Any]:
+        return [
+            self.collate([self._load(request.epoch, index) for index in indices], self.split)
+            for indices in request.micro_batches
+        ]
 
     def _read(self, request: Request, avoid: Mapping[int, int]) -> StepBatches:
         fetched = StepBatches()
@@ -182,11 +230,13 @@ class Reader:
                 position, original = len(bad), error
                 bad.append(BadSample(wanted, self.file_of(wanted), original))
             bad[position] = BadSample(wanted, self.file_of(wanted), original, index)
-        raise TrainingFailed(
+        failure = UnreadableDataset(
             f"On rank {self.rank}, {name_sample(wanted, self.file_of(wanted))} cannot be read, nor "
             f"can {_MAX_REPLACEMENTS - 1} others tried in its place: {original}\nThe fault is in "
             "the dataset's code or in the whole folder. `robusttrain check CONFIG` reads it all."
         )
+        failure.sample = bad[position]
+        raise failure
 
     def _load(self, epoch: int, index: int) -> Any:
         heartbeat.current().set_sample(index, epoch, self.file_of(index))

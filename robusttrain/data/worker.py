@@ -12,7 +12,7 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from robusttrain.data.inheritance import inherit
+from robusttrain.data.inheritance import inherit, inherit_process
 from robusttrain.data.reading import Reader
 from robusttrain.data.seeding import mix
 from robusttrain.data.transport import Payload, receive
@@ -68,11 +68,13 @@ def serve(channel: Connection) -> None:
 
 
 def _load(channel: Connection, setup: WorkerSetup) -> Reader:
+    process, settings = channel.recv()
+    inherit_process(process)  # first, since the dataset's classes may need the import path
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"), **setup.rank_info.as_environment())
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.default_dtype)
     reader: Reader = receive(channel, mapped=True)
-    inherit(channel.recv())
+    inherit(settings)
     reader.worker = setup.index
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
