@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from robusttrain.config.file_names import blame_locale
 from robusttrain.data.generators import OwnGenerators
 from robusttrain.data.identity import digest, sample_namer
 from robusttrain.data.mutation import Inspection, unchanged
@@ -214,6 +215,7 @@ class Reader:
                 try:
                     return index, self._load(epoch, index)
                 except Exception as first:
+                    blame_locale(first, self.file_of(index))
                     error = " ".join(f"{type(first).__name__}: {first}".split())[:300]
                     error += f" ({place})" if (place := stacks.place_of_error(first)) else ""
                 with contextlib.suppress(Exception):  # retry once: a network disk can fail briefly

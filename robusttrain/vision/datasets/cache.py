@@ -18,8 +18,10 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
 from robusttrain import __version__
+from robusttrain.config.file_names import require_encodable
 from robusttrain.rundir.console import warn
 from robusttrain.rundir.files import replacing
+from robusttrain.vision.datasets.images import is_image_name
 from robusttrain.vision.datasets.walk import FileList
 from robusttrain.watch.heartbeat import note_progress
 
@@ -39,6 +41,9 @@ def cached_scan(kind: str, files: FileList, settings: Any, scan: Callable[[], Sc
 
     `kind` names the reader and the version of its result. An exception is not cached.
     """
+    for name in files.names:
+        if not name.isascii() and is_image_name(name):
+            require_encodable(name)
     key = json.dumps([kind, str(files.root.resolve()), settings], sort_keys=True, default=str)
     stamp = [FORMAT_VERSION, __version__, files.fingerprint]
     try:

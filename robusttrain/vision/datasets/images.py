@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from robusttrain.config.file_names import blame_locale
 from robusttrain.errors import DataError
 
 MAX_PIXELS = 170_000_000
@@ -112,11 +113,17 @@ def _open(path: Path | str, data: bytes | None) -> Image.Image:
         )
     Image.init()
     source = path if data is None else io.BytesIO(data)
-    image = Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN])
+    added = [name for name, (opener, _) in Image.OPEN.items() if not _is_pillows(opener)]
+    image = Image.open(source, formats=[name for name in (*_FORMATS, *added) if name in Image.OPEN])
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise Image.DecompressionBombError
     return image
+
+
+def _is_pillows(opener: object) -> bool:
+    """Of Pillow's own formats only the usual ones are tried, but all that the user registered."""
+    return str(getattr(opener, "__module__", "")).startswith("PIL.")
 
 
 def _stored_pixels(
@@ -149,6 +156,7 @@ def _explained(path: Path | str) -> Iterator[None]:
             "most four bands). Save it again as one of those, or remove it."
         ) from None
     except _DECODER_ERRORS as error:
+        blame_locale(error, path)
         if reason := getattr(error, "strerror", None):
             raise DataError(f"{path}: cannot be read ({reason}).") from None
         raise DataError(
