@@ -18,6 +18,8 @@ from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
+from robusttrain.engine.metric_objects import MetricObjects
+from robusttrain.engine.own_collectives import OwnCollectives
 from robusttrain.engine.totals import add_into, on_host
 from robusttrain.engine.transfer import Transfer
 from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested
@@ -45,13 +47,17 @@ class Evaluator:
         self.transfer = Transfer(self.comm.device)
         self.bad_samples = BadSampleLog(self.events, "val")
         self._first_batch = ""
+        self._metric_objects = MetricObjects(self.trainer, self.comm)
+        self._own_collectives = OwnCollectives(self.comm, self._announce)
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        """The metrics, on every rank."""
+        """The metrics, on every rank. Call `end` once `on_eval_end` has run."""
         comm, beat = self.comm, heartbeat.current()
         beat.enter(Phase.EVALUATING)
-        with _in_eval_mode(model), torch.no_grad():
-            totals, scored, unreadable = self._score_within_memory(model)
+        self.end()
+        with _in_eval_mode(model), torch.no_grad(), self._metric_objects.scoring():
+            with self._own_collectives.answered():
+                totals, scored, unreadable = self._score_within_memory(model)
             own = comm.control.flags[Flag.STOP], scored, unreadable, self._first_batch
             stops, counts, losses, first_batches = zip(
                 *comm.all_gather_object(own, _NAME), strict=True
@@ -64,14 +70,25 @@ class Evaluator:
                     'the data, or return None from build_dataset("val").'
                 )
             parts = comm.gather_object(on_host(totals), _NAME)
+            self._metric_objects.merge()
             beat.enter(Phase.SCORING)
             metrics = self._summarize(parts, sum(losses), first_batches) if comm.rank == 0 else {}
-        return comm.broadcast_object(metrics, _NAME)
+        metrics = comm.broadcast_object(metrics, _NAME)
+        self._metric_objects.follow_first_rank()
+        return metrics
+
+    def end(self) -> None:
+        """On all ranks. Until now, torchmetrics' objects have held the states of all ranks."""
+        self._metric_objects.release()
+
+    def _announce(self, kind: str, message: str) -> None:
+        self.events.announce(kind, self.trainer.step, message)
 
     def _score_within_memory(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
         while True:
             try:
-                return self._score(model)
+                with self._metric_objects.scoring():
+                    return self._score(model)
             except Exception as error:
                 has_failed = device_error(error, self.comm.device)
                 if has_failed or not is_out_of_memory(error) or self.micro_size == 1:
@@ -104,6 +121,7 @@ class Evaluator:
                 with self.precision.autocast():
                     result = trainer.eval_batch(model, self.transfer.take(batch))
                 add_into(totals, result)
+                self._own_collectives.returns_totals = bool(totals)
                 scored += len(indices)
                 heartbeat.note_progress()
         return totals, scored, unreadable
