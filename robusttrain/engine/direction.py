@@ -1,22 +1,25 @@
 """Which metric is monitored, and whether lower or higher is better."""
 
+import itertools
 import re
 
 from robusttrain.config.schema import EvalConfig
 from robusttrain.errors import ConfigError
 
 # Whole words only: `terrain` and `cherry` are classes, not errors.
-_LOWER_IS_BETTER = re.compile(
-    r"((log|val)?loss(es)?|err(or)?s?|[nr]?mse|n?rmsd?e?|r?msle|n?mae|s?mape|mase|nll|b?ce|l[12]"
-    r"|[cwtpde]er|[fk]id|fvd|a?epe|ppl|bp[bcd]|a?hd|hausdorff|as?sd|m?asd|msd|dist(ance)?|chamfer"
-    r"|emd|lpips|niqe|brisque|[em]ce|brier|crps|kld?|divergence|fpr|fnr|nme|n?mpjpe|(min)?[af]de"
-    r"|(abs|sq)rel|silog|cost|regret|latency|xent|crossentropy)\d*|perplexity"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"(m?iou|m?a[pr]|acc(uracy)?|m?dice|dsc|nsd|jaccard|f[12]|fscore|precision|recall|au(ro|pr)?c"
-    r"|sensitivity|specificity|psnr|m?s?ssim|snr|top|bleu|rouge|kappa|mcc|pq|pck|ndcg|mrr|reward"
-    r"|r2)\d*"
-)
+_COMMON_WORDS = {
+    "min": r"(log|val)?loss(es)?|err(or)?s?|r?mse|mae|mape|nll|b?ce|l[12]|[cw]er|fid|epe|ppl"
+    r"|perplexity",
+    "max": r"m?iou|m?a[pr]|acc(uracy)?|dice|f1|precision|recall|auc",
+}
+# These count only in a name that has none of the above: `acc_dist` is an accuracy.
+_RARER_WORDS = {
+    "max": r"mdice|dsc|nsd|jaccard|f2|fscore|au(ro|pr)c|sensitivity|specificity|tpr|p?snr|(ms)?ssim"
+    r"|top|bleu|rouge|kappa|mcc|pq|pck|ndcg|mrr|reward|r2|correlation",
+    "min": r"[am]?hd|hausdorff|m?as?sd|msd|dist(ance)?s?|chamfer|emd|n(r?mse|mae)|rmsd|r?msle|smape"
+    r"|mase|[dte]er|kid|fvd|aepe|bp[bcd]|lpips|niqe|brisque|ece|brier|crps|kld?|divergence|f[pn]r"
+    r"|nme|mpjpe|(min)?[af]de|(abs|sq)rel|silog|cost|regret|latency|xent|crossentropy",
+}
 
 
 def monitored(config: EvalConfig, metrics: dict[str, float]) -> str:
@@ -34,24 +37,13 @@ def is_lower_better(config: EvalConfig, name: str) -> bool:
 
 
 def known_mode(name: str) -> str | None:
-    for part in name.split("/"):  # the first match decides: in `iou/error`, `error` is a class
+    # The first part that matches decides: in `iou/error`, `error` is a class.
+    for table, part in itertools.product((_COMMON_WORDS, _RARER_WORDS), name.split("/")):
         words = re.findall(r"[a-z]+\d*", re.sub(r"(?=Loss|Err|Dist)", " ", part).lower())
-        modes = [_mode_of(word) for word in words]
-        if any(re.search("loss|err", w) and mode for w, mode in zip(words, modes, strict=True)):
-            return "min"  # as in `dice_loss`
-        if mode := next(filter(None, modes), None):
-            return mode
+        for mode, pattern in table.items():
+            if any(re.fullmatch(rf"({pattern})\d*", word) for word in words):
+                return mode
     return None
-
-
-def _mode_of(word: str) -> str | None:
-    return (
-        "min"
-        if _LOWER_IS_BETTER.fullmatch(word)
-        else "max"
-        if _HIGHER_IS_BETTER.fullmatch(word)
-        else None
-    )
 
 
 def describe(config: EvalConfig, name: str) -> str:

@@ -23,10 +23,10 @@ _SHOWN_SAMPLES = 16
 _NAN_WORDS = re.compile(r"\bnan\b|non-?finite|invalid numeric|matrix is infeasible", re.IGNORECASE)
 
 
-def is_over_budget(skips: list[int], allowed: int) -> bool:
-    """More than `allowed` in a row, or more than five times that in the last hundred steps."""
+def is_over_budget(skips: list[int], allowed: int, window: int = WINDOW) -> bool:
+    """More than `allowed` in a row, or more than five times that in the last `window` steps."""
     in_a_row = len(skips) > allowed and skips[-1] - skips[-1 - allowed] == allowed
-    return in_a_row or sum(skips[-1] - step < WINDOW for step in skips) > _WINDOW_FACTOR * allowed
+    return in_a_row or sum(skips[-1] - step < window for step in skips) > _WINDOW_FACTOR * allowed
 
 
 def is_caused_by_nan(error: Exception) -> bool:
@@ -116,6 +116,10 @@ class LayerTrace:
         finally:
             for handle in handles:
                 handle.remove()
+
+
+def largest_value(batch: Any) -> float:
+    return max((float(t.abs().max()) for t in _floats(batch) if t.numel()), default=0.0)
 
 
 def _last_bad_gradient(model: nn.Module) -> str:

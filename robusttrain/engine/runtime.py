@@ -36,6 +36,7 @@ class Progress:
     untrained: list[int] | None = None  # positions of the parameters that have had no gradient yet
     usual_loss: Scale = field(default_factory=Scale)
     usual_gradient: Scale = field(default_factory=Scale)
+    usual_variance: Scale = field(default_factory=Scale)
     loss_trend: LossTrend = field(default_factory=LossTrend)
     score_trend: ScoreTrend = field(default_factory=ScoreTrend)
     healthy_steps: dict[str, int] = field(default_factory=dict)  # the last, by "loss" and "score"

@@ -33,18 +33,19 @@ class LossTrend:
             return
         self.recent, self.count = [*self.recent[1 - _OPENING :], loss], self.count + 1
         length = min(max((total_steps or 10**9) // 5, _SHORTEST), _LONGEST)
-        window, first = self.recent[-length:], self.recent[0]
+        window = self.recent[-length:]
         if self.count <= _FEW:
             self.start = self.low = max(self.start, loss)
             self.size = max(self.size, abs(loss))
             return
         ends_opening = self.count == _OPENING or (is_last and 2 * _FEW <= self.count < _OPENING)
-        if ends_opening and 0 < 3 * first < min(self.recent[_FEW:]):
-            self.start = self.low = self.size = first  # it went wrong in the very first steps
-        elif self.count >= length and max(window) < self.low:
+        if ends_opening and self._went_wrong_at_once(window):
+            self.start = self.low = self.size = self.recent[0]
+        elif (loss <= self.low) if self.count < length else (max(window) < self.low):
+            # In the first window, a loss that is low again shows the high ones to have been noise.
             self.low, self.size = max(window), max(map(abs, window))
         if self.has_diverged:
-            self.has_diverged = statistics.median(window) > self._limit(0.25)
+            self.has_diverged = max(statistics.median(window), self.level()) > self._limit(0.25)
         else:
             has_exploded = min(window[-_FEW:]) > self.start + 20 * max(abs(self.start), self.size)
             is_high = self.count >= length and sorted(window)[length // 4] > self._limit(1)
@@ -57,6 +58,11 @@ class LossTrend:
         """Whether the weights that gave the latest loss are worth going back to."""
         is_low = max(self.recent[-3:], default=math.inf) <= self._limit(0.25)
         return is_low and self.count > _FEW and not self.has_diverged
+
+    def _went_wrong_at_once(self, window: list[float]) -> bool:
+        """Then only the first loss was healthy. Had it been low by chance, others would be too."""
+        first = self.recent[0]
+        return 0 < 1.5 * first < min(self.recent[_FEW:]) and statistics.median(window) > 5 * first
 
     def _limit(self, share: float) -> float:
         """At a share of 1, the loss has doubled, and most of what training had gained is lost."""
@@ -72,6 +78,7 @@ class ScoreTrend:
     latest: float = math.inf
     noise: float = 0.0  # the deepest dip that the score has come back from
     dip: float = 0.0  # the deepest since the best
+    records: int = 0  # how often the best was beaten
     bad_in_a_row: int = 0
     has_collapsed: bool = False
 
@@ -79,6 +86,7 @@ class ScoreTrend:
         if len(self.first) < _KEPT_SCORES and math.isfinite(score) and math.isfinite(loss):
             self.first = [*self.first, [score, loss]]
         self.latest = score = score if math.isfinite(score) else math.inf
+        self.records += score < self.best
         if score <= self.best:
             self.best, self.noise, self.dip = score, max(self.noise, self.dip), 0.0
         is_bad = score - self.best > self._allowed_fall(is_lower_better)
@@ -91,9 +99,9 @@ class ScoreTrend:
         return self.latest - self.best <= self._allowed_fall(is_lower_better) / 3
 
     def has_improved(self) -> bool:
-        """Whether the score is at its best, and clearly better than at first."""
+        """Whether the score is at its best, and has improved too often and too far for chance."""
         first = self.first[0][0] if self.first else -math.inf
-        return self.latest == self.best < first - abs(first) / 10
+        return self.records >= 4 and self.latest == self.best < first - abs(first) / 10
 
     def opposes_loss(self, margin: float, fewest: int) -> bool:
         """Whether the score has steadily got worse while the loss fell, and by `margin`."""

@@ -29,7 +29,7 @@ def advice(folder: RunFolder) -> str:
         plan = "No healthy weights were saved (checkpoint.every_steps saves sooner). To start again"
     if lr := alarms[-1]["lr"]:
         settings["optim.lr"] = f"{lr / 3:.2g}"
-        plan += ", with a new schedule and a third of the learning rate"
+        plan += ", with a new schedule and a third of the learning rate,"
     else:
         plan += ", lower the learning rate in build_optimizer, and then"
     overrides = [f"{key}={_as_text(value)}" for key, value in settings.items()]
@@ -40,10 +40,11 @@ def advice(folder: RunFolder) -> str:
 
 def _healthy_weights(folder: RunFolder, alarms: list[Event]) -> tuple[int, Path] | None:
     """A short run has no checkpoint, but it may have its best weights."""
-    found = healthy_checkpoint(folder, min(event["healthy_step"] for event in alarms))
+    healthy_step = min(event["healthy_step"] for event in alarms)
+    found = healthy_checkpoint(folder, healthy_step)
     best = _step_of(folder.best_weights)
     # The best of scores that were all taken after the divergence is not healthy.
-    if (found[0] if found else 0) < best <= min(event["healthy_step"] for event in alarms):
+    if (found[0] if found else 0) < best <= healthy_step + 1:
         return best, folder.best_weights
     return found
 

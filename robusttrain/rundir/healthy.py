@@ -1,4 +1,4 @@
-"""Keep the last healthy checkpoint out of the rotation, under a second name."""
+"""Keep the last healthy checkpoint out of the rotation, under a second name in `healthy/`."""
 
 import contextlib
 import os
@@ -34,6 +34,7 @@ def healthy_checkpoint(folder: RunFolder, healthy_step: int) -> tuple[int, Path]
 
 def _give_second_name(folder: RunFolder, step: int) -> Path:
     if not (kept := _kept_file(folder, step)).exists():
+        kept.parent.mkdir(exist_ok=True)
         try:
             os.link(folder.checkpoint(step), kept)
         except OSError:  # a file system without hard links
@@ -48,9 +49,9 @@ def _newest_up_to(folder: RunFolder, limit: int) -> int:
 
 
 def _kept_steps(folder: RunFolder) -> set[int]:
-    numbers = (file.stem.partition("-")[2] for file in folder.checkpoints.glob("healthy-*.pt"))
+    numbers = (file.stem.removeprefix("step-") for file in folder.path.glob("healthy/step-*.pt"))
     return {int(number) for number in numbers if number.isdigit()}
 
 
 def _kept_file(folder: RunFolder, step: int) -> Path:
-    return folder.checkpoints / f"healthy-{step:08d}.pt"
+    return folder.path / "healthy" / folder.checkpoint(step).name
