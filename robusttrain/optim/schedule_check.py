@@ -130,11 +130,5 @@ def _detached_copy(scheduler: Any, owner: object) -> Any:
 
 def _stand_in(optimizer: Optimizer) -> Optimizer:
     """An optimizer with the same groups and settings, and none of the parameters."""
-    groups = [
-        {
-            **copy.deepcopy({k: v for k, v in group.items() if k != "params"}),
-            "params": [torch.zeros(1)],
-        }
-        for group in optimizer.param_groups
-    ]
-    return Optimizer(groups, dict(optimizer.defaults))
+    settings = copy.deepcopy([{**group, "params": None} for group in optimizer.param_groups])
+    return torch.optim.SGD([{**group, "params": [torch.zeros(1)]} for group in settings])

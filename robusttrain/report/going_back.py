@@ -17,7 +17,8 @@ from robusttrain.rundir.healthy import healthy_checkpoint
 
 def advice(folder: RunFolder) -> str:
     """Empty, unless the run has diverged and has not come back."""
-    latest = {event["what"]: event for event in folder.events().read("diverged", "recovered")}
+    events = folder.events().read("diverged", "recovered")
+    latest = {event["what"]: event for event in events if "what" in event}  # not from `notify`
     if not (alarms := [event for event in latest.values() if event["kind"] == "diverged"]):
         return ""
     lines = ["This run went wrong.", *(f"  {event['message'].split('. ')[0]}." for event in alarms)]
