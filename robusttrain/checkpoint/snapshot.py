@@ -28,8 +28,8 @@ class Snapshotter:
         if isinstance(value, torch.Tensor):
             on_host = self._copy(value.detach(), path) if copy else value.detach().cpu()
             # Mark the user's own tensors, since only `revive` will move them back to the device.
-            is_users = path.startswith("state['extra']")
-            return {_ON_DEVICE: on_host} if is_users and not value.is_cpu else on_host
+            is_users = path.startswith(("state['extra']", "state['ranks']"))
+            return on_device_marker(on_host) if is_users and not value.is_cpu else on_host
         if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
             return value
         if isinstance(value, np.generic):
@@ -59,6 +59,10 @@ class Snapshotter:
             kept = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             self.memory[path] = kept
         return kept.copy_(tensor, non_blocking=True)
+
+
+def on_device_marker(on_host: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {_ON_DEVICE: on_host}
 
 
 def revive(value: Any, device: torch.device) -> Any:

@@ -20,7 +20,10 @@ _LONG = 256  # a longer container holds the samples, unless it holds datasets or
 
 
 def reachable(
-    root: Any, name: str, is_skipped: Callable[[Any], bool] = lambda value: False
+    root: Any,
+    name: str,
+    is_skipped: Callable[[Any], bool] = lambda value: False,
+    is_entered: Callable[[Any], bool] = lambda value: True,
 ) -> Iterator[tuple[str, Any]]:
     """Each object once, under its shortest path, such as `dataset.transform.transforms[2]`.
 
@@ -30,7 +33,7 @@ def reachable(
     while queue:
         path, value = queue.popleft()
         yield path, value
-        for label, child in children(value):
+        for label, child in children(value) if is_entered(value) else ():
             is_leaf = isinstance(child, SCALARS + ARRAYS + _OPAQUE)
             if not is_leaf and id(child) not in seen and not is_skipped(child):
                 seen[id(child)] = child

@@ -100,17 +100,21 @@ def weight_differences(comm: Communicator, state: Mapping[str, Any]) -> str:
         return ""
     name = "the comparison of the replicas"
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    sums = [_checksum(tensor).to(comm.device) for tensor in tensors.values()]
-    checksums = dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
+    sums = checksums(tensors, comm.device)
     layout = repr([(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()])
-    if len(set(comm.all_gather_object(zlib.crc32(f"{layout}{checksums}".encode()), name))) == 1:
+    if len(set(comm.all_gather_object(zlib.crc32(f"{layout}{sums}".encode()), name))) == 1:
         return ""
     facts = {
         key: f"shape {list(tensor.shape)}, mean {float(tensor.detach().double().mean()):.9g}, "
-        f"checksum {checksums[key] % 2**32:08x}"
+        f"checksum {sums[key] % 2**32:08x}"
         for key, tensor in tensors.items()
     }
     return differences(comm, facts, name) or "\n  the order or the dtype of the parameters"
+
+
+def checksums(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, int]:
+    sums = [_checksum(tensor).to(device) for tensor in tensors.values()]
+    return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

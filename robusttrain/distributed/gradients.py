@@ -22,29 +22,34 @@ from robusttrain.watch import heartbeat
 
 REDUCTION = "the gradient reduction"
 
-# A forward pass: returns the loss, and a number that is finite unless something went wrong.
+# A forward pass: returns the loss, and its value, which is NaN if something went wrong.
 Forward = Callable[[], tuple[Tensor, Tensor]]
 
 
 class _Objective(nn.Module):
     """What DDP wraps, so that the user's code gets the plain model.
 
-    The gradient of `finite_flag` is NaN if this rank's forward pass was not finite. It is summed
-    with the other gradients, so all ranks learn of it without another collective. It also makes a
-    rank whose loss uses no parameter join the reduction.
+    The gradient of `finite_flag` is this rank's loss, or NaN if its forward pass was not finite. It
+    is summed with the other gradients, so all ranks learn the global loss without another
+    collective. It also makes a rank whose loss uses no parameter join the reduction.
+
+    `exchange_flag` gets a gradient on all ranks if any has used it, which the host sees for free.
     """
 
     def __init__(self, model: nn.Module, like: Tensor) -> None:
         super().__init__()
         self.model = model
         self.finite_flag = nn.Parameter(like.real.new_zeros(1))
+        self.exchange_flag = nn.Parameter(like.real.new_zeros(1))
+        self.asks_for_exchange = False
 
     def forward(self, forward: Forward) -> Tensor:
         # Used first, so that its gradient comes last and the last bucket ends the backward pass.
         finite_flag = self.finite_flag.view(())
         loss, health = forward()
-        # 0 where healthy, else NaN. Only its gradient is used.
-        return loss + finite_flag * (health * 0).to(finite_flag.dtype)
+        if self.asks_for_exchange:
+            loss = loss + self.exchange_flag.view(())
+        return loss + finite_flag * health.to(finite_flag.dtype)
 
 
 class _Parallel(DistributedDataParallel):
@@ -83,12 +88,14 @@ class _TriggerWarning(torch.autograd.Function):
 class GradientReducer:
     """Sends buckets during the backward pass: when full, or with SyncBN, as planned for it."""
 
-    def __init__(self, model: nn.Module, comm: Communicator, sync_bn: SyncBN | None) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: list[Tensor], comm: Communicator, sync_bn: SyncBN | None
+    ) -> None:
         self.model = model
         self.comm = comm
         self.sync_bn_calls = sync_bn.calls if sync_bn else None
-        self.parameters = list(model.parameters())
-        self.trainable: list[bool] = []
+        self.parameters = parameters  # a hook may add to them
+        self.trainable: list[int] | None = None
         self.ddp: Any = None
         self.layout: list[list[Tensor]] = []  # each bucket's parameters, known after one step
         self.ready: list[Tensor] = []
@@ -96,14 +103,16 @@ class GradientReducer:
         self.failure: BaseException | None = None
 
     def freezing_has_changed(self) -> bool:
-        return [parameter.requires_grad for parameter in self.parameters] != self.trainable
+        return self._trainable_ids() != self.trainable
 
     def start_step(self) -> None:
         # DDP never synchronises a parameter that was frozen when it wrapped the model.
         if self.freezing_has_changed():
-            self.trainable = [parameter.requires_grad for parameter in self.parameters]
+            self.trainable = self._trainable_ids()
             self._wrap()
-        self.ddp.module.finite_flag.grad = None
+        objective = self.ddp.module
+        objective.finite_flag.grad = objective.exchange_flag.grad = None
+        objective.asks_for_exchange = False
         self.ready, self.own_squares = [], []
 
     def backward(self, forward: Forward, is_last: bool) -> None:
@@ -122,12 +131,22 @@ class GradientReducer:
         finally:
             heartbeat.current().stop_waiting()
 
+    def ask_for_exchange(self) -> None:
+        """Call it in the last forward pass."""
+        self.ddp.module.asks_for_exchange = True
+
+    def any_rank_asked(self) -> bool:
+        return self.ddp.module.exchange_flag.grad is not None
+
     def global_health(self) -> Tensor:
         return self.ddp.module.finite_flag.grad[0]
 
     def own_gradient_is_finite(self) -> bool:
         """Whether this rank's own gradient was finite, before the reduction."""
         return all(bool(square.isfinite()) for square in self.own_squares)
+
+    def _trainable_ids(self) -> list[int]:
+        return [id(parameter) for parameter in self.parameters if parameter.requires_grad]
 
     def _wrap(self) -> None:
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]

@@ -102,7 +102,7 @@ class BaseTrainer:
         return {}
 
     def on_epoch_start(self, epoch: int) -> None:
-        """Before an epoch's first step, and again on resuming into it. Changes reach the loader."""
+        """Before an epoch's first step. A resume may call it again; its effects count once."""
 
     def on_step_end(self) -> None:
         """After each step, skipped ones included."""
@@ -111,7 +111,7 @@ class BaseTrainer:
         """After each evaluation, with its `val/` metrics."""
 
     def on_save_state(self) -> Mapping[str, Any]:
-        """Extra state for checkpoints, the same on all ranks: tensors and plain values."""
+        """Extra state for checkpoints: tensors and plain values. Each rank gets its own back."""
         return {}
 
     def on_load_state(self, state: dict[str, Any]) -> None:

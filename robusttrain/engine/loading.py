@@ -9,6 +9,7 @@ from robusttrain.checkpoint import weights as weights_files
 from robusttrain.checkpoint.store import CheckpointStore
 from robusttrain.checkpoint.weights import Weights, find_weights, load_matching, read_weights
 from robusttrain.config.schema import Config
+from robusttrain.distributed.buffers import shape_buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import DataError
@@ -35,6 +36,9 @@ def weights_to_score(config: Config, comm: Communicator, store: CheckpointStore)
 
 def load_weights(trainer: BaseTrainer, model: nn.Module, weights: Weights, whole: bool) -> None:
     """With `whole`, all tensors and the class names must match."""
+    stored, own = weights.tensors, dict(model.named_parameters())
+    if whole and all(name in stored and stored[name].shape == p.shape for name, p in own.items()):
+        shape_buffers(model, stored, trainer.device)
     missing = load_matching(model, weights)
     total = sum(isinstance(value, torch.Tensor) for value in model.state_dict().values())
     names = listed(missing, 6)

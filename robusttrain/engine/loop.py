@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from robusttrain.data.reading import StepBatches
 from robusttrain.distributed.agreement import Agreement
+from robusttrain.engine.health import Health
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.post_step import EVALUATE, LOG, FinishedStep, PostStepTasks
 from robusttrain.engine.pre_step import PreStep
@@ -13,8 +14,10 @@ from robusttrain.engine.runtime import Progress
 from robusttrain.engine.state import TrainingState
 from robusttrain.engine.step import StepResult, TrainStep
 from robusttrain.engine.train_data import TrainData
+from robusttrain.engine.user_state import UserState
 from robusttrain.engine.validation import Validation
 from robusttrain.optim.freezing import Freezer
+from robusttrain.optim.schedule import Schedule
 from robusttrain.watch import heartbeat
 
 
@@ -22,6 +25,7 @@ from robusttrain.watch import heartbeat
 class Loop:
     progress: Progress
     state: TrainingState
+    user_state: UserState
     data: TrainData
     freezer: Freezer
     hooks: Hooks
@@ -30,16 +34,21 @@ class Loop:
     recovery: Recovery
     validation: Validation
     tasks: PostStepTasks
+    schedule: Schedule
+    health: Health
 
     def run(self) -> None:
         """Returns after the last step. On a stop request, all ranks raise `StopRequested`."""
-        self.state.resume(self._begin_epoch)
+        self.state.resume(self.hooks.replaying_epoch_start)
+        if self.progress.epoch_has_begun:
+            self.data.start_epoch()
         self.tasks.run_pending()
         while not (self.progress.stopped_early or self.data.is_finished()):
             if self.progress.batch == self.data.steps_per_epoch:
                 self.progress.next_epoch()
             if not self.progress.epoch_has_begun:
                 self._begin_epoch()
+            self._update_workers()
             started = time.perf_counter()
             fetched = self.data.fetch()
             agreement = self.pre_step.agree(fetched)
@@ -55,10 +64,15 @@ class Loop:
             self.recovery.require_an_update()
 
     def _begin_epoch(self) -> None:
-        self.freezer.apply(self.progress.epoch)
+        self.schedule.start_epoch(self.progress.epoch)
         self.hooks.epoch_start()
         self.progress.epoch_has_begun = True
+        self._update_workers()
         self.data.start_epoch()
+
+    def _update_workers(self) -> None:
+        if self.user_state.take_dataset_change():
+            self.data.update_workers()
 
     def _step(self, fetched: StepBatches, agreement: Agreement) -> bool:
         """False if the step was rolled back, to be taken again with a remedy."""
@@ -77,19 +91,23 @@ class Loop:
             is_last=progress.step + 1 == data.total_steps,
             checkpoint_timer_expired=agreement.save,
         )
+        self.recovery.review(result, fetched)
         pending, row = self.tasks.due_after(step), None
         if LOG in pending:
             values = self.train_step.logged_values(result, agreement.counts)
             row = {"step": step.number, "epoch": step.epoch, **values}
+        if result.is_taken:
+            self.state.prepare_update(result.state_has_changed)
+        else:
+            self.state.prepare_skip(result.is_spike)
         # No collective runs inside the commit, so losing another rank cannot interrupt it.
-        skips = [] if result.is_finite else self.recovery.report_skip(result, fetched)
         with self.state.commit(pending, row, agreement.bad_samples):
-            if result.is_finite:
+            self.recovery.record(result)
+            self.health.record_step(result, step.is_last)
+            if result.is_taken:
                 self.train_step.update(result)
-                progress.updates += result.gradient_norm > 0
             else:
                 self.train_step.skip(result)
-                progress.recent_skips = skips
         heartbeat.current().set_step(progress.step, data.total_steps)
         self.recovery.enforce_budget()
 

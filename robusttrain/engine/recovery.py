@@ -11,6 +11,7 @@ from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.engine import non_finite
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
 from robusttrain.engine.runtime import Progress
+from robusttrain.engine.spike_guard import SpikeGuard
 from robusttrain.engine.state import Components
 from robusttrain.engine.step import StepResult, TrainStep
 from robusttrain.engine.train_data import TrainData
@@ -37,6 +38,16 @@ class Recovery:
 
     def __post_init__(self) -> None:
         self._last_cause = ""  # of the latest skip
+        self._skips: list[int] = []  # `recent_skips`, once the step under review is committed
+        self._spike_guard = SpikeGuard(
+            self.config.guards,
+            self.comm,
+            self.progress,
+            self.components.parameters,
+            self.reducer,
+            self.data.reader,
+            self.events,
+        )
         self._trace = non_finite.LayerTrace()
         planned = {skip.step: skip for skip in self.remedies.all(PlannedSkip)}
         self._planned_skips = self.comm.broadcast_object(planned, "the exchange of remedies")
@@ -65,7 +76,22 @@ class Recovery:
         release_memory()
         self.data.seek()
 
-    def report_skip(self, result: StepResult, fetched: StepBatches) -> list[int]:
+    def review(self, result: StepResult, fetched: StepBatches) -> None:
+        """Before the commit, on all ranks: mark a spike in `result`, and explain any skip."""
+        result.is_spike = self._spike_guard.review(result, fetched)
+        self._skips = self.progress.recent_skips
+        if result.is_spike:
+            self._last_cause = "the loss or its gradient was far larger than usual"
+        elif not result.is_finite:
+            self._skips = self._report_skip(result, fetched)
+
+    def record(self, result: StepResult) -> None:
+        """Inside the commit."""
+        self.progress.recent_skips = self._skips
+        self.progress.updates += result.is_taken and result.gradient_norm > 0
+        self._spike_guard.record(result)
+
+    def _report_skip(self, result: StepResult, fetched: StepBatches) -> list[int]:
         """Say why all ranks are about to skip this step. Returns the new `recent_skips`."""
         step, scaler = self.progress.step, self.components.scaler
         if planned := self._planned_skips.get(step):
@@ -138,6 +164,12 @@ class Recovery:
     def _shrink(self, error: Exception) -> None:
         step, size = self.progress.step, self.data.plan.largest_micro_batch
         what = f"At step {step}, rank {self.comm.rank} ran out of memory with {size} per pass"
+        if self.config.guards.on_out_of_memory == "stop":
+            raise TrainingFailed(
+                f"{what}, {stacks.place_of_error(error)}, and guards.on_out_of_memory is stop. Use "
+                "more devices, smaller images or a smaller model, or set train.micro_batch_size "
+                f"if the loss allows it.\n{str(error)[:300]}"
+            )
         if not self.data.shrink_micro_batch():
             raise TrainingFailed(
                 f"{what}, {stacks.place_of_error(error)}, and the batch cannot be split further. "
@@ -148,8 +180,10 @@ class Recovery:
         self._apply(
             SmallerMicroBatch(self.config.train.micro_batch_size, plan.largest_micro_batch),
             f"{what}. Going on with train.micro_batch_size={plan.largest_micro_batch} and the same "
-            f"global batch of {plan.global_size}. BatchNorm, if the model has it, now takes its "
-            "statistics over fewer samples; the update is otherwise the same.",
+            f"global batch of {plan.global_size}. Each pass now sees fewer samples. That changes "
+            "BatchNorm's statistics, and any loss that compares or pools the samples of a batch: "
+            "a contrastive loss has fewer negatives. If that matters, set "
+            "guards.on_out_of_memory=stop.",
         )
 
     def _apply(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from robusttrain.checkpoint.store import CheckpointStore, load_checkpoint
 from robusttrain.checkpoint.weights import read_weights, starting_weights
@@ -21,6 +21,7 @@ from robusttrain.doctor.gpu import require_usable_gpus
 from robusttrain.engine import batching, building, kernels, loading, overview, post_step, preflight
 from robusttrain.engine.base_trainer import BaseTrainer, attach, overrides
 from robusttrain.engine.evaluation import Evaluator
+from robusttrain.engine.health import Health
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.loop import Loop
 from robusttrain.engine.post_step import PeriodicCheckpoint, PostStepTasks, Task
@@ -28,11 +29,13 @@ from robusttrain.engine.pre_step import PreStep
 from robusttrain.engine.recovery import Recovery
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Runtime
-from robusttrain.engine.state import Components, TrainingState
+from robusttrain.engine.scheduling import build_schedule
+from robusttrain.engine.state import Components, Drifted, TrainingState
 from robusttrain.engine.step import TrainStep
 from robusttrain.engine.train_data import TrainData
+from robusttrain.engine.user_state import UserState
 from robusttrain.engine.validation import Validation
-from robusttrain.errors import ConfigError, DataError, StopRequested, TrainingFailed
+from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested, TrainingFailed
 from robusttrain.optim.ema import EMA
 from robusttrain.optim.freezing import Freezer
 from robusttrain.optim.precision import Precision
@@ -94,11 +97,14 @@ class Session:
         self._open_reporter(for_training=True)
         on_ready()
         try:
-            loop.run()
-        except StopRequested:
-            state.save(in_background=False)
-            self._comm.barrier("the wait for the checkpoint")
-            raise
+            self._train(state, loop)
+        except Drifted as error:
+            file = self._folder.path / "drifted.safetensors"
+            with state.evaluated_weights() as model:
+                self._reporter.write_weights(file, model, self._progress.metrics)
+            self._comm.barrier("the wait for rank 0's weights")
+            kept = f"No checkpoint holds them. Rank 0's are in {self._folder.shown(file)}."
+            raise TrainingFailed(f"{error}\n{kept}") from None
         return self._finish(state)
 
     def evaluate(self, on_ready: Callable[[], None]) -> dict[str, float]:
@@ -139,6 +145,14 @@ class Session:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _train(self, state: TrainingState, loop: Loop) -> None:
+        try:
+            loop.run()
+        except StopRequested:
+            state.save(in_background=False)
+            self._comm.barrier("the wait for the checkpoint")
+            raise
+
     def _preflight(self, command: str) -> None:
         preflight.check(self._config, self._comm, self._folder, command)
         if self._comm.rank == 0 and not self._runtime.is_quiet:
@@ -164,36 +178,64 @@ class Session:
         sync_bn = building.build_sync_bn(trainer, comm, model)
 
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
-        loader, may_change = self._loader(reader, workers), overrides(trainer, "on_epoch_start")
-        events, needs_equal = self._events, sync_bn is not None
-        data = TrainData(config, comm, progress, events, loader, plan, needs_equal, may_change)
+        loader, events = self._loader(reader, workers), self._events
+        data = TrainData(config, comm, progress, events, loader, plan, sync_bn is not None, False)
         self._runtime.total_steps = data.total_steps
 
         precision = building.agree_on_precision(trainer, comm, model)
-        parts, scaling = self._components(model, sync_bn, precision, first.world_size)
-        self._state = state = TrainingState(trainer, comm, parts, progress, self._store)
+        parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
+        sets = {"train_set": reader.dataset, "val_set": val_reader and val_reader.dataset}
+        saved = [parts.scheduler.scheduler]
+        user = UserState(trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved)
+        self._state = state = TrainingState(trainer, comm, parts, user, progress, self._store)
         freezer = Freezer(model, config.train.freeze)
         self._show(overview.training(trainer, data, val_reader, parts, precision, sync_bn, scaling))
         self._restore(state, checkpoint)
         if config.train.compile:
             model.compile()
 
-        reducer = GradientReducer(model, comm, sync_bn) if comm.world_size > 1 else None
-        step = TrainStep(trainer, comm, parts, precision, sync_bn, reducer, data.peek_batch)
+        reducer = None
+        if comm.world_size > 1:
+            reducer = GradientReducer(model, parts.parameters, comm, sync_bn)
+        step = TrainStep(
+            trainer, comm, parts, precision, sync_bn, reducer, data.peek_batch, state.has_changed
+        )
         recovery = Recovery(
             config, comm, progress, parts, reducer, step, data, self._remedies, self._events
         )
-        hooks, reporter = Hooks(trainer, state), self._reporter
+        hooks, reporter = Hooks(trainer, progress, state, freezer), self._reporter
         size = config.eval.batch_size or plan.largest_micro_batch
         evaluator = self._evaluator(val_reader, precision, size) if val_reader else None
+        health = Health(trainer, progress, self._events)
         validation = Validation(
-            trainer, comm, progress, state, parts, hooks, reporter, evaluator, data.total_epochs
+            trainer,
+            comm,
+            progress,
+            state,
+            parts,
+            hooks,
+            reporter,
+            evaluator,
+            data.total_epochs,
+            health,
         )
         checkpoints = PeriodicCheckpoint(config.checkpoint, state)
         pre_step = PreStep(trainer, comm, model, reducer, checkpoints.timer_has_expired)
         tasks = self._post_step_tasks(hooks, validation, checkpoints)
         return state, Loop(
-            progress, state, data, freezer, hooks, pre_step, step, recovery, validation, tasks
+            progress,
+            state,
+            user,
+            data,
+            freezer,
+            hooks,
+            pre_step,
+            step,
+            recovery,
+            validation,
+            tasks,
+            parts.scheduler,
+            health,
         )
 
     def _post_step_tasks(
@@ -209,14 +251,19 @@ class Session:
         return PostStepTasks(in_order, self._progress, self._reporter.show_progress)
 
     def _components(
-        self, model: nn.Module, sync_bn: SyncBN | None, precision: Precision, first_world_size: int
+        self,
+        model: nn.Module,
+        sync_bn: SyncBN | None,
+        precision: Precision,
+        first_world_size: int,
+        data: TrainData,
     ) -> tuple[Components, str]:
         optimizer, scaling = building.build_optimizer(self._trainer, model, first_world_size)
         buffers = Buffers(model, self._comm, set(sync_bn.layers.values()) if sync_bn else ())
-        scheduler = self._trainer.build_scheduler(optimizer, self._runtime.total_steps)
+        scheduler = build_schedule(self._trainer, optimizer, data.steps_per_epoch)
         ema = EMA(model, decay) if (decay := self._config.optim.ema_decay) else None
-        scaler = precision.new_scaler()
-        return Components(model, buffers, optimizer, scheduler, scaler, ema), scaling
+        scaler, parameters = precision.new_scaler(), list[Tensor](model.parameters())
+        return Components(model, parameters, buffers, optimizer, scheduler, scaler, ema), scaling
 
     def _workers(self, reader: Reader) -> int:
         if (workers := self._config.data.workers) != "auto":
@@ -253,9 +300,11 @@ class Session:
         progress.finished = True
         try:
             state.save(in_background=False)
+        except Drifted as error:
+            self._trainer.notify(f"{error}\nThe final weights are rank 0's.", "warning")
+        except PeerLost:
+            raise
         except TrainingFailed as error:
-            if not state.can_be_saved:
-                raise
             self._events.announce("checkpoint_failed", progress.step, str(error))
         trained = {name: value for name, value in progress.row.items() if name.startswith("train/")}
         metrics, file = {**progress.metrics, **trained}, self._folder.final_weights

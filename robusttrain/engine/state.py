@@ -8,21 +8,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from filelock import FileLock
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from robusttrain.checkpoint.snapshot import Snapshotter, not_finite, revive
 from robusttrain.checkpoint.store import CheckpointStore
-from robusttrain.distributed.buffers import Buffers
+from robusttrain.distributed.buffers import Buffers, shape_buffers
 from robusttrain.distributed.communicator import Communicator
-from robusttrain.distributed.consistency import weight_differences
+from robusttrain.distributed.consistency import checksums, weight_differences
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.runtime import Progress
-from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.engine.user_state import STEP, Replay, UserState, changes_structure, from_extra
+from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.optim.defaults import align_state
 from robusttrain.optim.ema import EMA
+from robusttrain.optim.schedule import Schedule
+from robusttrain.state.records import Updates
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
+
+# After these steps of a run the replicas are compared; a save compares them too.
+_COMPARED_STEPS = (1, 3, 10, 30, 100)
+# In these steps of each start, and in every multiple of the last, attributes are read by content.
+_DEEP_STEPS = (1, 2, 3, 10, 30, 100, 300)
+
+
+class Drifted(TrainingFailed):
+    """The ranks' weights differ."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +42,10 @@ class Components:
     """The objects that a training step changes."""
 
     model: nn.Module
+    parameters: list[Tensor]  # the model's; kept up to date when a hook adds some
     buffers: Buffers
     optimizer: Optimizer
-    scheduler: Any
+    scheduler: Schedule
     scaler: Any
     ema: EMA | None
 
@@ -40,6 +53,7 @@ class Components:
 class _Stage(enum.Enum):
     BETWEEN_STEPS = enum.auto()  # can be saved
     COMPUTING = enum.auto()  # can be saved after a rollback
+    IN_HOOK = enum.auto()  # the same, unless the hook has changed the weights
     INCONSISTENT = enum.auto()  # is being restored or updated, or the ranks differ
 
 
@@ -48,26 +62,49 @@ class TrainingState:
     _trainer: BaseTrainer
     _comm: Communicator
     _components: Components
+    _user: UserState
     _progress: Progress
     _store: CheckpointStore
 
     def __post_init__(self) -> None:
-        self._parameters = dict(self._components.model.named_parameters())
-        self._has_extra = overrides(self._trainer, "on_save_state")
-        self._extra_before_step: dict[str, Any] = {}
         self._stage = _Stage.INCONSISTENT
+        self._stored: dict[str, Any] | None = None
+        self._staged: list[Updates] | None = None
+        self._undo_hook: Callable[[], bool] = lambda: True
+        self._steps = 0  # begun in this process
+        self._step_hook_writes_weights = False
 
-    @property
-    def can_be_saved(self) -> bool:
-        return self._stage is not _Stage.INCONSISTENT
+    def restore(self, stored: dict[str, Any]) -> None:
+        """The position, and whatever fits the model as it is built. `resume` does the rest."""
+        self._stored, device = stored, self._comm.device
+        ranks = stored.get("ranks") or from_extra(revive(stored["extra"], device))
+        stored["ranks"] = revive(ranks, device)
+        self._progress.load(stored["progress"])
+        if changes_structure(stored["ranks"]):
+            own = self._components.model.state_dict()
+            fitting = {k: v for k, v in stored["model"].items() if _fits(own.get(k), v)}
+            self._components.model.load_state_dict(fitting, strict=False)
+        elif overrides(self._trainer, "on_epoch_start"):
+            # The optimizer would keep these tensors, and the repeated hook might write to them.
+            self._load(stored | {"optimizer": copy.deepcopy(stored["optimizer"])})
+        else:
+            self._load(stored)
 
-    def resume(self, begin_epoch: Callable[[], None]) -> None:
-        """Call it once, before the first step. In mid-epoch, it repeats the epoch's start."""
-        if self._progress.epoch_has_begun:
-            extra = self._copy_extra()
-            begin_epoch()
-            if extra:  # on_epoch_start has now run twice for this epoch
-                self._trainer.on_load_state(extra)
+    def resume(self, replay: Replay) -> None:
+        """Call it once, on all ranks, before the first step."""
+        stored, self._stored, progress = self._stored, None, self._progress
+        self._user.watch()
+        if stored:
+            has_hook = overrides(self._trainer, "on_epoch_start")
+            begun = {progress.epoch: progress.step - progress.batch}
+            finish = self._user.restore(
+                stored["ranks"], replay, begun if progress.epoch_has_begun else {}
+            )
+            if has_hook or changes_structure(stored["ranks"]):
+                self._load(stored)
+            finish()
+        self._user.begin()
+        self._follow_model()
         self._stage = _Stage.BETWEEN_STEPS
 
     @contextlib.contextmanager
@@ -76,11 +113,42 @@ class TrainingState:
 
         After an exception the rollback is left to `rescue`, since the device may be blocked.
         """
+        if self._progress.step in _COMPARED_STEPS:
+            self._require_equal_replicas()
+        self._steps += 1
         self._components.buffers.snapshot()
-        self._extra_before_step = self._copy_extra()
+        self._user.ignore_reading(self._is_deep)
         self._stage = _Stage.COMPUTING
         yield
-        self._roll_back()
+        if self._stage is _Stage.COMPUTING:
+            self._user.roll_back(self._components.buffers.layout_has_changed())
+            self._components.buffers.roll_back()
+            self._stage = _Stage.BETWEEN_STEPS
+
+    def has_changed(self) -> bool:
+        """After the last forward pass: whether this rank has state that the others must learn."""
+        has_new_layout = self._components.buffers.layout_has_changed()
+        return self._user.has_changed() or has_new_layout or self._is_deep
+
+    def prepare_update(self, any_rank_has_changed: bool) -> None:
+        """On all ranks, before the commit, so that each can then save the step alone."""
+        buffers, has_agreed = self._components.buffers, False
+        if any_rank_has_changed:
+            own = self._user.record(STEP, self._is_deep, is_frequent=True)
+            self._staged, has_agreed = self._user.exchange(own, buffers.layout_has_changed())
+        if has_agreed:
+            self._follow_model()
+        else:
+            buffers.finish_broadcast()
+
+    def prepare_skip(self, is_spike: bool) -> None:
+        """The same for a skipped step. A counter goes on, unless the step has spoilt something."""
+        buffers = self._components.buffers
+        if is_spike or buffers.layout_has_changed() or self._user.is_poisoned():
+            self._user.roll_back(first_changes_too=True)
+        buffers.roll_back()
+        own = self._user.record(STEP, self._is_deep, is_frequent=True)
+        self._staged, _ = self._user.exchange(own, buffers_differ=False)
 
     @contextlib.contextmanager
     def commit(
@@ -91,25 +159,44 @@ class TrainingState:
         heartbeat.current().enter(Phase.COMMITTING)
         self._stage, progress = _Stage.INCONSISTENT, self._progress
         yield
+        if self._staged:
+            self._user.accept(self._staged)
+        self._staged = None
         progress.step += 1
         progress.batch += 1
         progress.bad_samples += bad_samples
         progress.owed, progress.row = pending, row or progress.row
         self._stage = _Stage.BETWEEN_STEPS
 
-    @contextlib.contextmanager
-    def in_hook(self) -> Iterator[None]:
-        """An interrupted hook runs again after the restart, so its effects must not be saved."""
-        extra, versions = self._copy_extra(), self._weight_versions()
+    def run_hook(
+        self, name: str, hook: Callable[[], None], mark_done: Callable[[], None] | None = None
+    ) -> None:
+        """On all ranks. An interrupted hook runs again, so none of its effects may be saved.
+
+        `mark_done` is given for the hook of every step, which is looked at less closely.
+        """
+        user, buffers, is_frequent = self._user, self._components.buffers, mark_done is not None
+        deep = overrides(self._trainer, name) and (self._is_deep or not is_frequent)
+        buffers.snapshot()
+        user.ignore_reading(deep)
+        self._undo_hook, weights = self._prepare_undo(deep, is_frequent)
+        self._stage = _Stage.IN_HOOK
+        hook()
+        own = user.record(name, deep, is_frequent)
+        if deep and is_frequent:
+            self._step_hook_writes_weights |= weights != self._weight_checksums()
+        buffers_differ = not is_frequent or buffers.were_written()
         try:
-            yield
-        except BaseException:
-            before, self._stage = self._stage, _Stage.INCONSISTENT
-            if extra:
-                self._trainer.on_load_state(extra)
-            if versions == self._weight_versions():
-                self._stage = before
+            updates, has_agreed = user.exchange(own, buffers_differ)
+        except PeerLost:
+            if mark_done and not buffers_differ and user.accept_for_all(own):
+                mark_done()
+                self._stage = _Stage.BETWEEN_STEPS
             raise
+        user.accept(updates, is_step_hook=is_frequent)
+        if has_agreed or deep:
+            self._follow_model()
+        self._stage = _Stage.BETWEEN_STEPS
 
     @contextlib.contextmanager
     def evaluated_weights(self) -> Iterator[nn.Module]:
@@ -118,53 +205,39 @@ class TrainingState:
         with parts.ema.applied() if parts.ema else contextlib.nullcontext():
             yield parts.model
 
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Each rank scores other samples, so what they do to the buffers is undone."""
+        with self._components.buffers.unchanged():
+            yield
+        self._user.note_evaluation()
+
     def save(self, in_background: bool) -> None:
         """On all ranks, between steps."""
         assert self._stage is _Stage.BETWEEN_STEPS
         heartbeat.current().enter(Phase.SAVING)
-        step = self._progress.step
-        if differences := weight_differences(self._comm, self._components.model.state_dict()):
-            self._stage = _Stage.INCONSISTENT
-            raise TrainingFailed(
-                f"By step {step}, the ranks' weights have drifted apart:{differences}"
-                "\nThey were not saved. Look for code that changes the model on some ranks only, "
-                "or from a rank's own batch; if there is none, run `robusttrain doctor`."
-            )
+        self._require_equal_replicas()
+        self._user.prepare_save()
         if self._comm.rank == 0:
             save = self._store.save_in_background if in_background else self._store.save
-            save(step, self._state_dict(), self._parameters)
+            save(self._progress.step, self._state_dict(), self._parameter_names())
 
     def rescue(self) -> None:
         """After a fault: save the last finished step on this rank alone, with no collective."""
         step = self._progress.step
-        if self.can_be_saved and step:
+        if self._stage is not _Stage.INCONSISTENT and step:
             self._comm.free_device()
             heartbeat.current().enter(Phase.SAVING)
-            self._roll_back()
+            if self._stage is _Stage.IN_HOOK and not self._undo_hook():
+                return
+            if self._stage is not _Stage.BETWEEN_STEPS:
+                self._components.buffers.roll_back()
             self._store.finish()
             with FileLock(self._comm.control.path / "rescue.lock"):  # one rank's copy is enough
                 if max(self._store.folder.saved_steps(), default=0) < step:
-                    self._store.save(step, self._state_dict(), self._parameters, verify=False)
-
-    def restore(self, stored: dict[str, Any]) -> None:
-        parts, device = self._components, self._comm.device
-        try:
-            parts.model.load_state_dict(stored["model"])
-            parts.optimizer.load_state_dict(stored["optimizer"])
-        except (RuntimeError, ValueError) as error:
-            raise ConfigError(
-                f"The checkpoint in {self._store.folder.name} does not fit the model that the code "
-                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new "
-                "folder."
-            ) from None
-        align_state(parts.optimizer)
-        optional = {"scheduler": parts.scheduler, "scaler": parts.scaler, "average": parts.ema}
-        for key, part in optional.items():
-            if part and stored[key]:
-                part.load_state_dict(revive(stored[key], device))
-        self._progress.load(stored["progress"])
-        if stored["extra"]:
-            self._trainer.on_load_state(revive(stored["extra"], device))
+                    self._user.require_complete()
+                    names = self._parameter_names()
+                    self._store.save(step, self._state_dict(), names, verify=False)
 
     def require_storable(self) -> None:
         """Refuse state that a checkpoint cannot hold now, rather than at the first save."""
@@ -178,13 +251,67 @@ class TrainingState:
                 "were finite. These weights were not saved. Lower optim.lr."
             )
 
-    def _roll_back(self) -> None:
-        """Undo what a forward pass can change. The weights change only in `commit`."""
-        if self._stage is _Stage.COMPUTING:
-            self._components.buffers.roll_back()
-            if self._has_extra:
-                self._trainer.on_load_state(self._extra_before_step)
-            self._stage = _Stage.BETWEEN_STEPS
+    @property
+    def _is_deep(self) -> bool:
+        return self._steps in _DEEP_STEPS or self._steps % _DEEP_STEPS[-1] == 0
+
+    def _load(self, stored: dict[str, Any]) -> None:
+        parts, device = self._components, self._comm.device
+        try:
+            shape_buffers(parts.model, stored["model"], device)
+            parts.model.load_state_dict(stored["model"])
+            parts.optimizer.load_state_dict(stored["optimizer"])
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"The checkpoint in {self._store.folder.name} does not fit the model that the code "
+                f"builds now: {str(error)[:600]}\nPut the code back, or set run.dir to a new "
+                "folder."
+            ) from None
+        align_state(parts.optimizer)
+        optional = {"scheduler": parts.scheduler, "scaler": parts.scaler, "average": parts.ema}
+        for key, part in optional.items():
+            if part and stored[key]:
+                part.load_state_dict(revive(stored[key], device))
+
+    def _follow_model(self) -> None:
+        parts = self._components
+        parts.parameters[:] = parts.model.parameters()
+        if parts.ema and parts.buffers.irregular:
+            parts.ema.forget(parts.buffers.irregular)
+
+    def _require_equal_replicas(self) -> None:
+        parts = self._components
+        shared = {k: v for k, v in parts.model.state_dict().items() if k not in parts.buffers.local}
+        if differences := weight_differences(self._comm, shared):
+            self._stage = _Stage.INCONSISTENT
+            raise Drifted(
+                f"By step {self._progress.step}, the ranks' weights have drifted apart:"
+                f"{differences}\nLook for code that changes the model on some ranks only, or from "
+                "a rank's own batch; if there is none, run `robusttrain doctor`."
+            )
+
+    def _prepare_undo(self, deep: bool, is_frequent: bool) -> tuple[Callable[[], bool], Any]:
+        """A function that undoes a hook's changes to the optimizer's groups, if that is enough."""
+        optimizer = self._components.optimizer
+        groups = [dict(group) for group in optimizer.param_groups]
+        versions = [parameter._version for parameter in self._components.parameters]
+        weights = self._weight_checksums() if deep else None
+
+        def undo() -> bool:
+            now = [parameter._version for parameter in self._components.model.parameters()]
+            if now != versions or (is_frequent and self._step_hook_writes_weights):
+                return False
+            optimizer.param_groups[:] = groups
+            return weights is None or weights == self._weight_checksums()
+
+        return undo, weights
+
+    def _weight_checksums(self) -> dict[str, int]:
+        """A write through `.data` leaves a tensor's version as it is."""
+        return checksums(dict(self._components.model.named_parameters()), self._comm.device)
+
+    def _parameter_names(self) -> list[str]:
+        return [name for name, _ in self._components.model.named_parameters()]
 
     def _state_dict(self) -> dict[str, Any]:
         parts = self._components
@@ -192,18 +319,16 @@ class TrainingState:
             "progress": dataclasses.asdict(self._progress),
             "model": parts.model.state_dict(),
             "optimizer": parts.optimizer.state_dict(),
-            "scheduler": parts.scheduler and _without_code(parts.scheduler.state_dict()),
+            "scheduler": _without_code(parts.scheduler.state_dict()),
             "scaler": parts.scaler and parts.scaler.state_dict(),
             "average": parts.ema and parts.ema.state_dict(),
-            "extra": self._trainer.on_save_state(),
+            "extra": {},  # older checkpoints hold `on_save_state` here, for all ranks
+            "ranks": self._user.records.stored(),
         }
 
-    def _copy_extra(self) -> dict[str, Any]:
-        """The subclass's own state."""
-        return copy.deepcopy(dict(self._trainer.on_save_state())) if self._has_extra else {}
 
-    def _weight_versions(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters.values()]
+def _fits(own: Any, stored: Any) -> bool:
+    return isinstance(own, Tensor) and isinstance(stored, Tensor) and own.shape == stored.shape
 
 
 def _without_code(value: Any) -> Any:

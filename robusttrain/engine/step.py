@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robusttrain.data.reading import StepBatches
 from robusttrain.data.seeding import Purpose, mix, seed_generators
@@ -35,10 +34,17 @@ class StepResult:
     gradient_norm: float = math.nan
     has_gradients: bool = False
     terms: list[tuple[Term, int, float]] = field(default_factory=list)  # with micro-batch and value
+    loss: float = math.nan  # of the global batch
+    is_spike: bool = False  # finite but wild, as `Recovery.review` decides
+    state_has_changed: bool = False  # the user's own, on any rank
 
     @property
     def is_finite(self) -> bool:
         return self.forward_is_finite and math.isfinite(self.gradient_norm)
+
+    @property
+    def is_taken(self) -> bool:
+        return self.is_finite and not self.is_spike
 
 
 @dataclass
@@ -50,13 +56,14 @@ class TrainStep:
     _sync_bn: SyncBN | None
     _reducer: GradientReducer | None
     _peek_next_batch: Callable[[], Any]
+    _state_has_changed: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self._transfer = Transfer(self._comm.device)
-        self._parameters = list(self._components.model.parameters())
+        self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
         self._is_tuned = False
-        self._health = self._norm = torch.zeros(())  # _health is finite if the forward passes were
+        self._health = self._norm = torch.zeros(())  # _health: the loss, or NaN if a buffer is
 
     def compute(self, fetched: StepBatches, counts: Mapping[str, float]) -> StepResult:
         self._terms = []
@@ -77,7 +84,7 @@ class TrainStep:
                     loss.backward()
                 heartbeat.note_progress()
         self._is_tuned = True
-        self._components.buffers.finish_broadcast()
+        self._comm.wait_for_pending()
         return self._result()
 
     def update(self, result: StepResult) -> None:
@@ -93,7 +100,6 @@ class TrainStep:
         self._step_scheduler()
 
     def skip(self, result: StepResult) -> None:
-        self._components.buffers.roll_back()
         if (scaler := self._components.scaler) and result.has_gradients:
             # Only an overflow of the gradients should lower the scale.
             scaler.update(None if result.forward_is_finite else scaler.get_scale())
@@ -102,13 +108,13 @@ class TrainStep:
             self._step_scheduler()
 
     def clear_gradients(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._components.parameters:
             parameter.grad = None
 
     def logged_values(self, result: StepResult, counts: Mapping[str, float]) -> dict[str, float]:
         """The learning rate, and the step's losses over all ranks, merged by name."""
         rate = {"lr": float(self._components.optimizer.param_groups[0]["lr"])}
-        if not result.is_finite:
+        if not result.is_taken:
             return {**rate, "skipped": 1}
         own = [
             (term.name, value * term.factor, term.per and denominator(term, counts), term[2:])
@@ -144,14 +150,18 @@ class TrainStep:
                 losses.append(term.value if weight == 1 else term.value * weight)
         loss = sum(losses[1:], losses[0]) if losses else torch.zeros(())
         loss = loss if loss.device == device else loss.to(device, non_blocking=True)
-        self._health = loss.detach() + self._health if number else loss.detach()
+        health = loss.detach()
         if number == len(fetched.batches) - 1:
+            self._has_changed = self._state_has_changed()
+            if self._has_changed and self._reducer:
+                self._reducer.ask_for_exchange()
             if (buffers := parts.buffers.health()) is not None:
-                self._health = self._health + buffers
+                health = health + buffers
             parts.buffers.start_broadcast()
             if (batch := self._peek_next_batch()) is not None:
                 self._transfer.start(batch)
-        return parts.scaler.scale(loss) if parts.scaler else loss, self._health
+        self._health = health + self._health if number else health
+        return parts.scaler.scale(loss) if parts.scaler else loss, health
 
     def _optimized(self) -> list[Tensor]:
         """The gradients of parameters that the optimizer leaves out are ignored."""
@@ -163,9 +173,12 @@ class TrainStep:
             self._components.scaler.unscale_(self._components.optimizer)
         health = self._reducer.global_health() if self._reducer else self._health
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
-        flag, norm, *values = self._read([health, self._norm, *(t.value for t, _ in self._terms)])
+        loss, norm, *values = self._read([health, self._norm, *(t.value for t, _ in self._terms)])
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
-        return StepResult(math.isfinite(flag), norm, bool(gradients), terms)
+        has_changed = self._reducer.any_rank_asked() if self._reducer else self._has_changed
+        return StepResult(
+            math.isfinite(loss), norm, bool(gradients), terms, loss, state_has_changed=has_changed
+        )
 
     def _read(self, scalars: list[Tensor]) -> list[float]:
         """All the numbers that the host needs from this step, in one synchronisation."""
@@ -177,6 +190,4 @@ class TrainStep:
         return [next(read) if value.device == device else value.item() for value in scalars]
 
     def _step_scheduler(self) -> None:
-        scheduler = self._components.scheduler
-        if scheduler and not isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step()
+        self._components.scheduler.after_step(self._trainer.step + 1)

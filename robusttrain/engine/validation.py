@@ -1,33 +1,24 @@
 """Evaluation during training: when it is due, the best weights, and early stopping."""
 
 import math
-import re
 from dataclasses import dataclass
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
-from robusttrain.config.schema import EvalConfig
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine import direction
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.evaluation import Evaluator
+from robusttrain.engine.health import Health
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.post_step import FinishedStep, is_multiple
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Progress
 from robusttrain.engine.state import Components, TrainingState
-from robusttrain.errors import ConfigError
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
 _DEFAULT_EVALUATIONS = 10
-# Whole words only: `terrain` and `cherry` are classes, not errors.
-_LOWER_IS_BETTER = re.compile(
-    r"((log|val)?loss(es)?|err(or)?s?|r?mse|mae|mape|nll|b?ce|l[12]|[cw]er|fid|epe|ppl)\d*"
-    r"|perplexity"
-)
-_HIGHER_IS_BETTER = re.compile(r"m?iou|m?a[pr]\d*|acc(uracy)?|dice|f1|precision|recall|auc")
 
 
 @dataclass
@@ -41,6 +32,7 @@ class Validation:
     _reporter: Reporter
     _evaluator: Evaluator | None
     _total_epochs: float | None
+    _health: Health
 
     def __post_init__(self) -> None:
         self._config = config = self._trainer.config.eval
@@ -48,6 +40,12 @@ class Validation:
         if not (config.every_steps or config.every_epochs):
             epochs = 1 if config.patience else self._total_epochs or 1
             self._every_epochs = math.ceil(epochs / _DEFAULT_EVALUATIONS)
+        if self._components.scheduler.plateau and not self._evaluator:
+            self._trainer.notify(
+                "The plateau scheduler will never lower the learning rate, since there is no "
+                'validation data. Return some from build_dataset("val"), or use another schedule.',
+                "doubt",
+            )
 
     def is_due(self, step: FinishedStep) -> bool:
         by_steps = is_multiple(step.number, self._config.every_steps)
@@ -64,23 +62,73 @@ class Validation:
         self._reporter.show_progress()
         self._components.model.zero_grad()  # frees memory for the evaluation
         with self._state.evaluated_weights() as model:
-            metrics = self._evaluator.evaluate(model)
-            name = monitored(self._config, metrics)
+            with self._state.evaluating():
+                metrics = self._evaluator.evaluate(model)
+            name = direction.monitored(self._config, metrics)
+            self._drop_reversed_best(name)
             if is_best := self._is_best(name, metrics[name]):
                 heartbeat.current().enter(Phase.SAVING)
                 self._state.require_finite_weights()
                 self._reporter.write_best_weights(model, metrics)
                 self._comm.barrier("the wait for the best weights")
         self._hooks.eval_end(metrics)
-        if isinstance(self._components.scheduler, ReduceLROnPlateau):
-            self._components.scheduler.step(metrics[name])
+        progress = self._progress
+        self._components.scheduler.after_evaluation(metrics[name], progress.step, progress.epoch)
+        if progress.evaluated_step < 0:
+            self._introduce(name)
         self._record(metrics, name, is_best)
+
+    def _introduce(self, name: str) -> None:
+        """The metric's name is known only from the first evaluation."""
+        if self._comm.rank == 0:
+            console.say(
+                f"The best weights are those with {direction.describe(self._config, name)}."
+            )
+        mode = "min" if direction.is_lower_better(self._config, name) else "max"
+        if (plateau := self._components.scheduler.plateau) and plateau.mode != mode:
+            self._trainer.notify(
+                f"The plateau scheduler has mode='{plateau.mode}', but it is fed {name}, which "
+                f"{'falls' if mode == 'min' else 'rises'} as the model improves. So it will lower "
+                f"the learning rate while training goes well. Give it mode='{mode}', or set "
+                "eval.monitor or eval.mode to fit it.",
+                "doubt",
+            )
+
+    def _drop_reversed_best(self, name: str) -> None:
+        """An earlier release knew fewer names, and may have kept the worst score as the best."""
+        progress = self._progress
+        if progress.best is not None and self._is_best(name, progress.metrics.get(name, math.nan)):
+            self._trainer.notify(
+                f"So far, this run took {name} the wrong way, and kept {progress.best:.4g} as its "
+                f"best. It now starts anew, with {direction.describe(self._config, name)}.",
+                "warning",
+            )
+            progress.best, progress.evaluations_since_best = None, 0
+
+    def _question_mode(self, name: str, is_last: bool) -> None:
+        progress, config = self._progress, self._config
+        if config.mode != "auto" or progress.has_questioned_mode or "loss" in name.lower():
+            return
+        # A score of a known name also gets worse by overfitting, so it takes more to doubt that.
+        margin, fewest = (0.3, 4) if direction.known_mode(name) else (0.02, 2 if is_last else 3)
+        if progress.score_trend.opposes_loss(margin, fewest):
+            progress.has_questioned_mode = True
+            is_lower = direction.is_lower_better(config, name)
+            taken, moved, other = (
+                ("Lower", "rose", "max") if is_lower else ("Higher", "fell", "min")
+            )
+            self._trainer.notify(
+                f"{taken} {name} is taken as better, but it {moved} while the training loss fell. "
+                "If that guess is wrong, best.safetensors and eval.patience follow the worst "
+                f"score: set eval.mode={other}, and run.dir to a new folder.",
+                "doubt",
+            )
 
     def _is_best(self, name: str, value: float) -> bool:
         best = self._progress.best
         if best is None or not math.isfinite(value):
             return math.isfinite(value)
-        return value < best if is_lower_better(self._config, name) else value > best
+        return value < best if direction.is_lower_better(self._config, name) else value > best
 
     def _record(self, metrics: dict[str, float], name: str, is_best: bool) -> None:
         progress, patience = self._progress, self._config.patience
@@ -94,28 +142,14 @@ class Validation:
         if self._comm.rank == 0:
             line = f"step {progress.step}  {format_metrics(progress.metrics)}"
             console.say(line + "  (best)" * is_best)
+        is_last = progress.stopped_early or self._is_at_end()
+        self._health.record_score(name, metrics[name], is_last)
+        self._question_mode(name, is_last)
         if progress.stopped_early:
             message = f"Stopping early: {name} has not improved in {patience} evaluations."
             self._trainer.notify(message)
 
-
-def monitored(config: EvalConfig, metrics: dict[str, float]) -> str:
-    name = f"val/{config.monitor.removeprefix('val/')}" if config.monitor else next(iter(metrics))
-    if name not in metrics:
-        raise ConfigError(
-            f"eval.monitor is '{config.monitor}', which the evaluation does not give. "
-            f"Set it to one of: {', '.join(list(metrics)[:20])}."
-        )
-    return name
-
-
-def is_lower_better(config: EvalConfig, name: str) -> bool:
-    if config.mode != "auto":
-        return config.mode == "min"
-    for part in name.split("/"):  # the first match decides: in `iou/error`, `error` is a class
-        words = re.findall(r"[a-z]+\d*", re.sub(r"(?=Loss|Err)", " ", part).lower())
-        if any(map(_LOWER_IS_BETTER.fullmatch, words)):
-            return True
-        if any(map(_HIGHER_IS_BETTER.fullmatch, words)):
-            return False
-    return False
+    def _is_at_end(self) -> bool:
+        if total_steps := self._trainer.total_steps:
+            return self._progress.step >= total_steps
+        return self._progress.epoch >= (self._trainer.config.train.epochs or 0)

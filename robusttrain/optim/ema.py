@@ -1,7 +1,8 @@
 """An exponential moving average of the weights."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class EMA:
             for name, tensor in holder.items()
             if tensor is not None and id(tensor) in names and tensor.is_floating_point()
             if tensor.isfinite().all()  # an intended infinity would average to NaN
+            if holder is module._parameters or "zero_point" not in holder  # a scale must match it
         }
         # In 16 bits, the small updates of an average would round to zero.
         self.is_widened = any(tensor.element_size() < 4 for tensor in self._live())
@@ -42,7 +44,8 @@ class EMA:
         own = [tensor.data for tensor in live]
         try:
             for tensor, average in zip(live, self.averages, strict=True):
-                tensor.data = average.to(tensor.dtype)
+                # An evaluation may write to a buffer.
+                tensor.data = average.to(tensor.dtype, copy=not isinstance(tensor, nn.Parameter))
             yield
         finally:
             for tensor, data in zip(live, own, strict=True):
@@ -54,8 +57,19 @@ class EMA:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
+        self._keep([name in state["averages"] for name in self.owners])
         for name, average in zip(self.owners, self.averages, strict=True):
             average.copy_(state["averages"][name])
+
+    def forget(self, buffers: Collection[str]) -> None:
+        """Stop averaging these buffers, whose shapes have changed. Their live values are used."""
+        places = [name.rpartition(".") for name in buffers]
+        gone = [(id(self.model.get_submodule(path)._buffers), key) for path, _, key in places]
+        self._keep([(id(holder), key) not in gone for holder, key in self.owners.values()])
+
+    def _keep(self, flags: list[bool]) -> None:
+        self.owners = dict(itertools.compress(self.owners.items(), flags))
+        self.averages = list(itertools.compress(self.averages, flags))
 
     def _live(self) -> list[Any]:
         return [holder[name] for holder, name in self.owners.values()]

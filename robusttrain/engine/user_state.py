@@ -1,0 +1,305 @@
+"""The state of the user's code on every rank: `on_save_state`, and the attributes that it changes.
+
+It is recorded after each piece of the user's code, so a checkpoint never holds half of one.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from robusttrain.distributed.buffers import Buffers
+from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.rundir.events import EventLog
+from robusttrain.state import findings, replay, values
+from robusttrain.state.attributes import ALIASES, Attributes, address
+from robusttrain.state.records import SET, Entry, RankRecords, StateRecord, Updates, stored_for
+from robusttrain.state.tracker import Key
+
+EPOCH_START, STEP = "on_epoch_start", "a training step"
+_EXTRA, _BUFFERS = "on_save_state", "buffers"  # paths in checkpoints
+_BYTES_EACH_STEP, _BYTES_EACH_EPOCH = 2**18, 2**25
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# Calls on_epoch_start for an epoch and a step, and stays at that position during the block.
+Replay = Callable[[int, int], contextlib.AbstractContextManager[None]]
+
+
+@dataclasses.dataclass
+class Recorded:
+    """This rank's changes, before the exchange."""
+
+    updates: Updates
+    findings: findings.Findings
+    is_frequent: bool
+
+
+@dataclasses.dataclass
+class UserState:
+    _trainer: BaseTrainer
+    _comm: Communicator
+    _events: EventLog
+    _model: nn.Module
+    _optimizer: Optimizer
+    _buffers: Buffers
+    _datasets: Mapping[str, Any]
+    _saved_elsewhere: list[Any]
+
+    def __post_init__(self) -> None:
+        self.records = RankRecords(self._comm)
+        self._has_extra = overrides(self._trainer, "on_save_state")
+        self._told = {event.get("name") for event in self._events.read("state")}
+        self._is_active = False  # whether the last step changed anything
+        self._changed_in_evaluation: set[Key] = set()
+        self._equal_step_hooks = 0.0  # calls that changed the state, all of them alike on all ranks
+
+    def watch(self) -> None:
+        """Call it once all is built, and before anything is restored."""
+        ignored = [self._optimizer, *self._saved_elsewhere]
+        self._attributes = Attributes(self._trainer, self._model, self._datasets, ignored)
+        self._structure = self._read_structure()
+
+    def ignore_reading(self, deep: bool) -> None:
+        self._attributes.ignore_reading(deep)
+
+    def has_changed(self) -> bool:
+        """Quick. What changed in the last step may do so again in the backward pass, unseen."""
+        is_live = self._has_extra or self._is_active or bool(self._buffers.local)
+        return self._attributes.scan(deep=False) or is_live
+
+    def note_evaluation(self) -> None:
+        """Its evaluators and meters are made anew each time, and no step reads them."""
+        self._attributes.scan(deep=False)
+        self._changed_in_evaluation.update(self._attributes.changes)
+
+    def take_dataset_change(self) -> bool:
+        changed, self._attributes.dataset_has_changed = self._attributes.dataset_has_changed, False
+        return changed
+
+    def record(self, where: str, deep: bool, is_frequent: bool) -> Recorded:
+        attributes, own = self._attributes, self.records.own
+        has_new_structure = deep and self._structure != (structure := self._read_structure())
+        if has_new_structure:
+            self._structure = structure
+            attributes.attach_new_modules()
+        attributes.scan(deep)
+        attributes.dataset_has_changed |= deep and not is_frequent  # then compare all of it
+        extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
+        covered = {address(array) or -1 for array in values.arrays_in(extra)}
+        updates, unsaved = attributes.record(covered, is_frequent, where == EPOCH_START)
+        if where == STEP:
+            self._is_active = bool(updates)
+        updates |= self._copies(_EXTRA, extra) | self._local_buffers()
+        found = self._kept_on_the_side() if deep else {}
+        if where == EPOCH_START:
+            position = self._trainer.epoch, self._trainer.step
+            updates |= replay.record_call(own, updates, unsaved, position, has_new_structure)
+            return Recorded(updates, found, is_frequent)
+        for one in unsaved:
+            # A step that makes an object on first use makes it again after a restart.
+            if not (one.is_first and where == STEP) and one.key not in self._changed_in_evaluation:
+                found |= findings.not_saved(one, where, attributes.finder.holds_state)
+        if has_new_structure and where != STEP:
+            found |= findings.structure_changed(where)
+        return Recorded(updates, found, is_frequent)
+
+    def exchange(self, own: Recorded, buffers_differ: bool) -> tuple[list[Updates], bool]:
+        """On all ranks. Returns each rank's updates, and whether the buffers were agreed anew."""
+        budget = _BYTES_EACH_STEP if own.is_frequent else _BYTES_EACH_EPOCH
+        updates, notes = self.records.exchange(own.updates, budget, (own.findings, buffers_differ))
+        for found, _ in notes:
+            self._tell(found)
+        if must_agree := any(differ for _, differ in notes):
+            self._buffers.agree()
+            local, _ = self.records.exchange(self._local_buffers(), budget, None)
+            updates = [before | after for before, after in zip(updates, local, strict=True)]
+        return updates, must_agree
+
+    def accept(self, updates: list[Updates], is_step_hook: bool = False) -> None:
+        self.records.accept(updates)
+        differ = any(one != updates[0] for one in updates)
+        if is_step_hook:
+            self._equal_step_hooks += -math.inf if differ else bool(updates[0])
+        if self._comm.rank == 0 and differ:
+            self._tell(findings.trained_apart(self.records.differing(), self._attributes.value))
+            if "large" not in self._told and (large := self.records.incomplete()):
+                self._tell(findings.too_large(large))
+
+    def accept_for_all(self, own: Recorded) -> bool:
+        """When a rank is lost after a step's hook: if the hook has been alike on all so far."""
+        if is_alike := self._equal_step_hooks >= 2 * bool(own.updates):
+            is_alike = not own.updates.keys() & self.records.differing()
+        if is_alike:
+            self.records.accept([own.updates] * self._comm.world_size)
+        return is_alike
+
+    def is_poisoned(self) -> bool:
+        """Whether the step that is being skipped has left NaN behind."""
+        self._attributes.scan(deep=False)
+        changed = list(map(self._attributes.value, self._attributes.pending()))
+        extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
+        return not values.is_finite([changed, extra])
+
+    def roll_back(self, first_changes_too: bool) -> None:
+        self._attributes.scan(deep=False)
+        self._attributes.roll_back(_attributes_in(self.records.own), first_changes_too)
+        self._load_extra(self.records.own)
+        self._attributes.forget_changes(self.records.own)
+
+    def prepare_save(self) -> None:
+        """On all ranks. It records nothing of an evaluation or a step that was given up."""
+        hidden = Recorded(self._attributes.record_hidden(), {}, is_frequent=False)
+        self.accept(self.exchange(hidden, buffers_differ=False)[0])
+        self.records.gather()
+
+    def require_complete(self) -> None:
+        """Before one rank saves alone."""
+        if keys := self.records.incomplete():
+            problem = f"another rank has the only copy of its {findings.names(keys)}"
+        elif keys := self._attributes.hidden_changes():
+            problem = f"it is not known when {findings.names(keys)} changed"
+        else:
+            return
+        raise TrainingFailed(f"{problem}. The run goes back to its last checkpoint.")
+
+    def restore(
+        self, stored: list[dict[Key, Any]], call_again: Replay, current: dict[int, int]
+    ) -> Callable[[], None]:
+        """Repeat calls of `on_epoch_start`. Returns what then overwrites their effects.
+
+        `current` maps the epoch that is under way, if one is, to its first step.
+        """
+        attributes, steps = self._attributes, dict(current)
+        self._announce_world_size(stored)
+        for rank in range(len(stored)):  # the same calls on all ranks: a hook may have a barrier
+            for epoch, call in replay.calls_in(stored_for(stored, rank)).items():
+                steps |= {epoch: call.step} if call.makes or call.changes_structure else {}
+        entries = stored_for(stored, self._comm.rank % len(stored))
+        final, calls = _attributes_in(entries), replay.calls_in(entries)
+        built = attributes.as_built({key for call in calls.values() for key in call.undo})
+        made: set[Key] = set()
+        for epoch in sorted(steps):
+            undo = calls[epoch].undo if epoch in calls else {}
+            before = {key: built[key] for key in undo.keys() & built} | stored_for([undo], 0)
+            attributes.write(final | _attributes_in(before))
+            self._load_extra(entries | before)
+            attributes.forget_changes({*final, *before})
+            with call_again(epoch, steps[epoch]):
+                updates = self.record(EPOCH_START, deep=True, is_frequent=False).updates
+            again = {k: (record,) for k, record in updates.items() if record and k[0] != _EXTRA}
+            made.update(replay.calls_in(again)[epoch].makes)
+            entries = again | entries  # an older checkpoint has none of them
+
+        def finish() -> None:
+            lost = attributes.write(final)
+            lost += [key for call in calls.values() for key in call.makes if key not in made]
+            if lost:
+                self._trainer.notify(findings.not_restored(lost), "warning")
+            self._load_local_buffers(entries)
+            self._load_extra(entries)
+            attributes.forget_changes(final)
+            self._share({key: entry for key, entry in entries.items() if key not in lost})
+
+        return finish
+
+    def begin(self) -> None:
+        """On all ranks, before the first step."""
+        own = self.record("the start", deep=False, is_frequent=False)
+        own.findings |= self._kept_on_the_side()
+        self.accept(self.exchange(own, buffers_differ=True)[0])
+
+    def _share(self, entries: dict[Key, Entry]) -> None:
+        joined: Updates = {
+            key: StateRecord(entry[0].action, _joined(entry)) for key, entry in entries.items()
+        }
+        self.records.accept(self.records.exchange(joined, _BYTES_EACH_EPOCH, None)[0])
+
+    def _announce_world_size(self, stored: list[dict[Key, Any]]) -> None:
+        before, now = len(stored), self._comm.world_size
+        if before == 1:  # a switch or a name is the same on any rank; numbers may not be
+            keys = [k for k, pairs in stored[0].items() if not isinstance(pairs[0][1], bool | str)]
+        else:
+            keys = [key for own in stored[1:] for key in own]
+        keys = [key for key in keys if key[0] != replay.CALLS and key != ALIASES]
+        if keys and before != now and self._comm.rank == 0:
+            message = findings.other_world_size(keys, before, now)
+            self._events.announce("fallback", self._trainer.step, message)
+
+    def _copies(self, path: str, now: Mapping[Any, Any]) -> Updates:
+        if not now and not (self._has_extra or path == _BUFFERS):
+            return {}
+        updates: Updates = {key: None for key in self.records.own if key[0] == path}
+        for name, value in now.items():
+            try:
+                updates[path, name] = StateRecord(SET, values.encode(value, lambda _: None, True))
+            except values.Unsavable as error:
+                raise ConfigError(
+                    f"on_save_state gave a {type(error.args[0]).__name__} in {name!r}, which a "
+                    "checkpoint cannot hold without pickled code. Use tensors, arrays, numbers, "
+                    "text, lists and dicts."
+                ) from None
+        return updates
+
+    def _local_buffers(self) -> Updates:
+        tensors = self._buffers.tensors() if self._buffers.local else {}
+        return self._copies(_BUFFERS, {name: tensors.get(name) for name in self._buffers.local})
+
+    def _decoded(self, entries: Mapping[Key, Entry], path: str) -> dict[Any, Any]:
+        own = {key[1]: entry[0].value for key, entry in entries.items() if key[0] == path}
+        return {name: values.decode(value, {}, self._comm.device) for name, value in own.items()}
+
+    def _load_extra(self, entries: Mapping[Key, Entry]) -> None:
+        if extra := self._decoded(entries, _EXTRA):
+            self._trainer.on_load_state(extra)
+
+    def _load_local_buffers(self, entries: Mapping[Key, Entry]) -> None:
+        for name, tensor in self._decoded(entries, _BUFFERS).items():
+            prefix, _, key = name.rpartition(".")
+            self._model.get_submodule(prefix).register_buffer(key, tensor)
+
+    def _read_structure(self) -> list[Any]:
+        modules = list(self._model.modules())
+        hooks = [len(vars(module).get(name, ())) for module in modules for name in _HOOKS]
+        groups = [len(group["params"]) for group in self._optimizer.param_groups]
+        return [*map(id, itertools.chain(modules, self._model.parameters())), hooks, groups]
+
+    def _kept_on_the_side(self) -> findings.Findings:
+        methods = (vars(kind).get("on_save_state") for kind in type(self._trainer).__mro__)
+        named = {name for m in methods if hasattr(m, "__code__") for name in m.__code__.co_names}
+        finder = self._attributes.finder
+        return findings.kept_on_the_side(finder.objects, finder.holds_state, named)
+
+    def _tell(self, found: findings.Findings) -> None:
+        for name, message in found.items():
+            if self._comm.rank == 0 and name not in self._told:
+                self._told.add(name)
+                self._events.announce("state", self._trainer.step, message, name=name)
+
+
+def from_extra(extra: Mapping[Any, Any]) -> list[dict[Key, Any]]:
+    """What a checkpoint without "ranks" means: one `on_save_state` for any number of ranks."""
+    pairs = {(_EXTRA, k): [(SET, values.encode(v, lambda _: None, True))] for k, v in extra.items()}
+    return [pairs, {}]
+
+
+def changes_structure(stored: list[dict[Key, Any]]) -> bool:
+    return any(call.changes_structure for call in replay.calls_in(stored_for(stored, 0)).values())
+
+
+def _attributes_in(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
+    return {
+        k: entry for k, entry in entries.items() if k[0] not in (_EXTRA, _BUFFERS, replay.CALLS)
+    }
+
+
+def _joined(entry: Entry) -> Any:
+    """A list's first value and all that was appended to it."""
+    parts = [record.value for record in entry]
+    return parts[0] if len(parts) == 1 else [item for part in parts for item in part]

@@ -1,0 +1,1 @@
+"""Find, copy and restore the state that a user's code changes during a run."""
