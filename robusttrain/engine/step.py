@@ -15,7 +15,7 @@ from robusttrain.data.reading import StepBatches
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.gradients import REDUCTION, GradientReducer
-from robusttrain.distributed.sync_bn import SyncBN
+from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.kernels import autotuning
 from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
@@ -24,6 +24,8 @@ from robusttrain.engine.transfer import Transfer
 from robusttrain.optim.gradient_norm import gradient_norm
 from robusttrain.optim.precision import Precision
 from robusttrain.watch import heartbeat
+
+_ZERO = torch.zeros((), device="cpu")
 
 
 @dataclass(slots=True)
@@ -35,6 +37,7 @@ class StepResult:
     has_gradients: bool = False
     terms: list[tuple[Term, int, float]] = field(default_factory=list)  # with micro-batch and value
     loss: float = math.nan  # of the global batch
+    variance: float = 0.0  # the largest running variance of a BatchNorm that all ranks share
     is_spike: bool = False  # finite but wild, as `Recovery.review` decides
     state_has_changed: bool = False  # the user's own, on any rank
 
@@ -63,6 +66,9 @@ class TrainStep:
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
         self._is_tuned = False
+        self._norms = list(self._sync_bn.layers.values()) if self._sync_bn else []
+        if self._comm.world_size == 1:
+            self._norms = list(batch_norm_layers(self._components.model, True, []).values())
         self._health = self._norm = torch.zeros(())  # _health: the loss, or NaN if a buffer is
 
     def compute(self, fetched: StepBatches, counts: Mapping[str, float]) -> StepResult:
@@ -173,11 +179,19 @@ class TrainStep:
             self._components.scaler.unscale_(self._components.optimizer)
         health = self._reducer.global_health() if self._reducer else self._health
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
-        loss, norm, *values = self._read([health, self._norm, *(t.value for t, _ in self._terms)])
+        variances = [bn.running_var for bn in self._norms if bn.running_var is not None]
+        shared = [health, self._norm, torch.cat(variances).amax() if variances else _ZERO]
+        loss, norm, variance, *values = self._read([*shared, *(t.value for t, _ in self._terms)])
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
         has_changed = self._reducer.any_rank_asked() if self._reducer else self._has_changed
         return StepResult(
-            math.isfinite(loss), norm, bool(gradients), terms, loss, state_has_changed=has_changed
+            math.isfinite(loss),
+            norm,
+            bool(gradients),
+            terms,
+            loss,
+            variance,
+            state_has_changed=has_changed,
         )
 
     def _read(self, scalars: list[Tensor]) -> list[float]:
