@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
+from robusttrain.config.file_names import blame_locale
 from robusttrain.config.parsing import guess_scalar
 from robusttrain.config.schema import Config, Origin, Source
 from robusttrain.errors import ConfigError
@@ -161,6 +162,7 @@ def _existing_folder(text: str, key: str, source: Source) -> str:
         where = "" if os.path.isabs(path) else f" (looked in {os.getcwd()})"
         refuse(source, key, f"is '{text}', which does not exist{where}. {fix}")
     except (OSError, ValueError) as error:
+        blame_locale(error, path)
         refuse(source, key, f"is '{text}', which cannot be read ({error}). {fix}")
     if empty:
         refuse(source, key, f"is '{text}', which is empty. {fix}")

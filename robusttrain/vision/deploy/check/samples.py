@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from robusttrain.config.file_names import blame_locale
 from robusttrain.data.seeding import mix, seed_generators
 from robusttrain.vision.boxes import as_array
 from robusttrain.vision.drawing import as_rgb, draw_labels, shrink
@@ -96,6 +97,7 @@ def load(dataset: Any, most: int, seed: int) -> Iterator[tuple[int, Any]]:
         try:
             yield index, dataset[index]
         except Exception as error:
+            blame_locale(error)
             yield index, error
 
 
