@@ -1,5 +1,7 @@
 """Exception types, and the exit status that each one stands for."""
 
+from robusttrain.wording import printable
+
 EXIT_FINISHED = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -11,6 +13,9 @@ class RobustTrainError(Exception):
     """An error whose message says everything, so it is shown without a traceback."""
 
     exit_status = EXIT_FAILED
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # in a script, Python prints it itself
 
 
 class ConfigError(RobustTrainError, ValueError):

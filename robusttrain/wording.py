@@ -1,6 +1,15 @@
 """Counts, lists and causes, as messages write them."""
 
+import re
 from collections.abc import Sequence
+
+# Control characters except tab and newline, and those that reverse the direction of text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With control characters written out, as `\\x1b`, so that a terminal does not obey them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:

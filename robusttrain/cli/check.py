@@ -12,6 +12,7 @@ from robusttrain.launch.job import import_trainer
 from robusttrain.rundir import console
 from robusttrain.rundir.files import write_atomically
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.wording import printable
 
 _FORMAT_VERSION = 1
 _SHEET_NAME = "check.png"
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         from robusttrain.vision.deploy.check.formatting import as_text
 
         encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(result).encode(encoding, "backslashreplace").decode(encoding))
+        print(printable(as_text(result)).encode(encoding, "backslashreplace").decode(encoding))
     return EXIT_FINISHED
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from robusttrain.errors import DataError
+from robusttrain.wording import printable
 
 # After a byte order mark, the first of these that decodes the whole file is used. GB2312, the
 # everyday part of GBK, comes before Windows-1252. All of GBK (gb18030) comes after it, because an
@@ -42,8 +43,8 @@ def read_text(path: Path | str, max_bytes: int) -> str:
     if decoded.original_encoding == "cp1252" and not _announced:
         _announced.append(path)
         logging.getLogger("robusttrain").warning(
-            f"{path} is not UTF-8, and was read as Windows-1252; other files may be too. If "
-            "accented or Chinese names look wrong, save them as UTF-8."
+            f"{printable(str(path))} is not UTF-8, and was read as Windows-1252; other files may "
+            "be too. If accented or Chinese names look wrong, save them as UTF-8."
         )
     if decoded.original_encoding == "gb2312":  # Python's table differs from GBK in two marks
         text = text.replace("\u30fb", "\u00b7").replace("\u2015", "\u2014")

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LAYERS = (
-    "errors wording config rundir watch process doctor distributed data checkpoint report optim "
+    "wording errors config rundir watch process doctor distributed data checkpoint report optim "
     "state engine launch trainer vision cli"
 )
 # The modules directly under vision/ come first. The tasks share a rank, and not each other's code.

@@ -4,6 +4,8 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from robusttrain.wording import printable
+
 _VOID = {"img", "meta", "link"}
 
 
@@ -14,7 +16,7 @@ class Markup(str):
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
     """An element. Children may be nested lists; `class_` is class, `text_anchor` text-anchor."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(printable(str(value)))}"'
         for key, value in attributes.items()
         if value is not None
     )
@@ -28,7 +30,7 @@ def _render(child: Any) -> str:
         return child
     if isinstance(child, list | tuple):
         return "".join(map(_render, child))
-    return "" if child is None else html.escape(str(child))
+    return "" if child is None else html.escape(printable(str(child)))
 
 
 def table(head: Sequence[Any], rows: Iterable[Sequence[Any]], kind: str | None = None) -> Markup:
