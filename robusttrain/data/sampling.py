@@ -1,12 +1,14 @@
 """Which samples each rank reads at each step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 
 import numpy as np
 
 from robusttrain.data.seeding import Purpose, mix
+
+LARGEST_SHUFFLE = 2**31 - 1  # a larger set's order is computed, not stored
 
 
 @dataclass(slots=True)
@@ -50,12 +52,29 @@ class BatchPlan:
         return [own[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
 
 
-def epoch_order(size: int, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool) -> Callable[[slice], list[int]]:
+    """A function from positions in the epoch to the samples there."""
     if not shuffle:
-        return np.arange(size)
-    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+        return lambda places: list(range(size)[places])
     bits = mix(seed, Purpose.ORDER, epoch)
-    return np.random.RandomState([bits >> 32, bits & 0xFFFFFFFF]).permutation(size)
+    if size > LARGEST_SHUFFLE:
+        return lambda places: [permuted(place, size, bits) for place in range(size)[places]]
+    order = np.arange(size, dtype=np.int32)
+    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+    np.random.RandomState([bits >> 32, bits & 0xFFFFFFFF]).shuffle(order)
+    return lambda places: order[places].tolist()
+
+
+def permuted(place: int, size: int, key: int) -> int:
+    """One entry of a random permutation: a Feistel network, repeated until the result fits."""
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    while True:
+        left, right = place >> half, place & mask
+        for round_number in range(8):
+            left, right = right, left ^ (mix(key, round_number, right) & mask)
+        if (place := left << half | right) < size:
+            return place
 
 
 @dataclass(frozen=True)
@@ -69,13 +88,12 @@ class Sampler:
         """This rank's local batches for `steps`. Starting at any step costs only one shuffle."""
         per_epoch = self.size // plan.global_size
         offset, local_size = sum(plan.local_sizes[:rank]), plan.local_sizes[rank]
-        order = np.empty(0)
         for step in steps:
             epoch, batch = divmod(step, per_epoch)
             if batch == 0 or step == steps.start:
                 order = epoch_order(self.size, self.seed, epoch, self.shuffle)
             start = batch * plan.global_size + offset
-            own = order[start : start + local_size].tolist()
+            own = order(slice(start, start + local_size))
             yield Request(epoch, plan.cut(own), step / self.total_steps)
 
 
