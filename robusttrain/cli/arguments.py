@@ -29,7 +29,7 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "weights",
         metavar="RUN_OR_WEIGHTS",
-        type=user_path,
+        type=lambda text: Path(run_folder(text)),
         help="a .safetensors file, or a run folder: its final weights, or its best until it ends",
     )
     parser.add_argument(
@@ -41,6 +41,13 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
 
 def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
+
+
+def run_folder(text: str) -> str:
+    """A run's config.yaml stands for its folder, as it does for `fit`."""
+    path = os.path.expanduser(text)
+    folder, name = os.path.split(path)
+    return folder or "." if name == "config.yaml" and os.path.isfile(path) else path
 
 
 def require_weights(path: Path) -> None:

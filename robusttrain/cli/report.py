@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from robusttrain.cli.arguments import run_folder
 from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.report.html import write_report
 from robusttrain.rundir.console import say
@@ -11,11 +12,11 @@ _RUN_FILES = ("run.json", "metrics.jsonl", "events.jsonl", "status.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, finished or not")
+    parser.add_argument("run", metavar="RUN", type=run_folder, help="a run folder, finished or not")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = arguments.run.expanduser()
+    folder = Path(arguments.run)
     try:
         if not any((folder / name).is_file() for name in _RUN_FILES):
             inside = sorted(path.parent for path in folder.glob("*/run.json"))

@@ -1,23 +1,27 @@
 """`robusttrain status`: what each rank is doing now, or how the run ended."""
 
 import argparse
+import sys
 import time
 
+from robusttrain.cli.arguments import run_folder
+from robusttrain.config.locate import is_run_folder
 from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.rundir.files import read_json, read_lines
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.messages import activity
 from robusttrain.watch.stalls import RankView
 from robusttrain.watch.waits import Waits
+from robusttrain.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="the run's folder")
+    parser.add_argument("run", type=run_folder, help="the run's folder")
 
 
 def run(arguments: argparse.Namespace) -> int:
     folder = RunFolder(arguments.run)
-    if not folder.marker.exists():
+    if not is_run_folder(folder.path):
         raise ConfigError(
             f"{folder.name} is not a run. Give the folder that `fit` names at its start."
         )
@@ -42,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     lines += folder.events().summary()
     if not is_live and status.get("message"):
         lines.append(status["message"])
-    print("\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
     return EXIT_FINISHED
 
 

@@ -40,8 +40,14 @@ def resolve(tree: dict[str, Any], defaults: dict[str, Any], source: Source) -> N
                 "that is set."
             ) from None
         source.origins[key] = Origin(origin.place)
+        source.origins.update({f"${{{name}}}": origin for name in _references(written)})
         if from_environment:
             source.from_environment[key] = written
+
+
+def is_referenced(source: Source, key: str) -> bool:
+    """Whether another value was written as `${key}`."""
+    return f"${{{key}}}" in source.origins
 
 
 def _slots(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

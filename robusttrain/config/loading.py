@@ -13,7 +13,7 @@ import yaml
 
 from robusttrain.config import interpolation
 from robusttrain.config.binding import bind, refuse, stable_repr
-from robusttrain.config.locate import find_config
+from robusttrain.config.locate import find_config, is_run_folder, started_in
 from robusttrain.config.parsing import guess_scalar, parse_override, parse_yaml
 from robusttrain.config.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Config, Source
 from robusttrain.config.text import read_text
@@ -121,9 +121,25 @@ def _read(path: Any, source: Source) -> dict[str, Any]:
     file = find_config(path)
     source.name, source.folder = os.fspath(path), str(file.resolve().parent)
     try:
-        return parse_yaml(read_text(file, MAX_CONFIG_BYTES), source.name, source.origins)
+        tree = parse_yaml(read_text(file, MAX_CONFIG_BYTES), source.name, source.origins)
     except DataError as error:
         raise ConfigError(str(error)) from None
+    if file.name == "config.yaml" and is_run_folder(file.parent):
+        source.folder = str(file.parent.resolve())
+        _point_at(file.parent, tree)
+    return tree
+
+
+def _point_at(run: Path, tree: dict[str, Any]) -> None:
+    """A run's own config means the folder that it lies in, and the data that it was run on."""
+    section, options = tree.get("run") or {}, tree.get("options")
+    if isinstance(section, dict):
+        tree["run"] = {**section, "dir": str(run).replace("${", "\\${")}
+    for key in ("data", "val_data"):
+        given = options.get(key) if isinstance(options, dict) else None
+        if options and given and isinstance(given, str) and not os.path.exists(given):
+            there = os.path.join(started_in(run), given)
+            options[key] = there if os.path.isdir(there) else given
 
 
 def _apply_overrides(tree: dict[str, Any], overrides: Iterable[str], source: Source) -> None:

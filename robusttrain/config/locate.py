@@ -1,10 +1,12 @@
 """Find bundled configs, and the class that a config's `trainer` names."""
 
 import ast
+import contextlib
 import dataclasses
 import difflib
 import importlib
 import importlib.machinery
+import json
 import os
 import re
 import sys
@@ -12,10 +14,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robusttrain.config.binding import refuse
+from robusttrain.config.parsing import COMMAND_LINE
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_RECIPES = "robusttrain.recipes."
 
 
 def bundled_folder(name: str) -> Path:
@@ -39,11 +43,48 @@ def find_config(path: str | os.PathLike[str]) -> Path:
     raise ConfigError(f"{path}: there is no such config file. Give its path, or one of: {listed}.")
 
 
+def is_run_folder(folder: str | os.PathLike[str]) -> bool:
+    """By its run.json. A shared run may lack that, and hold only its config and its weights."""
+    path = Path(folder)
+    with contextlib.suppress(OSError):
+        if (path / "run.json").is_file():
+            signs = ("checkpoints", "logs/live", "status.json", "model.safetensors", ".lock")
+            return bool(_marker(path).get("version")) or any((path / s).exists() for s in signs)
+        has_work = any(path.glob("checkpoints/step-*.pt")) or any(
+            (path / f"{name}.safetensors").exists() for name in ("model", "best")
+        )
+        # A project may have copies of those files too, but it keeps its runs in a folder below.
+        if has_work and not any(path.glob("*/run.json")) and not (path / "runs").exists():
+            with (path / "config.yaml").open("rb") as file:
+                return bool(
+                    re.match(rb"version: 1\ntrainer: .*\nguards:\n", file.read(2**20), re.S)
+                )
+    return False
+
+
+def is_from_run_folder(config: Config) -> bool:
+    return bool(config.source.folder and is_run_folder(config.source.folder))
+
+
+def started_in(folder: str | os.PathLike[str]) -> str:
+    """The working directory of the run's latest start, if it is known."""
+    return str(_marker(Path(folder)).get("working_dir", ""))
+
+
+def _marker(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    return {}
+
+
 def import_named(config: Config) -> Any:
     """Import whatever `config.trainer` names."""
     module_name, class_name = _split(config)
-    sys.path[:0] = [folder for folder in _folders(config) if folder not in sys.path]
-    _require_module(config, module_name)
+    file = _require_module(config, module_name)
+    if not module_name.startswith(_RECIPES):
+        first, last = _folders(config)
+        sys.path[:0] = [folder for folder in first if folder not in sys.path]
+        sys.path += [folder for folder in last if file and Path(file).is_relative_to(folder)]
     found: Any = importlib.import_module(module_name)
     for part in class_name.split("."):
         if not hasattr(found, part):
@@ -101,32 +142,51 @@ def _split(config: Config) -> tuple[str, str]:
     return module_name.removeprefix("./").removesuffix(".py").replace("/", "."), class_name
 
 
-def _folders(config: Config) -> list[str]:
-    return [os.getcwd(), *([config.source.folder] if config.source.folder else [])]
+def _folders(config: Config) -> tuple[list[str], list[str]]:
+    """Those to search before Python's own path, and the run folders, which come after it."""
+    folders = list(dict.fromkeys(filter(None, [os.getcwd(), config.source.folder])))
+    runs = list(filter(is_run_folder, folders))
+    return [folder for folder in folders if folder not in runs], runs
 
 
 def _require_module(config: Config, module_name: str) -> str | None:
     """The module's source file, found without importing it or its parents."""
     if module_name in sys.modules:
         return getattr(sys.modules[module_name], "__file__", None)
-    if module_name.startswith("robusttrain.recipes."):
+    first, last = _folders(config)
+    if module_name.startswith(_RECIPES):
         parts, search = module_name.split(".")[2:], [str(bundled_folder("recipes"))]
     else:
-        parts, search = module_name.split("."), [*_folders(config), *sys.path]
+        parts, search = module_name.split("."), [*first, *sys.path, *last]
     origin = None
     for depth, part in enumerate(parts):
         spec = importlib.machinery.PathFinder.find_spec(part, search) if part else None
         if spec is None and depth == 0 and part and _installed_by_a_hook(part):
             return None
         if spec is None:
-            refuse(
-                config.source,
-                "trainer",
-                f"names the module {module_name}, which was not found. Put {parts[-1]}.py in the "
-                "working directory or beside the config, or correct the name.",
-            )
+            fix = f"Put {parts[-1]}.py in the working directory or beside the config, or correct"
+            fix += " the name."
+            if last and (before := started_in(last[-1])):
+                fix = f"Run this from the folder that holds it: the run was started in {before}."
+            problem = f"names the module {module_name}, which was not found. {fix}"
+            refuse(config.source, "trainer", problem)
+        _refuse_unasked_import(config, spec.origin)
         origin, search = spec.origin, list(spec.submodule_search_locations or [])
     return origin
+
+
+def _refuse_unasked_import(config: Config, file: str | None) -> None:
+    """A run folder may be downloaded, so its own config cannot vouch for the code in it."""
+    origin, folder = config.source.origins.get("trainer"), config.source.folder
+    if not (file and folder and origin and origin.place != COMMAND_LINE):
+        return
+    if Path(file).parent.resolve().is_relative_to(folder) and is_run_folder(folder):
+        name = config.trainer if re.fullmatch(r"[\w.:]+", str(config.trainer)) else "module:Class"
+        problem = (
+            f"names code inside the run folder ({file}), which is never imported unasked. If you "
+            f"trust that code, add trainer={name} to the command."
+        )
+        refuse(config.source, "trainer", problem)
 
 
 def _installed_by_a_hook(name: str) -> bool:
