@@ -1,8 +1,11 @@
 """Checkpoints on disk: written atomically, verified, pruned, and skipped when damaged."""
 
 import contextlib
+import errno
+import json
 import threading
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,9 +14,11 @@ import torch
 
 from robusttrain.checkpoint.snapshot import Snapshotter, not_finite
 from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.rundir import rescue
 from robusttrain.rundir.events import EventLog
-from robusttrain.rundir.files import replacing
+from robusttrain.rundir.files import DISK_FULL, read_json, replacing
 from robusttrain.rundir.folder import RunFolder
+from robusttrain.rundir.healthy import keep_healthy
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -29,6 +34,7 @@ class CheckpointStore:
         self.events = events
         self.snapshotter = Snapshotter()
         self._writer: threading.Thread | None = None
+        self._own: set[int] = set()  # steps whose files are known to be this run's
 
     def save_in_background(self, step: int, state: State, parameters: Collection[str]) -> None:
         """Returns once the state is copied. A failure to write is announced, and not raised."""
@@ -45,6 +51,8 @@ class CheckpointStore:
         """`parameters` names the model's entries that must be finite. A buffer need not be."""
         self.finish()
         self._write(step, self.snapshotter.take(state, copy=False), parameters, verify)
+        if verify:
+            rescue.require_in_place(self.folder)
 
     def finish(self) -> None:
         if self._writer:
@@ -52,6 +60,8 @@ class CheckpointStore:
             self._writer = None
 
     def newest_intact(self) -> Path | None:
+        rescue.require_in_place(self.folder)
+        self._set_aside_foreign(read_json(self.folder.marker).get("id"))
         steps = self.folder.saved_steps()
         damaged: dict[int, str] = {}
         for step in reversed(steps):
@@ -62,6 +72,26 @@ class CheckpointStore:
             damaged[step] = damage
         self._set_aside(damaged, 0)
         return None
+
+    def _set_aside_foreign(self, run_id: str | None) -> None:
+        """A checkpoint without an id is from an older release, and counts as the run's own."""
+        folder, steps = self.folder, self.folder.saved_steps()
+        unknown = [step for step in steps if step not in self._own]
+        ids = {step: stored_record(folder.checkpoint(step)).get("id") for step in unknown}
+        foreign = [step for step in unknown if ids[step] not in (None, run_id)]
+        self._own = set(steps) - set(foreign)
+        for step in foreign:
+            file = folder.checkpoint(step)
+            problem = f"The checkpoint {folder.shown(file)} belongs to another run"
+            if not self._own:  # never after a write
+                raise ConfigError(
+                    f"{problem}, and this run has none of its own. To go on with that run, copy "
+                    "its whole folder; to start from its weights, set train.init_from to its "
+                    "folder. Remove the file to train this run from step 0."
+                )
+            file.replace(file.with_suffix(".foreign"))
+            message = f"{problem}, so it is not used. It was renamed to {file.stem}.foreign."
+            self.events.announce("checkpoint_foreign", step, message)
 
     def _set_aside(self, damaged: dict[int, str], instead: int) -> None:
         for step, damage in damaged.items():
@@ -89,22 +119,42 @@ class CheckpointStore:
         }
         if bad := next(not_finite(checked), None):
             raise TrainingFailed(f"{failed}: {bad} holds NaN or infinity. Lower optim.lr.")
+        record = {**self.folder.record, "checksum": _checksum(self.folder.record)}
+        content = {"version": FORMAT_VERSION, "run": record, **snapshot}
         try:
-            with replacing(self.folder.checkpoint(step)) as scratch:
-                with scratch.open("wb") as file:
-                    watched: Any = _WatchedFile(file)
-                    torch.save({"version": FORMAT_VERSION, **snapshot}, watched)
-                    if watched.error:
-                        raise watched.error
-                if verify and (damage := _damage(scratch)):
-                    raise OSError(f"it read back damaged: {damage}")
+            rescue.relocate(self.folder)
+            try:
+                self._write_file(step, content, verify)
+            except OSError:
+                if not rescue.relocate(self.folder):  # unless it was lost during the write
+                    raise
+                self._write_file(step, content, verify)
         except OSError as error:
-            raise TrainingFailed(
-                f"{failed}: {error.strerror or error}. The earlier ones are intact. Free some "
-                f"space on the disk that holds {self.folder.name}, or lower checkpoint.keep."
-            ) from None
+            name = self.folder.name
+            fix = f"Check the disk that holds {name}"
+            if error.errno in (*DISK_FULL, errno.EFBIG):
+                fix = f"Free some space on the disk that holds {name}, or lower checkpoint.keep"
+            advice = rescue.relocate(self.folder) or f"The earlier ones are intact. {fix}."
+            raise TrainingFailed(f"{failed}: {error.strerror or error}. {advice}") from None
+        self._own.add(step)
+        with contextlib.suppress(OSError):
+            self._set_aside_foreign(self.folder.record.get("id"))
+        healthy_steps = snapshot.get("progress", {}).get("healthy_steps", {}).values()
+        keep_healthy(self.folder, healthy_steps, leaving=self.folder.saved_steps()[: -self.keep])
         if verify:
             self._prune()
+
+    def _write_file(self, step: int, content: State, verify: bool) -> None:
+        if not self.folder.is_lost():
+            self.folder.restore_layout()
+        with replacing(self.folder.checkpoint(step)) as scratch:
+            with scratch.open("wb") as file:
+                watched: Any = _WatchedFile(file)
+                torch.save(content, watched)
+                if watched.error:
+                    raise watched.error
+            if verify and (damage := _damage(scratch)):
+                raise OSError(f"it read back damaged: {damage}")
 
     def _prune(self) -> None:
         for step in self.folder.saved_steps()[: -self.keep]:
@@ -117,6 +167,19 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     if state["version"] > FORMAT_VERSION:
         raise ConfigError(f"{path} was written by a newer robusttrain. Upgrade to resume it.")
     return state
+
+
+def stored_record(path: Path) -> dict[str, Any]:
+    """The run.json of the run that wrote the checkpoint. Empty if it has none, or is damaged."""
+    with contextlib.suppress(Exception):
+        record = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["run"]
+        return dict(record) if record.pop("checksum") == _checksum(record) else {}
+    return {}
+
+
+def _checksum(record: dict[str, Any]) -> int:
+    """So that a flipped bit cannot make a checkpoint look like another run's."""
+    return zlib.crc32(json.dumps(record).encode())
 
 
 class _WatchedFile:

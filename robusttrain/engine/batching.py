@@ -3,12 +3,14 @@
 from dataclasses import asdict, dataclass
 
 from robusttrain.data.reading import Reader
-from robusttrain.data.sampling import BatchPlan
+from robusttrain.data.sampling import LARGEST_SHUFFLE, BatchPlan
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.rundir import rescue
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.remedies import Remedies, SmallerMicroBatch
+from robusttrain.watch.resources import gigabytes, memory_state
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,15 @@ def first_start(
     """What was fixed at the run's first start, and the number of loader workers to use now."""
     config, ranks = trainer.config.train, comm.world_size
     samples = None if reader.is_stream else len(reader.dataset)
+    if samples and trainer.config.data.shuffle:
+        _require_memory_to_shuffle(samples, comm.rank_info.local_size)
     wanted = config.batch_size or (config.batch_size_per_device or 1) * ranks
     now = FirstStart(min(wanted, samples or wanted), ranks, samples, workers)
-    stored = folder.fix_at_first_start(asdict(now)) if comm.rank == 0 else {}
-    first = FirstStart(**comm.broadcast_object(stored, "the choice of the batch size"))
+    if comm.rank == 0:
+        rescue.require_in_place(folder)
+        folder.record = folder.fix_at_first_start(asdict(now))
+    folder.record = comm.broadcast_object(folder.record, "the choice of the batch size")
+    first = FirstStart(**folder.record["first_start"])
     if first.samples != samples:
         raise DataError(
             f"The training set has {samples} samples, but had {first.samples} when the run in "
@@ -56,6 +63,21 @@ def first_start(
             f"a sample. Raise train.batch_size, or set run.devices={first.batch_size}."
         )
     return first, workers
+
+
+def _require_memory_to_shuffle(samples: int, local_ranks: int) -> None:
+    needed = 4 * samples * local_ranks
+    if (
+        needed > 2**30
+        and samples <= LARGEST_SHUFFLE
+        and needed > (free := memory_state().available)
+    ):
+        raise DataError(
+            f"Shuffling {samples:,} samples takes {gigabytes(needed)} on this machine, where "
+            f"{gigabytes(free)} is free: the limit here is {free // 4 // local_ranks:,} samples. "
+            "Set data.shuffle=false, or give the dataset a smaller length. Above "
+            f"{LARGEST_SHUFFLE:,} samples the order is computed, and takes no memory."
+        )
 
 
 def plan_batches(

@@ -1,5 +1,6 @@
 """Checks before anything is built: the device, the links, the run folder and the config."""
 
+import dataclasses
 import threading
 
 import torch
@@ -9,10 +10,12 @@ from robusttrain.distributed import consistency
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.doctor.gpu import kernel_problem
 from robusttrain.doctor.quick import host_findings, version_notice
+from robusttrain.engine import changes, run_record
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.process.fork_server import CAN_FORK
-from robusttrain.rundir.folder import RunFolder, experiment
+from robusttrain.rundir import ownership, rescue
+from robusttrain.rundir.folder import RunFolder, config_text, experiment
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -26,9 +29,18 @@ def check(config: Config, comm: Communicator, folder: RunFolder, command: str) -
         raise TrainingFailed(f"Rank {comm.rank} cannot use its GPU. {problem}")
     consistency.probe_links(comm)
     heartbeat.current().enter(Phase.BUILDING)
+    claim = comm.broadcast_object(folder.current_claim, "the claim on the run folder")
+    if claim and not folder.current_claim:  # another launcher's rank
+        ownership.hold(dataclasses.replace(claim, path=str(folder.path)))
+    folder.config_text = config_text(config)
+    if comm.rank == 0:
+        rescue.require_in_place(folder)
+        if command == "fit" and not folder.final_weights.exists():
+            folder.require_space()
     consistency.require_shared_folder(comm, folder)
     _require_one_config(config, comm)
     if comm.rank == 0:
+        run_record.repair(folder)
         if command == "fit" or not folder.has_work():
             folder.adopt(config)
         elif not config.eval.weights:
@@ -54,6 +66,8 @@ def announce_fallbacks(trainer: BaseTrainer, comm: Communicator, folder: RunFold
     if comm.rank_info.local_rank == 0:
         for finding in host_findings(folder.path, comm.rank_info.local_size):
             trainer.notify(finding, "warning", every_rank=True)
+    if not trainer.config.eval.weights:
+        changes.announce_code(trainer, folder)
 
 
 def _require_one_config(config: Config, comm: Communicator) -> None:

@@ -15,7 +15,7 @@ from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.report.metrics import MetricsLog
 from robusttrain.report.progress import ProgressDisplay, format_metrics
 from robusttrain.report.writers import QueuedWriter, TensorBoardWriter
-from robusttrain.rundir import console
+from robusttrain.rundir import console, rescue
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.files import append_line
 from robusttrain.rundir.folder import RunFolder
@@ -33,6 +33,7 @@ class Reporter:
     def __post_init__(self) -> None:
         self.is_active = self.trainer.rank == 0
         self.metrics = MetricsLog(self.folder.metrics, self.events)
+        self.guard = rescue.FolderGuard(self.folder)
         self.writers: list[QueuedWriter] = []
         self.display: ProgressDisplay | None = None
 
@@ -70,7 +71,10 @@ class Reporter:
         """The result of `robusttrain eval`."""
         if self.is_active:
             row = {"step": self.progress.step, "eval": True, **metrics}
-            append_line(self.folder.metrics, row)
+            try:
+                append_line(self.folder.metrics, row)
+            except OSError as error:
+                console.warn(f"The scores were not added to metrics.jsonl ({error}).")
             for writer in self.writers:
                 writer.put(row)
             console.say("\n".join(format_metrics({name: v}) for name, v in metrics.items()))
@@ -78,10 +82,12 @@ class Reporter:
     def show_progress(self) -> None:
         if self.display:
             self.display.advance(self.progress.step, self.progress.epoch, self.progress.row)
+            self.guard.check()
 
     def write_weights(self, path: Path, model: nn.Module, metrics: dict[str, float]) -> None:
         if self.is_active:
             step = self.progress.step
+            rescue.relocate(self.folder)
             write_weights(path, model.state_dict(), **self._facts(), step=step, metrics=metrics)
 
     def write_best_weights(self, model: nn.Module, metrics: dict[str, float]) -> None:

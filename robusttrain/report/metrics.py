@@ -1,5 +1,6 @@
 """metrics.jsonl: one row a step, with none lost or doubled across restarts."""
 
+import errno
 import json
 import math
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.files import append_line, read_lines, write_atomically
+from robusttrain.rundir.ownership import located, write_obstacle
 
 Row = dict[str, Any]
 
@@ -44,7 +46,9 @@ class MetricsLog:
                 append_line(self.path, self.unwritten[0])
                 del self.unwritten[0]
         except OSError as error:
-            if not self.failing:
+            # A folder that is gone or read-only is reported once, by `rescue`.
+            is_lost = error.errno == errno.ENOENT or write_obstacle(self.path.parent)
+            if not (self.failing or is_lost):
                 message = f"{self.path.name} cannot be written ({error}). Its rows are held back."
                 self.events.announce("warning", max(self.last_step, 0), message)
             self.failing = True
@@ -54,7 +58,9 @@ class MetricsLog:
             self.failing = False
 
     def _rewind(self, step: int) -> None:
-        kept = [row for row in read_lines(self.path) if row.get("eval") or row["step"] < step]
+        kept = [
+            row for row in read_lines(located(self.path)) if row.get("eval") or row["step"] < step
+        ]
         rows = sorted([*kept, *self.unwritten], key=lambda r: (r["step"], bool(r.get("eval"))))
         content = "".join(f"{json.dumps(row)}\n" for row in rows)
         write_atomically(self.path, content.encode(), durable=False)

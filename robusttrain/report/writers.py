@@ -1,13 +1,17 @@
 """Metrics writers behind a queue, so that a slow or broken one loses events but never blocks."""
 
+import os
 import queue
+import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from robusttrain.report.metrics import Row
 from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.ownership import located
 from robusttrain.watch.waits import Waits
 
 _QUEUE_LENGTH = 10_000
@@ -15,31 +19,48 @@ _CLOSE_ROUNDS = 5
 
 
 class TensorBoardWriter:
-    """Touches the disk only when called, since even `SummaryWriter()` can block."""
+    """Touches the disk only when called, and only in the caller's thread.
+
+    `SummaryWriter` has a thread of its own, which prints tracebacks when the disk is full.
+    """
 
     def __init__(self, folder: Path, resumed_step: int | None) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat import tf
+        from tensorboard.compat.proto import event_pb2, summary_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard.summary import image
 
-        self.new_summary = Summary
-        purge = None if resumed_step is None else resumed_step + 1
-        self.open = lambda: SummaryWriter(str(folder), purge_step=purge, flush_secs=10)
-        self.writer: Any = None
+        self.protos, self.new_summary, self.image = event_pb2, summary_pb2.Summary, image
+        self.open = lambda path: RecordWriter(tf.io.gfile.GFile(str(path), "wb"))
+        name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
+        self.path, self.resumed_step = folder / name, resumed_step
+        self.records: Any = None
 
     def __call__(self, row: Row) -> None:
-        self.writer = self.writer or self.open()
-        scalars = self.new_summary()  # one for all scalars: each record holds the GIL for a while
+        summary = self.new_summary()
         for name, value in row.items():
             if getattr(value, "ndim", 0) == 3:
-                self.writer.add_image(name, value, row["step"], dataformats="HWC")
+                summary.value.extend(self.image(name, value, dataformats="HWC").value)
             elif name not in ("step", "eval"):
-                scalars.value.add(tag=name, simple_value=value)
-        if scalars.value:
-            self.writer.file_writer.add_summary(scalars, row["step"])
+                summary.value.add(tag=name, simple_value=value)
+        self.write(step=row["step"], summary=summary)
+
+    def write(self, **fields: Any) -> None:
+        if (path := located(self.path)) != self.path or not self.records:
+            path.parent.mkdir(exist_ok=True)
+            self.path = path.with_name(f"{path.name}.0")  # opening a file empties it
+            self.records = self.open(self.path)
+            self.write(file_version="brain.Event:2")
+            if self.resumed_step is not None:  # hides the events after that step
+                start = self.protos.SessionLog(status=self.protos.SessionLog.START)
+                self.write(step=self.resumed_step + 1, session_log=start)
+                self.resumed_step = None
+        self.records.write(self.protos.Event(wall_time=time.time(), **fields).SerializeToString())
+        self.records.flush()
 
     def close(self) -> None:
-        if self.writer:
-            self.writer.close()
+        if self.records:
+            self.records.close()
 
 
 class QueuedWriter:

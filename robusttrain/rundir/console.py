@@ -11,6 +11,9 @@ import time
 from pathlib import Path
 from typing import TextIO
 
+from robusttrain.rundir.ownership import located
+from robusttrain.wording import printable
+
 _BACKLOG = 2000
 _PROMPT_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"
@@ -129,10 +132,11 @@ def flush(timeout: float = 2.0) -> None:
 
 
 def _line(stream: TextIO, text: str) -> None:
+    text = printable(text)
     prefix = _CLEAR_LINE if is_terminal(stream) else ""
     _console.write(stream, f"{prefix}{text}\n", _PROMPT_SECONDS)
     if _console.log:
-        with contextlib.suppress(OSError), _console.log.open("ab") as file:
+        with contextlib.suppress(OSError), located(_console.log).open("ab") as file:
             file.write(f"{text}\n".encode(errors="backslashreplace"))
 
 

@@ -1,6 +1,7 @@
 """Writes that leave either the old file or the whole new one, whenever the process dies."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -9,7 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from robusttrain.rundir.ownership import located
+
 PARTIAL_SUFFIX = ".partial"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextlib.contextmanager
@@ -18,6 +22,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     The block may make a folder there, if `path` does not exist and `durable` is false.
     """
+    path = located(path)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield scratch
@@ -41,6 +46,13 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
     write_atomically(path, json.dumps(value, indent=1).encode(), durable)
 
 
+def overwrite_json(path: Path, value: Any) -> None:
+    """Not atomic, but it works on a full disk while the content fits the file's own blocks."""
+    with located(path).open("r+b") as file:
+        file.write(json.dumps(value).encode())
+        file.truncate()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in the file; empty if the file is missing or unreadable."""
     try:
@@ -53,7 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def append_line(path: Path, record: dict[str, Any]) -> None:
     """Append one JSON line in one write, so that lines from several processes never mix."""
     line = json.dumps(record, default=str).encode() + b"\n"
-    with path.open("a+b", buffering=0) as file:
+    with located(path).open("a+b", buffering=0) as file:
         if file.seek(0, os.SEEK_END):
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # a kill or a full disk cut the last line short

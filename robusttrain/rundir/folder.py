@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import secrets
 import socket
 import time
 from pathlib import Path
@@ -12,15 +13,25 @@ from typing import Any, BinaryIO
 import psutil
 
 from robusttrain.config.loading import plain, storable, to_yaml
+from robusttrain.config.locate import is_run_folder
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
-from robusttrain.rundir import console
+from robusttrain.rundir import console, ownership
 from robusttrain.rundir.events import EventLog
-from robusttrain.rundir.files import PARTIAL_SUFFIX, read_json, write_atomically, write_json
+from robusttrain.rundir.files import (
+    DISK_FULL,
+    PARTIAL_SUFFIX,
+    overwrite_json,
+    read_json,
+    replacing,
+    write_atomically,
+    write_json,
+)
 from robusttrain.rundir.remedies import Remedies
 
 FORMAT_VERSION = 1
 STATUS_VERSION = 1
+_PROBE_BYTES = 2**14
 
 # Keys, or whole sections, that may change on a resume: they do not affect what a run computes.
 _FREE_KEYS = (
@@ -42,26 +53,50 @@ _FREE_KEYS = (
 )
 
 
+def _inside(name: str) -> Any:
+    return property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    marker: Path = _inside("run.json")
+    config: Path = _inside("config.yaml")
+    fingerprints: Path = _inside("fingerprints.json")
+    metrics: Path = _inside("metrics.jsonl")
+    status: Path = _inside("status.json")
+    diagnosis: Path = _inside("diagnosis.txt")
+    final_weights: Path = _inside("model.safetensors")
+    best_weights: Path = _inside("best.safetensors")
+    checkpoints: Path = _inside("checkpoints")
+    tensorboard: Path = _inside("tensorboard")
+    logs: Path = _inside("logs")
+    live: Path = _inside("logs/live")
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(path)
-        self.path = Path(os.path.abspath(path))
-        self.marker = self.path / "run.json"
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.status = self.path / "status.json"
-        self.diagnosis = self.path / "diagnosis.txt"
-        self.final_weights = self.path / "model.safetensors"
-        self.best_weights = self.path / "best.safetensors"
-        self.checkpoints = self.path / "checkpoints"
-        self.tensorboard = self.path / "tensorboard"
-        self.logs = self.path / "logs"
-        self.live = self.logs / "live"
+        self.given_name = os.fspath(path)
+        self._given_path = Path(os.path.abspath(path))
         self._lock: BinaryIO | None = None
+        # run.json and config.yaml. Each rank keeps them, in case the folder is deleted.
+        self.record: dict[str, Any] = {}
+        self.config_text = b""
+
+    @property
+    def current_claim(self) -> ownership.Claim | None:
+        return ownership.claim_on(self._given_path)
+
+    @property
+    def path(self) -> Path:
+        """It follows a live run to the place where its work is kept. It does not ask the disk."""
+        claim = self.current_claim
+        return claim.home if claim else self._given_path
+
+    @property
+    def name(self) -> str:
+        return self.given_name if self.path == self._given_path else str(self.path)
 
     def shown(self, path: Path) -> str:
         """A path inside the folder, written the way the user wrote the folder."""
-        return os.path.join(self.name, path.relative_to(self.path))
+        root = self.path if path.is_relative_to(self.path) else self._given_path
+        return os.path.join(self.name, path.relative_to(root))
 
     def events(self, rank: int | None = None) -> EventLog:
         return EventLog(self.path / "events.jsonl", rank)
@@ -77,12 +112,13 @@ class RunFolder:
             return
         except OSError as error:
             raise self._unusable(error) from None
-        if names and not self.marker.exists():
+        if names and not is_run_folder(self.path):
             raise ConfigError(
                 f"run.dir is '{self.name}', which holds other files ({names[0]}) and is not a run. "
                 "Nothing was changed. Set run.dir to a new or empty folder."
             )
-        if read_json(self.marker).get("version", FORMAT_VERSION) > FORMAT_VERSION:
+        version = read_json(self.marker).get("version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise ConfigError(f"{self.name} was made by a newer robusttrain. Upgrade to open it.")
 
     def claim(self, patience: float = 1.0) -> None:
@@ -90,21 +126,41 @@ class RunFolder:
         self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._acquire(patience)
+            claim = self._acquire(patience)
+            self._remove_leftovers()
             if not self.marker.exists():
                 write_json(self.marker, {"version": FORMAT_VERSION})
             for folder in (self.checkpoints, self.live):
                 folder.mkdir(parents=True, exist_ok=True)
-            for folder in (self.path, self.checkpoints):
-                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                    leftover.unlink(missing_ok=True)
         except OSError as error:
+            self.release()
             raise self._unusable(error) from None
+        ownership.hold(claim)
 
     def release(self) -> None:
         if self._lock:
+            if not self.is_lost():
+                self._remove_leftovers()
             self._lock.close()
             self._lock = None
+        ownership.drop(self._given_path)
+
+    def is_lost(self) -> bool:
+        """Whether a live run has no folder left. What is at its path is then not its own."""
+        claim = self.current_claim
+        return bool(claim and not (claim.find() or claim.original()))
+
+    def require_space(self) -> None:
+        """Refuse to train when not even a small file fits: no step could be saved."""
+        try:
+            with replacing(self.logs / "probe") as scratch:
+                scratch.write_bytes(os.urandom(_PROBE_BYTES))
+            (self.logs / "probe").unlink()
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                problem = self._unusable(error)
+                self.update_status(state="failed", message=str(problem))
+                raise problem from None
 
     @property
     def lock_descriptor(self) -> int | None:
@@ -119,6 +175,8 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}.pt"
 
     def saved_steps(self) -> list[int]:
+        if self.is_lost():
+            return []
         numbers = (file.stem.removeprefix("step-") for file in self.checkpoints.glob("step-*.pt"))
         return sorted(int(number) for number in numbers if number.isdigit())
 
@@ -126,8 +184,8 @@ class RunFolder:
         return self.final_weights.exists() or any(self.checkpoints.glob("step-*"))
 
     def check_same_experiment(self, config: Config, only: tuple[str, ...] = ("",)) -> None:
-        before = read_json(self.marker).get("experiment")
-        if not before or not (self.has_work() or self.best_weights.exists()):
+        before: Any = read_json(self.marker).get("experiment")
+        if not _is_experiment(before) or not (self.has_work() or self.best_weights.exists()):
             return
         now = {key: value for key, value in experiment(config).items() if key.startswith(only)}
         # A key that only one side has was added or removed with the code, at its default.
@@ -146,34 +204,67 @@ class RunFolder:
         """Store `config` as this folder's experiment. It may change until work is saved."""
         self.check_same_experiment(config)
         marker, now = read_json(self.marker), experiment(config)
+        if marker.get("experiment") != now and not self.has_work():
+            if marker.get("experiment"):
+                self.events().record("start", 0, "Starting again, with another config.")
+            self.remedies().clear()
+            marker = {}
+        wanted = {**marker, "version": FORMAT_VERSION, "experiment": now}
+        wanted |= {"id": marker.get("id") or secrets.token_hex(8), "working_dir": os.getcwd()}
         if marker.get("experiment") != now:
-            if not self.has_work():
-                if marker.get("experiment"):
-                    self.events().record("start", 0, "Starting again, with another config.")
-                self.remedies().clear()
-                marker = {}
-            write_json(self.marker, {**marker, "version": FORMAT_VERSION, "experiment": now})
+            self.write_record(wanted)
+        elif wanted != marker:
+            self.try_to_write(self.marker, wanted)
         self.remedies().prepare()
-        with contextlib.suppress(OSError):  # a full disk must not keep a run from resuming
-            write_atomically(self.config, to_yaml(config).encode(errors="backslashreplace"))
+        with contextlib.suppress(OSError):
+            write_atomically(self.config, config_text(config))
 
     def fix_at_first_start(self, facts: dict[str, Any]) -> dict[str, Any]:
-        """The values that `facts` had when the run first started."""
+        """The content of run.json, in which "first_start" is what `facts` were at that time."""
         marker = read_json(self.marker)
         if "first_start" not in marker or not self.has_work():
             marker["first_start"] = facts
-            write_json(self.marker, marker)
-        return dict(marker["first_start"])
+            self.write_record(marker)
+        return marker
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        try:
+            write_json(self.marker, record)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def try_to_write(self, path: Path, value: Any) -> None:
+        """For what a run can do without. A full disk is reported by the checkpoint."""
+        with contextlib.suppress(OSError):
+            write_json(path, value)
+
+    def restore_layout(self) -> None:
+        """Before a save: put back what a resume needs, if someone has emptied the folder."""
+        self.checkpoints.mkdir(exist_ok=True)
+        if self.record and not self.marker.exists():
+            write_json(self.marker, self.record)
+            write_atomically(self.config, self.config_text)
 
     def update_status(self, **changes: Any) -> None:
         """status.json: whether the run is going, how it ended, and where its time went."""
         now = time.time()
         blank = {"state": "running", "message": "", "step": 0, "total_steps": None, "seconds": {}}
         status = {**blank, "started": now, **read_json(self.status), **changes, "updated": now}
-        with contextlib.suppress(OSError):
-            write_json(self.status, {**status, "version": STATUS_VERSION}, durable=False)
+        status["version"] = STATUS_VERSION
+        try:
+            write_json(self.status, status, durable=False)
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                with contextlib.suppress(OSError):
+                    overwrite_json(self.status, {**status, "message": status["message"][:600]})
 
-    def _acquire(self, timeout: float) -> None:
+    def _remove_leftovers(self) -> None:
+        for folder in (self.path, self.checkpoints, self.logs, self.live, self.path / "remedies"):
+            with contextlib.suppress(OSError):
+                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    leftover.unlink(missing_ok=True)
+
+    def _acquire(self, timeout: float) -> ownership.Claim:
         file = (self.path / ".lock").open("a+b")
         started = time.monotonic()
         while not _try_lock(file):
@@ -188,13 +279,22 @@ class RunFolder:
                     f"status {self.name}`; stop that run, or set run.dir to another folder."
                 )
             time.sleep(0.1)
+        claim = ownership.new_claim(self.path, file.fileno())
         with contextlib.suppress(OSError):
             os.ftruncate(file.fileno(), 0)
-            holder = {"pid": os.getpid(), "host": socket.gethostname()}
+            holder = {"pid": os.getpid(), "host": socket.gethostname(), "token": claim.token}
             os.write(file.fileno(), json.dumps(holder).encode())
         self._lock = file
+        return claim
 
     def _unusable(self, error: OSError) -> ConfigError:
+        if error.errno in DISK_FULL:
+            steps = self.saved_steps()
+            plan = f"resumes from step {steps[-1]}" if steps else "starts the run"
+            return ConfigError(
+                f"The disk that holds {self.name} is full ({error.strerror}), so nothing could be "
+                f"saved. Free some space; the same command then {plan}."
+            )
         return ConfigError(
             f"run.dir is '{self.name}', which cannot be used ({error.strerror}). "
             "Set run.dir to a folder that you can write to."
@@ -222,12 +322,34 @@ def experiment(config: Config, also: tuple[str, ...] = ()) -> dict[str, Any]:
     return json.loads(json.dumps(kept))
 
 
+def config_text(config: Config) -> bytes:
+    return to_yaml(config).encode(errors="backslashreplace")
+
+
+def is_complete(record: dict[str, Any]) -> bool:
+    """Whether this is the whole run.json of a run that has trained."""
+    first = record.get("first_start")
+    has_first = isinstance(first, dict) and first.keys() >= {
+        "batch_size",
+        "samples",
+        "world_size",
+        "workers",
+    }
+    return has_first and _is_experiment(record.get("experiment"))
+
+
+def _is_experiment(stored: Any) -> bool:
+    return isinstance(stored, dict) and stored.keys() >= {"trainer", "run.seed", "optim.lr"}
+
+
 def _same(key: str, before: Any, now: Any) -> bool:
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return before == now
     if key == "trainer":  # a script is `__main__` when it is run, and has a name when imported
         return before.rpartition(":")[2] == now.rpartition(":")[2]
     with contextlib.suppress(OSError, ValueError):
+        if os.path.isdir(now) and not os.path.exists(before):
+            return Path(before).name == Path(now).name  # moved data: its content is compared later
         return os.path.samefile(before, now)
     return False
 
