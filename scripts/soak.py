@@ -1,6 +1,6 @@
-"""Deal seeded faults to a two-rank DeepLabV3+ run, and compare it with an undisturbed one.
+"""Deal seeded faults to a stateful two-rank DeepLabV3+ run, and compare it with a clean one.
 
-    python -m scripts.soak [--faults 50] [--seed 0] [--folder DIR]
+    python -m scripts.soak [--faults 200] [--seed 0] [--folder DIR]
 
 Exits 0 if the weights and metrics are bit-identical and no process is left. Linux only.
 """
@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import os
 import random
+import re
 import signal
 import statistics
 import subprocess
@@ -26,10 +27,11 @@ from safetensors.numpy import load_file
 from robusttrain.rundir.files import read_lines
 
 HANG_TIMEOUT = 4
-STEPS_PER_FAULT = 5
+STEPS_PER_FAULT = 6
 SETTINGS = [
-    "trainer=scripts.soak_subject:Stallable",
-    "options.image_size=64",
+    "trainer=scripts.soak_subject:Stateful",
+    "options.backbone=mobilenetv2_050",
+    "options.image_size=32",
     "train.batch_size=4",
     "run.devices=2",
     "run.max_restarts=1000",
@@ -86,7 +88,10 @@ class Run:
         return read_lines(self.folder / "metrics.jsonl")
 
     def step(self) -> int:
-        return max((row["step"] for row in self.rows()), default=0)
+        with contextlib.suppress(OSError):
+            tail = (self.folder / "metrics.jsonl").read_bytes()[-4096:]
+            return max(map(int, re.findall(rb'"step": (\d+),', tail)), default=0)
+        return 0
 
     def is_saving(self) -> bool:
         return any(self.folder.glob("checkpoints/.*.partial"))
@@ -217,7 +222,7 @@ def _same_weights(first: Run, second: Run, name: str) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="a new folder, to keep the runs and logs in")
     arguments = parser.parse_args()

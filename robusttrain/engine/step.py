@@ -179,8 +179,7 @@ class TrainStep:
             self._components.scaler.unscale_(self._components.optimizer)
         health = self._reducer.global_health() if self._reducer else self._health
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
-        variances = [bn.running_var for bn in self._norms if bn.running_var is not None]
-        shared = [health, self._norm, torch.cat(variances).amax() if variances else _ZERO]
+        shared = [health, self._norm, largest_variance(self._norms)]
         loss, norm, variance, *values = self._read([*shared, *(t.value for t, _ in self._terms)])
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
         has_changed = self._reducer.any_rank_asked() if self._reducer else self._has_changed
@@ -205,3 +204,8 @@ class TrainStep:
 
     def _step_scheduler(self) -> None:
         self._components.scheduler.after_step(self._trainer.step + 1)
+
+
+def largest_variance(norms: list[Any]) -> Tensor:
+    variances = [norm.running_var for norm in norms if norm.running_var is not None]
+    return torch.cat(variances).amax() if variances else _ZERO

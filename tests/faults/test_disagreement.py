@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from harness import faults, torchrun, waits
+from harness import assert_close, faults, torchrun, waits
+
+from robusttrain.checkpoint.weights import read_weights
 
 SUBCLASSES = """
 import os, time, torch
@@ -98,6 +100,16 @@ def test_weights_that_drift_are_caught_and_not_saved(space):
     output = space.fit(faults("drift@step:4:1"), "checkpoint.every_steps=3", status=1)
     assert re.search(r"By step 6.*drifted apart:\n  head.bias: rank 0 has .* rank 1 has", output)
     assert space.saved_steps() == [3]
+    assert read_weights(space.run / "drifted.safetensors").step == 6
+
+
+def test_drift_is_found_in_the_first_steps(space):
+    assert "By step 1, the ranks' weights" in space.fit(faults("drift@step:0:1"), status=1)
+
+
+def test_drift_never_costs_the_finished_run(space, clean):
+    assert "The final weights are rank 0's" in space.fit(faults("drift@step:9:1"))
+    assert_close(space.weights(), clean.weights(), 0)
 
 
 @pytest.mark.parametrize(
