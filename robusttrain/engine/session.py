@@ -18,7 +18,16 @@ from robusttrain.distributed.communicator import Communicator, choose_device
 from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN
 from robusttrain.doctor.gpu import require_usable_gpus
-from robusttrain.engine import batching, building, kernels, loading, overview, post_step, preflight
+from robusttrain.engine import (
+    batching,
+    building,
+    changes,
+    kernels,
+    loading,
+    overview,
+    post_step,
+    preflight,
+)
 from robusttrain.engine.base_trainer import BaseTrainer, attach, overrides
 from robusttrain.engine.evaluation import Evaluator
 from robusttrain.engine.health import Health
@@ -33,6 +42,7 @@ from robusttrain.engine.scheduling import build_schedule
 from robusttrain.engine.state import Components, Drifted, TrainingState
 from robusttrain.engine.step import TrainStep
 from robusttrain.engine.train_data import TrainData
+from robusttrain.engine.unused_keys import announcing_unused
 from robusttrain.engine.user_state import UserState
 from robusttrain.engine.validation import Validation
 from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested, TrainingFailed
@@ -168,6 +178,7 @@ class Session:
         assert reader
         workers = self._workers(reader)
         first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
+        changes.announce_data(trainer, self._folder, reader, val_reader)
 
         self._runtime.model = model = building.build_model(trainer)
         building.prepare_for_training(trainer, model)
@@ -183,7 +194,8 @@ class Session:
         self._runtime.total_steps = data.total_steps
 
         precision = building.agree_on_precision(trainer, comm, model)
-        parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
+        with announcing_unused(trainer):
+            parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
         sets = {"train_set": reader.dataset, "val_set": val_reader and val_reader.dataset}
         saved = [parts.scheduler.scheduler]
         user = UserState(trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved)
