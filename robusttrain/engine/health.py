@@ -36,7 +36,7 @@ class Health:
         had_diverged = trend.has_diverged
         trend.add(result.loss, self._trainer.total_steps, is_last)
         if trend.looks_healthy():  # this loss came from the weights before this step
-            self._vouch("loss")
+            self._vouch("loss", progress.step + is_last)
         if trend.has_diverged and not had_diverged:
             self._announce(
                 "loss",
@@ -54,7 +54,7 @@ class Health:
         trend, had_collapsed = progress.score_trend, progress.score_trend.has_collapsed
         trend.add(sign * value, progress.loss_trend.level(), is_lower_better, is_last)
         if trend.looks_healthy(is_lower_better):
-            self._vouch("score")
+            self._vouch("score", progress.step)
         if is_guess and trend.opposes_loss(0, 2):
             trend.has_collapsed = False  # it is more likely getting better
         if trend.has_collapsed and not had_collapsed:
@@ -65,13 +65,16 @@ class Health:
             )
         elif had_collapsed and not trend.has_collapsed:
             self._withdraw("score", f"{name} has come back")
-        if progress.loss_trend.has_diverged and trend.has_improved():
+        if not trend.has_improved():
+            return
+        self._vouch("loss", progress.step)
+        if progress.loss_trend.has_diverged:
             progress.loss_trend = LossTrend()
             self._withdraw("loss", f"{name} is at its best, so the loss has only changed its scale")
 
-    def _vouch(self, what: str) -> None:
+    def _vouch(self, what: str, step: int) -> None:
         if self._trainer.config.guards.divergence:
-            self._progress.healthy_steps[what] = self._progress.step
+            self._progress.healthy_steps[what] = step
 
     def _announce(self, what: str, message: str) -> None:
         trainer = self._trainer

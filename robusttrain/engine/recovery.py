@@ -81,7 +81,7 @@ class Recovery:
         result.is_spike = self._spike_guard.review(result, fetched)
         self._skips = self.progress.recent_skips
         if result.is_spike:
-            self._last_cause = "the loss or its gradient was far larger than usual"
+            self._last_cause = "a step was a spike"
         elif not result.is_finite:
             self._skips = self._report_skip(result, fetched)
 

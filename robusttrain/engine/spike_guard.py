@@ -1,7 +1,6 @@
-"""Skip a step whose loss or gradient is finite but wild, and name the rank and the samples."""
+"""Skip a step that is finite but wild, and name the rank and the samples."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from torch import nn
@@ -12,13 +11,17 @@ from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.engine import non_finite
 from robusttrain.engine.runtime import Progress
+from robusttrain.engine.spikes import BUDGET_WINDOW, Scale
 from robusttrain.engine.step import StepResult
 from robusttrain.rundir.events import EventLog
+
+_LOSS, _GRADIENT = "its loss", "its gradient norm"
+_VARIANCE = "BatchNorm's running variance"
 
 
 @dataclass
 class SpikeGuard:
-    """It decides from the global loss and gradient norm, so a normal step needs no exchange."""
+    """It decides from numbers that all ranks have, so a normal step needs no exchange."""
 
     _config: GuardsConfig
     _comm: Communicator
@@ -40,21 +43,17 @@ class SpikeGuard:
         self._has_new_scale = len(self._untrained) < len(before)  # a thaw, however it was done
         if not factor or self._has_new_scale or not result.forward_is_finite:
             return False
-        # In fp16, the gradient of a wild loss usually overflows.
-        norm = result.gradient_norm if result.is_finite else 0.0
-        by_loss = progress.usual_loss.excess(result.loss) > factor
-        if not by_loss and progress.usual_gradient.excess(norm) <= factor:
+        sizes = self._sizes(result)
+        wild = [name for name, (value, scale) in sizes.items() if scale.excess(value) > factor]
+        if not wild:
             return False
-        what, value, scale = "gradient norm", norm, progress.usual_gradient
-        if by_loss:
-            what, value, scale = "loss", result.loss, progress.usual_loss
-        spike = f"its {what} is {value:.4g}, where up to {scale.usual():.4g} is usual"
-        self._has_new_scale = non_finite.is_over_budget(
-            self._with_this_step(), self._config.max_spikes
-        )
+        value, scale = sizes[wild[0]]
+        spike = f"{wild[0]} is {value:.4g}, where up to {scale.usual():.4g} is usual"
+        spikes, allowed = self._with_this_step(), self._config.max_spikes
+        self._has_new_scale = non_finite.is_over_budget(spikes, allowed, BUDGET_WINDOW)
         if self._has_new_scale and not result.is_finite:
             return False
-        self._announce(spike, *self._blame(result, fetched, by_loss))
+        self._announce(spike, *self._blame(result, fetched, wild[0]))
         return not self._has_new_scale
 
     def record(self, result: StepResult) -> None:
@@ -64,31 +63,39 @@ class SpikeGuard:
             progress.recent_spikes = self._with_this_step()
         elif result.is_finite:
             progress.untrained = self._untrained
-            sizes = (
-                (progress.usual_loss, result.loss),
-                (progress.usual_gradient, result.gradient_norm),
-            )
-            for scale, value in sizes:
+            for value, scale in self._sizes(result).values():
                 if self._has_new_scale:
                     scale.forget_recent()
                 scale.add(value)
 
     def _with_this_step(self) -> list[int]:
         step = self._progress.step
-        return [*(s for s in self._progress.recent_spikes if step - s < non_finite.WINDOW), step]
+        return [*(s for s in self._progress.recent_spikes if step - s < BUDGET_WINDOW), step]
+
+    def _sizes(self, result: StepResult) -> dict[str, tuple[float, Scale]]:
+        progress = self._progress
+        return {
+            _LOSS: (result.loss, progress.usual_loss),
+            # BatchNorm hides a wild batch from the loss, but keeps it in its statistics.
+            _VARIANCE: (result.variance, progress.usual_variance),
+            # An overflow in fp16 is the loss scaler's business, unless the loss is wild too.
+            _GRADIENT: (result.gradient_norm if result.is_finite else 0, progress.usual_gradient),
+        }
 
     def _blame(
-        self, result: StepResult, fetched: StepBatches, by_loss: bool
-    ) -> tuple[int, str, list[int]]:
-        """The rank that added most, a description of the sources, and that rank's samples."""
-        shares: Counter[int] = Counter()
-        for term, number, value in result.terms:
-            shares[number] += abs(value * term.factor) * term.is_trained
-        size, indices = float(shares.total()), fetched.all_indices
-        if by_loss:
-            passes = [n for n in sorted(shares) if shares[n] >= max(shares.values()) / 10]
-            indices = [index for number in passes for index in fetched.indices[number]] or indices
-        elif self._reducer:
+        self, result: StepResult, fetched: StepBatches, what: str
+    ) -> tuple[int | None, str, list[int]]:
+        """The rank at fault if one stands out, a description of the sources, and their samples."""
+        shares = [0.0] * len(fetched.batches)
+        if what == _LOSS:
+            for term, number, value in result.terms:
+                shares[number] += abs(value * term.factor) * term.is_trained
+        elif what == _VARIANCE:
+            shares = [non_finite.largest_value(batch) for batch in fetched.batches]
+        passes = zip(shares, fetched.indices, strict=True)
+        indices = [index for share, part in passes if share >= max(shares) / 10 for index in part]
+        size = sum(shares)
+        if what == _GRADIENT and self._reducer:
             size = math.sqrt(sum(abs(square.item()) for square in self._reducer.own_squares))
         own = size, non_finite.name_samples(self._reader, indices), indices
         found = self._comm.all_gather_object(own, "the report of a skipped step")
@@ -96,9 +103,10 @@ class SpikeGuard:
         sources = [rank for rank in ranks if found[rank][0] >= found[ranks[0]][0] / 4]
         text = "; ".join(f"rank {rank}, on {found[rank][1]}" for rank in sources[:3])
         more = f"; and {len(sources) - 3} more ranks" * (len(sources) > 3)
-        return ranks[0], text + more, found[ranks[0]][2]
+        samples = [index for rank in sources for index in found[rank][2]]
+        return sources[0] if len(sources) == 1 else None, text + more, samples
 
-    def _announce(self, spike: str, rank: int, sources: str, samples: list[int]) -> None:
+    def _announce(self, spike: str, rank: int | None, sources: str, samples: list[int]) -> None:
         if self._comm.rank:
             return
         step, cause = self._progress.step, f"{spike}. It comes from {sources}"

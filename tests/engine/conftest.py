@@ -1,3 +1,4 @@
+import cases
 import pytest
 from subjects import Faulty
 
@@ -14,3 +15,10 @@ def make(space, monkeypatch):
         return kind(load_config("config.yaml", settings))
 
     return trainer
+
+
+@pytest.fixture
+def case(space, make):
+    """Like `make`, for the trainers in cases.py."""
+    space.write("config.yaml", cases.CONFIG)
+    return lambda *overrides, kind=cases.Base: make("data.workers=0", *overrides, kind=kind)
