@@ -1,5 +1,6 @@
 """Weights files: safetensors with the model's own keys, and metadata that describes the model."""
 
+import errno
 import json
 import os
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from safetensors.torch import save, save_file
 
 from robusttrain.checkpoint.store import load_checkpoint
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
-from robusttrain.rundir.files import replacing
+from robusttrain.rundir.files import DISK_FULL, replacing
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.wording import first_line
 
@@ -71,9 +72,11 @@ def write_weights(path: Path, state: Mapping[str, Any], **facts: Any) -> None:
             save_file(tensors, scratch, metadata)
             scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
     except (OSError, SafetensorError) as error:
+        # safetensors passes on only the text of an OSError.
+        is_full = any(os.strerror(code) in str(error) for code in (*DISK_FULL, errno.EFBIG))
         raise TrainingFailed(
-            f"{path} was not written: {error}. Free some space on that disk; the same command "
-            "then goes on from the last checkpoint."
+            f"{path} was not written: {error}. {'Free some space on' if is_full else 'Check'} that "
+            "disk; the same command then goes on from the last checkpoint."
         ) from None
 
 

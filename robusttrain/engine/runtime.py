@@ -33,7 +33,8 @@ class Progress:
     stopped_early: bool = False
     finished: bool = False
     recent_spikes: list[int] = field(default_factory=list)
-    untrained: list[int] | None = None  # positions of the parameters that have had no gradient yet
+    parameter_count: int = 0
+    untrained: list[int] = field(default_factory=list)  # parameters with no gradient so far
     usual_loss: Scale = field(default_factory=Scale)
     usual_gradient: Scale = field(default_factory=Scale)
     usual_variance: Scale = field(default_factory=Scale)

@@ -38,7 +38,8 @@ class SpikeGuard:
     def review(self, result: StepResult, fetched: StepBatches) -> bool:
         """Whether to skip this step. Changes nothing that a checkpoint holds."""
         progress, factor = self._progress, self._config.spike_factor
-        before = range(len(self._parameters)) if progress.untrained is None else progress.untrained
+        count = len(self._parameters)  # a hook may add some
+        before = progress.untrained if count == progress.parameter_count else range(count)
         self._untrained = [index for index in before if self._parameters[index].grad is None]
         self._has_new_scale = len(self._untrained) < len(before)  # a thaw, however it was done
         if not factor or self._has_new_scale or not result.forward_is_finite:
@@ -62,7 +63,7 @@ class SpikeGuard:
         if result.is_spike:
             progress.recent_spikes = self._with_this_step()
         elif result.is_finite:
-            progress.untrained = self._untrained
+            progress.parameter_count, progress.untrained = len(self._parameters), self._untrained
             for value, scale in self._sizes(result).values():
                 if self._has_new_scale:
                     scale.forget_recent()

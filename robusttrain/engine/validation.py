@@ -72,6 +72,7 @@ class Validation:
                 self._reporter.write_best_weights(model, metrics)
                 self._comm.barrier("the wait for the best weights")
         self._hooks.eval_end(metrics)
+        self._evaluator.end()
         progress = self._progress
         self._components.scheduler.after_evaluation(metrics[name], progress.step, progress.epoch)
         if progress.evaluated_step < 0:

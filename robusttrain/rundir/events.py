@@ -19,12 +19,15 @@ _SUMMARY_TITLES = {
     "diverged": "Divergence announced",
     "recovered": "Recovered from it",
     "doubt": "Settings in doubt",
+    "state": "State that a restart would lose, or that differs by rank",
+    "changed": "Changes to the code or data",
     "bad_sample": "Samples replaced or left out",
     "worker_restart": "Loader workers restarted",
     "restart": "Restarts",
     "out_of_memory": "Micro-batch reduced",
     "fallback": "Fallbacks",
     "checkpoint_damaged": "Damaged checkpoints passed over",
+    "checkpoint_foreign": "Checkpoints of another run passed over",
     "checkpoint_failed": "Checkpoints not written",
     "memory": "Memory warnings",
     "dropped": "Dropped by a metrics writer",
@@ -65,6 +68,8 @@ class EventLog:
                 label = event["message"].split(". ")[0].rstrip(".")
             elif kind == "bad_sample":
                 label = f"{event.get('split', 'train')} sample {event.get('sample')}"
+            elif kind == "state" and "name" in event:
+                label = event["name"]
             else:
                 label = f"step {event['step']}"
             by_kind[kind][position if kind.endswith("restart") else label] = label
