@@ -101,7 +101,7 @@ class SpikeGuard:
         own = size, non_finite.name_samples(self._reader, indices), indices
         found = self._comm.all_gather_object(own, "the report of a skipped step")
         ranks = sorted(range(len(found)), key=lambda rank: -found[rank][0])
-        sources = [rank for rank in ranks if found[rank][0] >= found[ranks[0]][0] / 4]
+        sources = [rank for rank in ranks if found[rank][0] >= found[ranks[0]][0] / 2]
         text = "; ".join(f"rank {rank}, on {found[rank][1]}" for rank in sources[:3])
         more = f"; and {len(sources) - 3} more ranks" * (len(sources) > 3)
         samples = [index for rank in sources for index in found[rank][2]]
