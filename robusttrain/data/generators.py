@@ -131,9 +131,9 @@ def _seed(generator: Any, seed: int) -> None:
         try:
             generator.seed(seed >> 32)
         except TypeError:  # it was made from another bit generator than the Mersenne Twister
-            generator.set_state(type(generator._bit_generator)(seed).state)
+            generator.set_state(dict(type(generator._bit_generator)(seed).state))
     elif type(bits := generator.bit_generator) is np.random.PCG64:  # the default, made quick
-        state = {"state": seed * (2**64 + 1), "inc": seed << 1 | 1}
+        state: Any = {"state": seed * (2**64 + 1), "inc": seed << 1 | 1}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(seed).state

@@ -35,7 +35,8 @@ from robusttrain.wording import listed
 _AHEAD_PER_WORKER = 2
 _MAX_DEATHS_PER_BATCH = 8
 _CHECKED_SAMPLES, _CHECKED_REQUESTS = 32, 8  # the first ones, for changes to the dataset's data
-_DRAIN_SECONDS = 5.0  # a worker that is busy for longer with outdated requests is replaced
+_MAX_REPLAYS = 4  # of a stream, in one epoch
+_DRAIN_SECONDS = 2.0  # a worker that is busy for longer with outdated requests is replaced
 _RECYCLE_WINDOW = 15.0  # seconds; a second recycling within it halves the workers
 
 
@@ -88,7 +89,7 @@ class Loader:
         self._is_on_demand = False  # while the dataset changes at every step
         self._recycle_requests = context.control.flags[Flag.RECYCLE_WORKERS]
         self._recycled_at = -_RECYCLE_WINDOW
-        self._checks = self._checked_samples = 0
+        self._checks = self._checked_samples = self._replays = 0
         self._unreadable: set[int] = set()  # in the rank too
         self._warnings: set[str] = set()
 
@@ -115,8 +116,13 @@ class Loader:
         if not self.workers or not self._payload or not self._pack_dataset():
             return False
         if self.reader.is_stream:
+            self._replays += bool(self._pending)
             self._stop_workers()
             self._pending.clear()
+            if self._replays == _MAX_REPLAYS and self.workers == 1:
+                self._go_on_in_the_rank(
+                    "Hooks keep changing it, and each change replays the stream in the worker."
+                )
             return True
         self._drain()
         self._again.extendleft(pending.request for pending in reversed(self._pending))
@@ -156,7 +162,7 @@ class Loader:
 
     def count_rest(self) -> tuple[int, bool]:
         """How many samples of a stream are still unused, and whether that count is complete."""
-        self._requests, rest = iter(()), 0
+        self._requests, self._replays, rest = iter(()), 0, 0
         while self._pending and (fetched := self.next()):
             rest += fetched.left_over + len(fetched.all_indices)
         counts = [] if self.workers else [self.reader.count_rest()]
@@ -401,13 +407,16 @@ class Loader:
                 f"The {self.reader.split} stream cannot be sent to loader workers ({reason}). Open "
                 "files and connections inside __iter__, or set data.workers=0."
             )
+        self._go_on_in_the_rank(
+            f"It cannot be sent to another process ({reason[:200]}); open files and connections on "
+            "first use, not in __init__."
+        )
+
+    def _go_on_in_the_rank(self, reason: str) -> None:
         self._stop_workers()
         self.workers = 0
         heartbeat.current().await_worker(0)
-        message = (
-            f"Reading the {self.reader.split} set without workers. It cannot be sent to another "
-            f"process ({reason[:200]}); open files and connections on first use, not in __init__."
-        )
+        message = f"Reading the {self.reader.split} set without workers. {reason}"
         self.context.events.announce("fallback", self.context.current_step(), message)
 
     def _stop_worker(self, slot: int) -> None:

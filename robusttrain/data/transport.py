@@ -51,7 +51,8 @@ class Payload:
             if packer.file:
                 packer.file.close()
             raise
-        self.file, self.classes = packer.file, packer.classes
+        self.file: Any = packer.file
+        self.classes = packer.classes
         has_new_arrays = self.file is not None
         if packer.size and not has_new_arrays:
             self.file = os.fdopen(os.dup(packer.earlier.fileno()), "rb")

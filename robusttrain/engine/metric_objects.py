@@ -134,7 +134,7 @@ def _on_device(state: State, metric: Any) -> State:
 
 def _merged(parts: list[State], reductions: dict[str, Any]) -> State:
     """As torchmetrics merges them, but lists keep the dataset's order."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for name, reduce in reductions.items():
         values = [states[name] for _, states in parts]
         if isinstance(values[0], list):

@@ -31,7 +31,7 @@ class TrainData:
     loader: Loader
     plan: BatchPlan
     needs_equal_micro_batches: bool
-    dataset_may_change: bool  # in a hook, between epochs
+    dataset_may_change: bool = False
 
     def __post_init__(self) -> None:
         config, plan, self.reader = self.config, self.plan, self.loader.reader
@@ -67,8 +67,6 @@ class TrainData:
         heartbeat.current().enter(Phase.FETCHING)
         self._require_same_length()
         self.loader.refresh_quarantine()
-        if self.dataset_may_change:
-            self.update_workers()
         if not self._has_started:
             self.seek()
 

@@ -86,7 +86,64 @@ def test_each_kind_of_change_in_on_epoch_start_reaches_the_workers(make, monkeyp
     assert len(readers) == 1 or wrap is MarkedStream
 
 
-def test_a_hook_that_changes_nothing_keeps_the_workers_and_their_prefetch(make, tmp_path):
+@pytest.mark.parametrize("steps", [{2, 3, 7}, range(1, 11)], ids=["sometimes", "always"])
+def test_a_change_after_a_step_is_used_at_the_next_by_the_same_workers(make, steps):
+    class Changing(Watching):
+        def on_step_end(self):
+            if self.step in steps:
+                self.data.mark = self.step
+
+    trainers = [make(f"data.workers={n}", f"run.dir={n}w", kind=Changing) for n in (0, 2)]
+    for trainer in trainers:
+        trainer.fit()
+    marks = [{max(one for one in (0, *steps) if one <= step)} for step in range(10)]
+    assert trainers[0].column(0) == trainers[1].column(0) == marks
+    assert trainers[0].column(5) == trainers[1].column(5)
+    assert len(set.union(*trainers[1].column(4)) - {os.getpid()}) == 2
+
+
+def test_a_stream_that_changes_at_every_step_goes_on_in_the_rank(make, space):
+    class Changing(Watching):
+        wrapped = MarkedStream
+
+        def on_step_end(self):
+            self.data.mark = self.step
+
+    trainer = make("data.workers=1", "train.batch_size=3", kind=Changing)
+    trainer.fit()
+    assert trainer.column(0) == [{step} for step in range(10)]
+    assert torch.cat(trainer.seen)[:, 5].tolist() == [*range(24), *range(6)]
+    (fallback,) = space.events("fallback")
+    assert (fallback["step"], "keep changing" in fallback["message"]) == (4, True)
+
+
+def test_a_dataset_that_holds_its_trainer_sees_what_on_eval_end_set(make):
+    class Holding(Marked):
+        def __getitem__(self, index):
+            self.mark = self.trainer.level
+            return super().__getitem__(index)
+
+    class Holder(Watching):
+        level = 0
+
+        def build_dataset(self, split):
+            data = Holding()
+            data.trainer = self
+            return data
+
+        def eval_batch(self, model, batch):
+            return {"level": batch[:, 0].sum()}
+
+        def on_eval_end(self, metrics):
+            self.level = metrics["val/level"] / 24 + 1
+
+    trainer = make("data.workers=1", "eval.every_steps=4", kind=Holder)
+    trainer.fit()
+    assert trainer.column(0) == [{step // 4} for step in range(10)]
+    assert os.getpid() not in set.union(*trainer.column(4))
+
+
+def test_a_hook_that_changes_nothing_keeps_the_workers_and_their_prefetch(make):
     class Counting(Marked):
         def __getitem__(self, index):
             self.mark += 1  # a new copy would start again at 0

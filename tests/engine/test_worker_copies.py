@@ -16,6 +16,7 @@ from PIL import Image, ImageFile
 
 from robusttrain.data.reading import Reader
 from robusttrain.data.sampling import Request
+from robusttrain.vision.datasets.images import read_image
 
 
 @pytest.fixture
@@ -157,6 +158,8 @@ def test_workers_get_the_decoders_variables_and_folder_of_build_dataset(fit, spa
     space.write("inner/offset.txt", "1")
     in_workers = fit(Registering, 1, space.run)
     assert not space.events("warning") + space.events("bad_sample") + space.events("fallback")
+    (space.folder / "scan.png").write_bytes(b"SCAN\2")
+    assert read_image(space.folder / "scan.png").tolist() == [[[2, 2, 2]]]
     assert torch.equal(in_workers, fit(Registering, 0, space.folder / "other"))
 
 
