@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ _MAX_VALUES = 200_000  # of one list or dict, at any depth
 _MAX_FILES = 1_000  # of one list or folder
 _MAX_BYTES = 2**25  # of one array, or of the files of one list or folder
 _FILE_SECONDS = 5.0
-_ABOUT_LABELS = re.compile("label|class|target|ann|mask", re.IGNORECASE)
+_ABOUT_LABELS = re.compile("label|class|target|mask|(^|_)ann(o|s?$|s?_)", re.IGNORECASE)
 _SCRATCH = re.compile("cache|buffer|te?mp($|_)|rng|seed|(^|_)log|(^|_)out", re.IGNORECASE)
 _DATA_FILE = re.compile(
     r"\.(png|jpe?g|tiff?|bmp|webp|np[yz]|pt|txt|jsonl?|[ct]sv|xml|parquet|h5|nii|gz|pkl|wav)$",
@@ -127,7 +128,8 @@ def _definitions(tree: ast.Module) -> Checksums:
 def _inspect(
     holder: Any, path: str, held: Checksums, files: list[Iterator[tuple[str, str]]], is_root: bool
 ) -> None:
-    values = {k: v for k, v in attributes(holder).items() if not _SCRATCH.search(k)}
+    own = {**_used_by_getitem(holder), **attributes(holder)}
+    values = {key: value for key, value in own.items() if not _SCRATCH.search(key)}
     if is_root and isinstance(holder, list | tuple):
         held[path] = _checksum(_content(holder, _MAX_VALUES))
     holds_samples = is_root or isinstance(holder, Sized | torch.utils.data.Dataset)
@@ -140,7 +142,9 @@ def _inspect(
             value = value.to_numpy()
         if not (holds_samples or is_about_labels):
             continue
-        if _is_table(value) or isinstance(value, list | tuple | dict):
+        if is_about_labels and isinstance(value, int | float):
+            held[f"{path}.{key}"] = str(value)
+        elif _is_table(value) or isinstance(value, list | tuple | dict):
             is_array = isinstance(value, np.ndarray | torch.Tensor)
             if is_array and value.ndim == 0:
                 continue
@@ -153,6 +157,20 @@ def _inspect(
     for key, place in places.items() if holds_samples else ():
         if not names_files or _ABOUT_LABELS.search(key) or _DATA_FILE.search(place):
             files.append(_under(place, key))
+
+
+def _used_by_getitem(holder: Any) -> dict[str, Any]:
+    """The globals about labels and the paths that a dataset's own code names."""
+    method = getattr(type(holder), "__getitem__", None)
+    if not isinstance(method, FunctionType) or not _is_users(sys.modules.get(method.__module__)):
+        return {}
+    code, known = method.__code__, {**method.__globals__, **vars(type(holder))}
+    texts = [text for text in code.co_consts if isinstance(text, str) and len(text) < 200]
+    paths = [
+        t for t in texts if _DATA_FILE.search(t) or (t.endswith("/") and _ABOUT_LABELS.search(t))
+    ]
+    names = [name for name in code.co_names if name in known and _ABOUT_LABELS.search(name)]
+    return {name: known[name] for name in names} | {path: path for path in paths}
 
 
 def _is_table(value: Any) -> bool:
