@@ -1,6 +1,5 @@
 """metrics.jsonl: one row a step, with none lost or doubled across restarts."""
 
-import errno
 import json
 import math
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.files import append_line, read_lines, write_atomically
-from robusttrain.rundir.ownership import located, write_obstacle
+from robusttrain.rundir.ownership import FolderGone, located, write_obstacle
 
 Row = dict[str, Any]
 
@@ -47,7 +46,7 @@ class MetricsLog:
                 del self.unwritten[0]
         except OSError as error:
             # A folder that is gone or read-only is reported once, by `rescue`.
-            is_lost = error.errno == errno.ENOENT or write_obstacle(self.path.parent)
+            is_lost = isinstance(error, FolderGone) or write_obstacle(self.path.parent)
             if not (self.failing or is_lost):
                 message = f"{self.path.name} cannot be written ({error}). Its rows are held back."
                 self.events.announce("warning", max(self.last_step, 0), message)

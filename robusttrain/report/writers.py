@@ -1,5 +1,6 @@
 """Metrics writers behind a queue, so that a slow or broken one loses events but never blocks."""
 
+import contextlib
 import os
 import queue
 import socket
@@ -11,7 +12,7 @@ from typing import Any
 
 from robusttrain.report.metrics import Row
 from robusttrain.rundir.events import EventLog
-from robusttrain.rundir.ownership import located
+from robusttrain.rundir.ownership import FolderGone, located
 from robusttrain.watch.waits import Waits
 
 _QUEUE_LENGTH = 10_000
@@ -43,7 +44,8 @@ class TensorBoardWriter:
                 summary.value.extend(self.image(name, value, dataformats="HWC").value)
             elif name not in ("step", "eval"):
                 summary.value.add(tag=name, simple_value=value)
-        self.write(step=row["step"], summary=summary)
+        with contextlib.suppress(FolderGone):  # `rescue` says so
+            self.write(step=row["step"], summary=summary)
 
     def write(self, **fields: Any) -> None:
         if (path := located(self.path)) != self.path or not self.records:

@@ -284,6 +284,7 @@ class RunFolder:
             os.ftruncate(file.fileno(), 0)
             holder = {"pid": os.getpid(), "host": socket.gethostname(), "token": claim.token}
             os.write(file.fileno(), json.dumps(holder).encode())
+            os.fsync(file.fileno())  # other machines read it while it is still open here
         self._lock = file
         return claim
 

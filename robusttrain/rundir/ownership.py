@@ -20,6 +20,10 @@ _VARIABLE = "ROBUSTTRAIN_CLAIM"  # takes the claim to the ranks and the watcher
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
+class FolderGone(FileNotFoundError):
+    """A live run's folder is deleted, and no spare one exists yet."""
+
+
 @dataclasses.dataclass
 class Claim:
     path: str  # where the folder was when it was claimed
@@ -94,7 +98,7 @@ def located(path: Path) -> Path:
         for root in filter(absolute.is_relative_to, (claim.home, Path(claim.path))):
             # A read-only folder is returned too, so that the write fails with its own error.
             if not (home := claim.find() or claim.original()):
-                raise FileNotFoundError(errno.ENOENT, "the run folder is gone", str(path))
+                raise FolderGone(errno.ENOENT, "the run folder is gone", str(path))
             return home / absolute.relative_to(root)
     return path
 
