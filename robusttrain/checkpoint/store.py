@@ -51,8 +51,11 @@ class CheckpointStore:
         """`parameters` names the model's entries that must be finite. A buffer need not be."""
         self.finish()
         self._write(step, self.snapshotter.take(state, copy=False), parameters, verify)
-        if verify:
-            rescue.require_in_place(self.folder)
+        if not state.get("progress", {}).get("finished"):
+            if verify:  # a stop, after which the same command would not find this checkpoint
+                rescue.require_in_place(self.folder)
+        elif problem := rescue.relocate(self.folder, has_finished=True):
+            self.events.announce("warning", step, problem)
 
     def finish(self) -> None:
         if self._writer:

@@ -82,7 +82,8 @@ class Reporter:
     def show_progress(self) -> None:
         if self.display:
             self.display.advance(self.progress.step, self.progress.epoch, self.progress.row)
-            self.guard.check()
+            if self.progress.step != self.trainer.total_steps:  # then it is better to finish
+                self.guard.check()
 
     def write_weights(self, path: Path, model: nn.Module, metrics: dict[str, float]) -> None:
         if self.is_active:

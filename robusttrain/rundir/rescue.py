@@ -12,23 +12,18 @@ from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.ownership import LOCK_NAME, Claim, write_obstacle
 
 _COPIED = ("metrics.jsonl", "events.jsonl", "fingerprints.json", "remedies", "best.safetensors")
-_CHECKING_SHARE = 0.001  # of the training time
-_LONGEST_INTERVAL = 5.0
+_CHECK_SECONDS = 0.25  # not after every step, since a shared disk answers slowly
 
 
 class FolderGuard:
-    """Checks as often as it can afford, since a shared disk answers slowly."""
-
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._next_check = 0.0
-        self._interval = _LONGEST_INTERVAL
 
     def check(self) -> None:
-        if (started := time.monotonic()) >= self._next_check:
+        if time.monotonic() >= self._next_check:
             require_in_place(self._folder)
-            self._interval = min(self._interval, (time.monotonic() - started) / _CHECKING_SHARE)
-            self._next_check = started + self._interval
+            self._next_check = time.monotonic() + _CHECK_SECONDS
 
 
 def require_in_place(folder: RunFolder) -> None:
@@ -37,7 +32,7 @@ def require_in_place(folder: RunFolder) -> None:
         raise TrainingFailed(problem)
 
 
-def relocate(folder: RunFolder) -> str:
+def relocate(folder: RunFolder, has_finished: bool = False) -> str:
     """Make `folder` a place that the run can write to. Returns a message if it is another one."""
     claim = folder.current_claim
     if not claim or (home := claim.find()) == Path(claim.path):
@@ -49,10 +44,8 @@ def relocate(folder: RunFolder) -> str:
         return f"{problem} No other place can be written to, so the latest steps are lost."
     lost = "" if claim.original() else ", without the earlier metrics and best weights"
     quoted = shlex.quote(folder.name)
-    return (
-        f"{problem} The work is kept in {folder.name}{lost}. To go on, run the same command with "
-        f"run.dir={quoted}, or `robusttrain fit {quoted}`."
-    )
+    hint = f" To go on, run the same command with run.dir={quoted}, or `robusttrain fit {quoted}`."
+    return f"{problem} The work is kept in {folder.name}{lost}." + hint * (not has_finished)
 
 
 def _fate(claim: Claim) -> str:

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PYTHON, Workspace, faults, shared_run
+from harness import PYTHON, Workspace, assert_close, faults, shared_run
 from once import made_once
 
 from robusttrain import ConfigError, load_config
@@ -16,7 +16,7 @@ from robusttrain.rundir.folder import RunFolder
 
 ONE = ["run.devices=1", "log.tensorboard=false"]
 STOP = faults("SIGTERM@step:4:0")
-GATE = faults("gate@hook:4:0", "sleep1@hook:4:0")  # the folder is checked by the clock
+GATE = faults("gate@hook:4:0", "sleep0.3@hook:4:0")  # the folder is checked by the clock
 
 
 @pytest.fixture(scope="session")
@@ -109,7 +109,7 @@ def test_a_deleted_run_keeps_its_work_and_leaves_its_successor_alone(space, clea
     assert "failed" in command(space, "status", kept)
     assert "Resuming from step 4" in command(space, "fit", kept)
     space.run = kept
-    assert all(clean.weights()[name].equal(value) for name, value in space.weights().items())
+    assert_close(space.weights(), clean.weights(), 0)
 
 
 def test_a_live_run_that_is_moved_saves_where_it_now_is(space, alone):
@@ -122,6 +122,16 @@ def test_a_live_run_that_is_moved_saves_where_it_now_is(space, alone):
     assert "Resuming from step 4" in command(space, "fit", "moved")
     space.run = moved
     space.assert_same_as(alone)
+
+
+def test_a_folder_that_is_deleted_in_the_last_step_does_not_cost_the_weights(space, alone):
+    job = space.start(*ONE, faults("gate@score:10"))
+    job.wait_at_gate()
+    shutil.rmtree(space.run.rename(space.folder / "doomed"))
+    job.open_gate()
+    assert "The run folder run was deleted" in job.finish()
+    (space.run,) = space.folder.glob("run-rescued-*")
+    assert_close(space.weights(), alone.weights(), 0)
 
 
 def test_a_live_run_that_becomes_read_only_saves_beside_it(space, alone):
