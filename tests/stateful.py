@@ -134,6 +134,20 @@ class NewTransform(OnTransformed):
             self.data.transforms.append(Scale(1.5))
 
 
+class FromTheStateOfThen(OnTransformed):
+    strength = 1.0
+
+    def on_epoch_start(self, epoch):
+        if epoch == 1:
+            strength = self.strength
+            self.data.transforms = [lambda image: image * strength]
+            self.model[0].weight.register_hook(lambda gradient: gradient.clamp(min=0))
+
+    def on_step_end(self):
+        self.strength += 0.125
+        self.config.optim.clip_norm = 0.1 if self.step == 2 else self.config.optim.clip_norm
+
+
 class ChosenTransform(OnTransformed):
     def build_model(self):
         self.weak = Scale(1.0)
@@ -165,7 +179,7 @@ class Aliased(OnTransformed):
 
 class NewGroup(Base):
     def build_optimizer(self, model):
-        self.optimizer = torch.optim.Adam(model[3].parameters(), 0.02)
+        self.optimizer = torch.optim.Adam(model[3].parameters(), self.config.optim.lr)
         self.plan = [0, 1, 1]
         return self.optimizer
 

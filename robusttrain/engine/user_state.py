@@ -104,8 +104,9 @@ class UserState:
             return Recorded(updates, found, is_frequent)
         for one in unsaved:
             # A step that makes an object on first use makes it again after a restart.
-            if not (one.is_first and where == STEP) and one.key not in self._changed_in_evaluation:
-                found |= findings.not_saved(one, where, attributes.finder.holds_state)
+            is_made_again = one.is_first and where == STEP and not _is_trainable(one.part)
+            if not is_made_again and one.key not in self._changed_in_evaluation:
+                found |= findings.not_saved(one, where)
         if has_new_structure and where != STEP:
             found |= findings.structure_changed(where)
         return Recorded(updates, found, is_frequent)
@@ -183,11 +184,11 @@ class UserState:
                 steps |= {epoch: call.step} if call.makes or call.changes_structure else {}
         entries = stored_for(stored, self._comm.rank % len(stored))
         final, calls = _attributes_in(entries), replay.calls_in(entries)
-        built = attributes.as_built({key for call in calls.values() for key in call.undo})
+        built = attributes.as_built(final if steps else ())
         made: set[Key] = set()
         for epoch in sorted(steps):
-            undo = calls[epoch].undo if epoch in calls else {}
-            before = {key: built[key] for key in undo.keys() & built} | stored_for([undo], 0)
+            seen = calls[epoch].before if epoch in calls else {key: [] for key in final}
+            before = {key: built[key] for key in built.keys() - seen} | stored_for([seen], 0)
             attributes.write(final | _attributes_in(before))
             self._load_extra(entries | before)
             attributes.forget_changes({*final, *before})
@@ -267,11 +268,12 @@ class UserState:
     def _read_structure(self) -> list[Any]:
         modules = list(self._model.modules())
         hooks = [len(vars(module).get(name, ())) for module in modules for name in _HOOKS]
+        hooks += [len(parameter._backward_hooks or ()) for parameter in self._model.parameters()]
         groups = [len(group["params"]) for group in self._optimizer.param_groups]
         return [*map(id, itertools.chain(modules, self._model.parameters())), hooks, groups]
 
     def _kept_on_the_side(self) -> findings.Findings:
-        methods = (vars(kind).get("on_save_state") for kind in type(self._trainer).__mro__)
+        methods: Any = (vars(kind).get("on_save_state") for kind in type(self._trainer).__mro__)
         named = {name for m in methods if hasattr(m, "__code__") for name in m.__code__.co_names}
         finder = self._attributes.finder
         return findings.kept_on_the_side(finder.objects, finder.holds_state, named)
@@ -291,6 +293,10 @@ def from_extra(extra: Mapping[Any, Any]) -> list[dict[Key, Any]]:
 
 def changes_structure(stored: list[dict[Key, Any]]) -> bool:
     return any(call.changes_structure for call in replay.calls_in(stored_for(stored, 0)).values())
+
+
+def _is_trainable(value: Any) -> bool:
+    return isinstance(value, nn.Module) and any(p.requires_grad for p in value.parameters())
 
 
 def _attributes_in(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:

@@ -1,5 +1,6 @@
 """Record the attributes that the user's code has changed, and write recorded ones back."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robusttrain.data.objects import reachable
+from robusttrain.data.objects import SCALARS, reachable
 from robusttrain.state import values
 from robusttrain.state.holders import MISSING, Finder, is_under
 from robusttrain.state.records import DELETE, EXTEND, FILL, SET, Entry, StateRecord, Updates
@@ -43,14 +44,15 @@ class Attributes:
         self._saved_elsewhere = set(map(id, model.state_dict(keep_vars=True).values()))
         self.finder = finder = Finder(trainer, model, ignored)
         # Reading a sample changes a dataset too, so datasets are watched only around other code.
-        self._data = Tracker(self._saved_elsewhere, with_generators=False)
-        self._rest = Tracker(self._saved_elsewhere, with_generators=True)
+        self._data = Tracker(self._saved_elsewhere, is_data=True)
+        self._rest = Tracker(self._saved_elsewhere, is_data=False)
         for path, dataset in datasets.items():
             self._data.add(finder.find(dataset, path, only_new=True))
         inside = reachable(dict(datasets), "", is_entered=lambda value: value is not trainer)
         self._data_holds_trainer = any(value is trainer for _, value in inside)
         self._rest.add(finder.find(model, "model") + finder.find(trainer, "self"))
         self._rest.add(finder.find(trainer.options, "self.options", only_new=True))
+        self._rest.add(finder.find(trainer.config.optim, "self.config.optim"))
         self.built = {**finder.objects, **tensors}
         self._paths = {id(value): path for path, value in self.built.items()}
         self.changes: dict[Key, Change] = {}  # not yet recorded
@@ -149,12 +151,10 @@ class Attributes:
 
     def as_built(self, keys: Iterable[Key]) -> dict[Key, Entry]:
         """Entries that would put these attributes back as they are now."""
-        entries = {}
-        for key in keys:
-            try:
+        entries: dict[Key, Entry] = {}
+        for key in filter(self._holder, keys):
+            with contextlib.suppress(values.Unsavable):
                 entries[key] = (self._copy(key, self.value(key)),)
-            except values.Unsavable:
-                continue
         return entries
 
     def value(self, key: Key) -> Any:
@@ -231,6 +231,8 @@ class Attributes:
     def _write(self, key: Key, entry: Entry) -> None:
         first, *appended = entry
         holder = self._holder(key)
+        if not holder.is_tracked(key[1]) and not key[0].endswith("._buffers"):
+            raise KeyError(key)
         self._tails.pop(key, None)
         value = values.decode(first.value, self.built, self._device)
         for record in appended:
@@ -250,8 +252,9 @@ class Attributes:
         keys = tracker.add(self.finder.find(value, prefix, only_new=True))
         if not is_replayed:
             self._not_rebuilt.add(prefix)
-        if not is_replayed or tracker is self._data:
             return {}
+        if tracker is self._data:  # its samples are built again, and may be huge
+            keys = [inner for inner in keys if isinstance(self.value(inner), SCALARS)]
         self._recorded_at |= dict.fromkeys(keys, self._scans)
         return {inner: entry[0] for inner, entry in self.as_built(keys).items()}
 

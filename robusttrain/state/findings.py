@@ -1,8 +1,9 @@
 """Name the state that cannot be saved, or that makes the ranks differ, with its fix."""
 
 import io
+import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,16 @@ from robusttrain.wording import listed
 Findings = dict[str, str]  # a name, and the message that it gets once in a run
 
 _SAVE_IT = "Return its state from on_save_state, and put it back in on_load_state."
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_REPORTERS: tuple[str, ...] = (
+    "matplotlib",
+    "PIL",
+    "tqdm",
+    "rich",
+    "wandb",
+    "mlflow",
+    "tensorboard",
+)
+_REPORTERS += ("torch.cuda", "torch.profiler", "torch.utils.hooks", "torch.utils.tensorboard")
 
 
 def kept_on_the_side(
@@ -41,13 +51,13 @@ def kept_on_the_side(
     return findings
 
 
-def not_saved(unsaved: Unsaved, where: str, is_watched: Callable[[Any], bool]) -> Findings:
-    """Nothing for a library's own objects, such as a figure or a time, which steps do not read."""
+def not_saved(unsaved: Unsaved, where: str) -> Findings:
     part, name = unsaved.part, name_of(unsaved.key)
-    if not (isinstance(part, (*_CODE, Optimizer, Iterator)) or is_watched(part)):
-        return {}
-    if isinstance(part, io.IOBase):
-        return {}
+    home = type(part).__module__
+    is_standard = home.partition(".")[0] in sys.stdlib_module_names and home != "__main__"
+    is_state = callable(part) or isinstance(part, Collection | Iterator | types.SimpleNamespace)
+    if isinstance(part, io.IOBase) or home.startswith(_REPORTERS) or (is_standard and not is_state):
+        return {}  # a file, a time or a figure, which no step reads
     if unsaved.key[0].startswith("+"):
         owner = name_of(unsaved.key).rsplit(".", 1)[0]
         what = f"{owner} was made during training, and has changed since"

@@ -121,7 +121,7 @@ class Finder:
             return False
         home = type(value).__module__
         is_transform = callable(value) and home.partition(".")[0] not in sys.stdlib_module_names
-        is_config = home.startswith(("argparse", "robusttrain.vision"))
+        is_config = home.startswith(("argparse", "robusttrain.vision", "robusttrain.config"))
         return is_config or is_transform or self._is_users(home)
 
     def _is_users(self, name: str) -> bool:
@@ -226,7 +226,8 @@ def is_under(path: str, prefix: str) -> bool:
 def _global(namespace: dict[str, Any], name: str) -> Holder:
     """The path has no module in it: a script's is `__main__` only when it is run."""
     view = _View([name], lambda: [namespace.get(name, MISSING)])
-    return Holder(f"global {name}", namespace, view, setter=namespace.__setitem__)
+    setter = Holder("", namespace, namespace).put
+    return Holder(f"global {name}", namespace, view, name.__eq__, setter)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

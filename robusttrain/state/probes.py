@@ -98,7 +98,7 @@ def content_digest(value: Any, ignored: set[int]) -> int:
                 return id(value)
             return int(checksum(_thinned(value.detach(), size)))
         if isinstance(value, np.ndarray) and _is_numeric(value):
-            return zlib.crc32(np.ascontiguousarray(_thinned(value, size)))
+            return zlib.crc32(np.ascontiguousarray(_thinned(value, size)).data)
         if isinstance(value, CONTAINERS) and depth:
             items = list(value.values() if isinstance(value, dict) else value)
             some = items[:: len(items) // count + 1]
@@ -117,7 +117,7 @@ def checksum(tensor: Tensor) -> Tensor | int:
     raw = tensor.contiguous().view(-1).clone() if tensor.numel() < 2 else tensor.contiguous()
     raw = raw.resolve_conj().view(-1).view(torch.uint8) if raw.numel() else raw.view(-1).byte()
     if raw.is_cpu:
-        return zlib.crc32(raw.numpy())
+        return zlib.crc32(raw.numpy().data)
     words = raw.view(torch.int32) if len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
     return (words * torch.arange(1, 2 * len(words), 2, device=words.device)).sum()
 

@@ -9,7 +9,7 @@ from robusttrain.state.records import SET, Entry, StateRecord, Updates
 from robusttrain.state.tracker import Key
 
 CALLS = "on_epoch_start"  # the path under which checkpoints hold them
-_LARGEST_UNDO = 2**16
+_LARGEST_KEPT = 2**12
 
 
 @dataclasses.dataclass
@@ -17,7 +17,7 @@ class HookCall:
     """Checkpoints store these names."""
 
     step: int
-    undo: dict[Key, list[tuple[str, Any]]]  # what it changed, as it was; empty for "as built"
+    before: dict[Key, list[tuple[str, Any]]]  # the state that it saw; a large value is left empty
     makes: list[Key]  # the attributes that it gave a new object
     changes_structure: bool
 
@@ -36,17 +36,17 @@ def record_call(
     """Keep the latest call, and each earlier one that made something which is still in use."""
     epoch, step = position
     calls = calls_in(entries)
-    made_earlier = {key for call in calls.values() for key in call.makes}
-    undo = {
-        key: [(record.action, record.value) for record in entries.get(key, ())]
-        for key in updates
-        if sum(record.size for record in entries.get(key, ())) <= _LARGEST_UNDO
-        if not key[0].startswith("+") and key not in made_earlier
+    before = {
+        key: [(record.action, record.value) for record in entry]
+        if sum(record.size for record in entry) <= _LARGEST_KEPT
+        else []
+        for key, entry in entries.items()
+        if key[0] != CALLS and not key[0].startswith("+")
     }
     made = [one.key for one in unsaved]
     replaced = {key for key, record in updates.items() if record}
     replaced |= {one.key for one in unsaved if one.replaces}
-    changed: Updates = {(CALLS, epoch): _record(HookCall(step, undo, made, changes_structure))}
+    changed: Updates = {(CALLS, epoch): _record(HookCall(step, before, made, changes_structure))}
     for earlier, call in calls.items():
         makes = [key for key in call.makes if key not in replaced]
         if earlier != epoch and not (makes or call.changes_structure):

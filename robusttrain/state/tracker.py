@@ -11,6 +11,7 @@ from robusttrain.state.probes import ChangeProbe, content_digest
 from robusttrain.state.values import CONTAINERS, GENERATORS
 
 Key = tuple[str, Any]  # a holder's path, and a name in it
+_MOST_DATASETS = 256  # of the objects in a dataset, only the outermost are looked at in each step
 
 
 @dataclasses.dataclass
@@ -28,9 +29,9 @@ class _Watched:
 
 
 class Tracker:
-    def __init__(self, ignored: set[int], with_generators: bool) -> None:
+    def __init__(self, ignored: set[int], is_data: bool) -> None:
         """`ignored` are the ids of tensors that are saved elsewhere."""
-        self._ignored, self._with_generators = ignored, with_generators
+        self._ignored, self._is_data = ignored, is_data
         self._watched: dict[str, _Watched] = {}
         self._whole: ChangeProbe | None = None
 
@@ -68,11 +69,12 @@ class Tracker:
 
     def scan(self, deep: bool) -> dict[Key, Change]:
         changes: dict[Key, Change] = {}
-        if self._whole is None or self._whole.has_changed():
-            every = self._watched.values()
+        if deep or self._whole is None or self._whole.has_changed():
+            every = list(self._watched.values())
             for watched in every:
                 for name, before in self._update(watched):
                     changes[watched.holder.path, name] = Change(before)
+            every = every[:_MOST_DATASETS] if self._is_data else every
             probes = [probe for watched in every for probe in watched.probes.values()]
             self._whole = ChangeProbe.joined((watched.holder.values for watched in every), probes)
         for path, watched in self._watched.items() if deep else ():
@@ -98,7 +100,7 @@ class Tracker:
             watched.probes.pop(name, None)
             watched.contents.pop(name, None)
             if isinstance(value := new.get(name), CONTAINERS + ARRAYS + GENERATORS):
-                probe = ChangeProbe().add(value, self._ignored, self._with_generators)
+                probe = ChangeProbe().add(value, self._ignored, not self._is_data)
                 if probe or not isinstance(value, tuple) or any(map(_is_array, value)):
                     watched.probes[name] = probe.remember()
         return [(name, old.get(name, MISSING)) for name in names]

@@ -63,7 +63,7 @@ def stopping_at(kind, steps):
 
 
 KINDS = "Modes Containers Generators TeacherByData TeacherOfEachEpoch InModules NewTransform "
-KINDS += "ChosenTransform Reweighted Aliased NewGroup ForwardHook InBackward"
+KINDS += "ChosenTransform Reweighted Aliased NewGroup ForwardHook InBackward FromTheStateOfThen"
 
 
 @pytest.mark.parametrize("name", KINDS.split())
