@@ -190,7 +190,7 @@ class Session:
 
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, events = self._loader(reader, workers), self._events
-        data = TrainData(config, comm, progress, events, loader, plan, sync_bn is not None, False)
+        data = TrainData(config, comm, progress, events, loader, plan, sync_bn is not None)
         self._runtime.total_steps = data.total_steps
 
         precision = building.agree_on_precision(trainer, comm, model)

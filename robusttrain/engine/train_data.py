@@ -31,7 +31,6 @@ class TrainData:
     loader: Loader
     plan: BatchPlan
     needs_equal_micro_batches: bool
-    dataset_may_change: bool = False
 
     def __post_init__(self) -> None:
         config, plan, self.reader = self.config, self.plan, self.loader.reader
