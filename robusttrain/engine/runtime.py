@@ -51,8 +51,9 @@ class Progress:
         """In place, because the trainer and the parts of the loop share this object."""
         loaded, blank = Progress(**stored), Progress()
         for name in stored:
-            if is_dataclass(part := getattr(blank, name)):
-                setattr(loaded, name, type(part)(**stored[name]))
+            kind: Any = type(getattr(blank, name))
+            if is_dataclass(getattr(blank, name)):
+                setattr(loaded, name, kind(**stored[name]))
         vars(self).update(vars(loaded))
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor
 
 from robusttrain.config.schema import GuardsConfig
 from robusttrain.data.reading import Reader, StepBatches
@@ -26,7 +26,7 @@ class SpikeGuard:
     _config: GuardsConfig
     _comm: Communicator
     _progress: Progress
-    _parameters: list[nn.Parameter]
+    _parameters: list[Tensor]
     _reducer: GradientReducer | None
     _reader: Reader
     _events: EventLog
