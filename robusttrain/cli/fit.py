@@ -10,7 +10,7 @@ from robusttrain.config.schema import Config
 from robusttrain.launch.job import Job, import_trainer
 from robusttrain.launch.supervisor import count_ranks, supervise
 from robusttrain.process.exiting import exit_process
-from robusttrain.process.rank_info import torchrun_rank_info
+from robusttrain.process.launchers import external_launch
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 
@@ -22,7 +22,7 @@ add_arguments = add_config_arguments
 
 def run(arguments: argparse.Namespace) -> int:
     command, config = arguments.command, config_from(arguments)
-    if torchrun_rank_info():
+    if external_launch():
         from robusttrain.launch.entry import run_here
 
         outcome, _ = run_here(

@@ -1,7 +1,7 @@
 """The trainer's own process groups, and collectives on them that never wait without a limit."""
 
 import ctypes
-import os
+import json
 import pickle
 import re
 import sys
@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from robusttrain.config.schema import GuardsConfig
-from robusttrain.distributed import nccl
+from robusttrain.distributed import nccl, placement
 from robusttrain.distributed.monitor import Monitor
 from robusttrain.distributed.stopwatch import Stopwatch
-from robusttrain.errors import PeerLost, TrainingFailed
+from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch import heartbeat
 from robusttrain.watch.control_dir import ControlDir, Flag
@@ -44,7 +44,7 @@ def is_link_error(error: BaseException) -> bool:
 
 
 def choose_device(rank_info: RankInfo) -> tuple[torch.device, bool]:
-    """This rank's device, and whether its machine has a GPU for each rank."""
+    """This rank's likely device, and whether it sees a GPU for each rank of its machine."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:
         return torch.device("cpu"), False
@@ -73,6 +73,7 @@ class Communicator:
         self.sync_bn_group: Any = None
         self.monitor = Monitor(self.device, uses_nccl=False)
         self.stopwatch = Stopwatch(self.device)
+        self.notices: list[str] = []  # of fallbacks, for the caller of `connect` to announce
         self._pending: list[tuple[Any, str]] = []
         self._latest: tuple[Any, str] | None = None  # the last collective that a stream waits for
         self._owns_default_group = False
@@ -84,16 +85,14 @@ class Communicator:
     def connect(self, store: dist.Store) -> None:
         self.store = store
         self.device, has_own_gpu = choose_device(self.rank_info)
+        if self.rank_info.found_locally:
+            has_own_gpu = self._share_out_gpus()
         if self.on_gpu:
             torch.cuda.set_device(self.device)
-        store.set(f"gpu/{self.rank}", str(int(has_own_gpu and dist.is_nccl_available())))
-        if all(store.get(f"gpu/{rank}") == b"1" for rank in range(self.world_size)):
+        if all(self._tell_all("gpu", has_own_gpu and dist.is_nccl_available())):
             self.backend = "nccl"
             nccl.take_over_error_handling()
-        if self.rank_info.local_size == self.world_size:
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if os.name == "posix" else ():
-                os.environ.setdefault(name, loopback)
+        self._choose_interfaces()
         if not dist.is_initialized():
             hook = sys.excepthook
             dist.init_process_group(
@@ -220,6 +219,34 @@ class Communicator:
         parts = [torch.empty_like(own) for _ in range(self.world_size)] if self.rank == 0 else None
         self.wait(dist.gather(own, parts, dst=0, group=self.control_group, async_op=True), name)
         return [value, *(pickle.loads(part.numpy().data) for part in parts[1:])] if parts else []
+
+    def _tell_all(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's `value`, before there is a group."""
+        self.store.set(f"{topic}/{self.rank}", json.dumps(value))
+        return [json.loads(self.store.get(f"{topic}/{rank}")) for rank in range(self.world_size)]
+
+    def _share_out_gpus(self) -> bool:
+        """Slurm's tasks and Kubernetes' pods may each see their own GPUs, or all the same ones."""
+        visible = self._tell_all("visible", placement.visible_gpus())
+        chosen = placement.assign_gpus(visible)
+        if own := chosen[self.rank]:
+            self.device = torch.device("cuda", visible[self.rank].index(own))
+        if self.rank == 0 and (unused := {gpu for seen in visible for gpu in seen} - {*chosen}):
+            self.notices.append(
+                f"Each of the {self.world_size} ranks takes one GPU, which leaves {len(unused)} "
+                "unused. Start one process for each GPU, or torchrun on each machine."
+            )
+        return bool(own) and chosen.count(own) == 1
+
+    def _choose_interfaces(self) -> None:
+        found = placement.interface_problems()
+        wrong = {backend: found[backend] for backend in found if backend in ("gloo", self.backend)}
+        if self.rank_info.local_size == self.world_size:
+            placement.use_loopback(despite_setting=list(wrong))
+            if self.rank == 0 and self.world_size > 1:
+                self.notices += [f"{text} The ranks use loopback." for text in wrong.values()]
+        elif all_wrong := [t for own in self._tell_all("wrong", [*wrong.values()]) for t in own]:
+            raise ConfigError(f"{all_wrong[0]} Name the one that leads to the other machines.")
 
     def _exchange(self, data: bytes, width: int, name: str) -> list[bytes]:
         rows = self.all_gather(_padded(data, width), self.control_group, name)

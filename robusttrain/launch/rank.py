@@ -14,9 +14,9 @@ from robusttrain.engine.session import Session
 from robusttrain.errors import EXIT_FINISHED, Stalled, StopRequested
 from robusttrain.launch.failures import outcome_of_error
 from robusttrain.launch.restart_policy import stopped_outcome
-from robusttrain.process import signals
+from robusttrain.process import descendants, forks, signals
 from robusttrain.process.allocator import keep_freed_memory
-from robusttrain.process.fork_server import ForkServer
+from robusttrain.process.fork_server import CAN_FORK, ForkServer
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
@@ -47,7 +47,19 @@ class Rank:
         self._session: Session | None = None
 
     def run(self, store: dist.Store, make_trainer: Callable[[], BaseTrainer]) -> Outcome:
-        rank, control = self.comm.rank, self._control
+        with (
+            descendants.ended_with_this_process() as is_sure,
+            forks.not_inherited(lambda: self.folder.lock_descriptor),
+        ):
+            if CAN_FORK and not is_sure and self.comm.rank == 0 and not self.is_restart:
+                self._announce_fallback(
+                    "RLIMIT_LOCKS cannot be set here, so processes that the trainer starts may "
+                    "outlive a rank that is killed."
+                )
+            return self._run(store, make_trainer)
+
+    def _run(self, store: dist.Store, make_trainer: Callable[[], BaseTrainer]) -> Outcome:
+        rank, control, pid = self.comm.rank, self._control, os.getpid()
         control.register(control.rank_heartbeat(rank))
         if self.owns_process:
             control.record_crashes()
@@ -57,10 +69,13 @@ class Rank:
                 metrics = self._work(store, make_trainer)
                 outcome = Outcome(Ending.FINISHED, metrics=metrics, exit_status=EXIT_FINISHED)
             except BaseException as error:
+                if os.getpid() != pid:
+                    forks.exit_as_python_would(error)
                 # An exception after an abort is only an effect of it.
                 cause = self.comm.monitor.failure if isinstance(error, Exception) else None
                 self.error = cause or error
                 outcome = outcome_of_error(self.error, self.comm, self._step, self.is_restart)
+                outcome.stop_reason = self._stop.reason or control.flags[Flag.STOP]
             outcome.step, outcome.rank = self._step, rank
             if outcome.is_fault:
                 control.post_outcome(rank, outcome)
@@ -88,8 +103,13 @@ class Rank:
         if self.owns_process and trainer.config.data.workers != 0:
             self._fork_server.fork_now()
         session.connect(store)
+        for notice in self.comm.notices if not self.is_restart else ():
+            self._announce_fallback(notice)
         self._tune_process()
         return (session.fit if self.command == "fit" else session.evaluate)(self._post_modules)
+
+    def _announce_fallback(self, message: str) -> None:
+        self.folder.events(self.comm.rank).announce("fallback", 0, message)
 
     def _tune_process(self) -> None:
         comm = self.comm

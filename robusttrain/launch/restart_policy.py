@@ -28,11 +28,14 @@ class Decision:
 class RestartPolicy:
     max_restarts: int
     fallbacks: list[dict[str, str]]  # settings to try, in order, when the first collective fails
-    spent: int = 0
+    spent: int = 0  # since the run last saved a new step
+    saved_step: int = 0
     traced_step: int | None = None  # the step that is being repeated with blocking launches
     seen: list[tuple[object, ...]] = field(default_factory=list)
 
-    def decide(self, fault: Outcome) -> Decision:
+    def decide(self, fault: Outcome, saved_step: int = 0) -> Decision:
+        if saved_step > self.saved_step:
+            self.saved_step, self.spent = saved_step, 0
         signature = (fault.ending, fault.step, fault.place)
         repeats = self.seen.count(signature)
         self.seen.append(signature)

@@ -1,34 +1,72 @@
 """The watcher for ranks that we did not start: under torchrun, or a `fit()` in its own process."""
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 
 from robusttrain.config.schema import GuardsConfig
+from robusttrain.process import descendants
 from robusttrain.process.fork_server import run_python
 from robusttrain.process.signals import ignore_stop_signals
+from robusttrain.process.tending import continue_until_exit
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder, is_gone
+from robusttrain.watch import heartbeat
 from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.heartbeat import Phase
+from robusttrain.watch.messages import name_exit
 from robusttrain.watch.outcome import Ending, Outcome
 from robusttrain.watch.stalls import TimeLimits
 from robusttrain.watch.waits import Waits
 from robusttrain.watch.watcher import POLL_SECONDS, Watched, Watcher
 
 _WATCHER = "watcher"
+_EXIT_SECONDS = 5.0
+_MOST_FAILURES_A_MINUTE = 10
 
 
-def start(watched: Watched, guards: GuardsConfig) -> subprocess.Popen[bytes]:
-    """Called by each machine's first rank. The process exits when that machine's ranks have."""
-    code = f"from {__name__} import main; main()"
-    process = run_python(code, stdin=subprocess.PIPE, start_new_session=True)
-    assert process.stdin
-    with process.stdin as pipe:
-        pickle.dump((watched, guards, os.getpid()), pipe)
-    return process
+class Sidecar:
+    """Held by each machine's first rank. The process exits when that machine's ranks have."""
+
+    def __init__(self, watched: Watched, guards: GuardsConfig) -> None:
+        self._arguments = pickle.dumps((watched, guards, os.getpid()))
+        self._events = RunFolder(watched.run_dir).events(watched.ranks[0])
+        self._is_needed = True
+        self._process = self._start()
+        self._thread = threading.Thread(target=self._tend, name="sidecar", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._is_needed = False
+        self._thread.join(_EXIT_SECONDS)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        code = f"from {__name__} import main; main()"
+        process = run_python(code, stdin=subprocess.PIPE, start_new_session=True)
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError), process.stdin as pipe:
+            pipe.write(self._arguments)
+        return process
+
+    def _tend(self) -> None:
+        failures: list[float] = []
+        while True:
+            continue_until_exit(self._process.pid, "The watcher")
+            if not (status := self._process.wait()) or not self._is_needed:
+                return
+            now, step = time.monotonic(), heartbeat.current().data.step
+            failures = [at for at in failures if now - at < 60] + [now]
+            fate = f"The watcher (process {self._process.pid}) {name_exit(status)}"
+            if len(failures) == _MOST_FAILURES_A_MINUTE:
+                message = f"{fate}, again. Going on without one: a stall will not be ended."
+                self._events.announce("fallback", step, message)
+                return
+            self._process = self._start()
+            self._events.announce("warning", step, f"{fate}. Starting another.")
 
 
 def await_diagnosis(control: ControlDir) -> Outcome | None:
@@ -41,6 +79,7 @@ def await_diagnosis(control: ControlDir) -> Outcome | None:
 
 def main() -> None:
     ignore_stop_signals()
+    descendants.exempt_this_process()
     watched, guards, owner = pickle.load(sys.stdin.buffer)
     console.copy_to(RunFolder(watched.run_dir).logs / "console.log")
     watcher = Watcher(watched, TimeLimits(guards, supervised=False))
@@ -49,7 +88,7 @@ def main() -> None:
         _watch(watcher)
     finally:
         watcher.close()
-        watched.control.remove()
+    watched.control.remove()  # not after an error: the next watcher needs it
 
 
 def _watch(watcher: Watcher) -> None:

@@ -12,6 +12,7 @@ from robusttrain.launch.job import Assignment, Job
 from robusttrain.launch.restart_policy import Decision, RestartPolicy, saved_words, stopped_outcome
 from robusttrain.process import signals
 from robusttrain.process.fork_server import Child, ForkServer
+from robusttrain.process.launchers import unused_nodes_notice
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.report.closing import close_run
 from robusttrain.rundir import console
@@ -43,6 +44,8 @@ def supervise(job: Job) -> Outcome:
     folder = RunFolder(run_dir_of(job.config))
     folder.claim()
     console.copy_to(folder.logs / "console.log")
+    if notice := unused_nodes_notice():
+        folder.events().announce("warning", 0, notice)
     try:
         outcome = Supervisor(job, folder).run()
         if job.command == "fit":
@@ -128,9 +131,10 @@ class Supervisor:
                     return first
                 if fault is None:
                     return self._stopped(0)
+                saved = max(self.folder.saved_steps(), default=0)
                 if fault.while_starting:  # so that a start from a later checkpoint is not a repeat
-                    fault.step = max(self.folder.saved_steps(), default=0)
-                decision = Decision(False) if self.stop.reason else restarts.decide(fault)
+                    fault.step = saved
+                decision = Decision(False) if self.stop.reason else restarts.decide(fault, saved)
                 if fault.ending is Ending.REFUSED:
                     return fault
                 action = self._action(decision)
@@ -158,7 +162,9 @@ class Supervisor:
         environment = self.environment | ({} if traced_step is None else BLOCKING_LAUNCHES)
         self.fork_server.remove_if_orphaned(control.path)
         ranks = list(range(world_size))
-        watcher = Watcher(Watched(control, self.folder.name, str(control.path), ranks), self.limits)
+        watcher = Watcher(
+            Watched(control, self.folder.given_name, str(control.path), ranks), self.limits
+        )
         children = {rank: self.fork_server.start(_run_rank) for rank in ranks}
         try:
             for rank, child in children.items():
@@ -182,13 +188,15 @@ class Supervisor:
             for view in watcher.views:
                 view.pid = children[view.rank].pid
             watcher.poll(gone)
-            if len(gone) == len(children):
-                return
-            self.stop.add(self.stop.reason or signals.console_stop_reason())
             if flags[Flag.STOP] > StopReason.RELAUNCH:
                 self.stop.add(flags[Flag.STOP])
-            elif traced_step is not None and watcher.views[0].step > traced_step:
-                flags[Flag.STOP] = StopReason.RELAUNCH
+            if len(gone) == len(children):
+                return
+            if all(rank in gone or watcher.has_killed_long_ago(rank) for rank in children):
+                self.fork_server.close()  # it does not answer; the next attempt starts another
+            self.stop.add(self.stop.reason or signals.console_stop_reason())
+            if traced_step is not None and watcher.views[0].step > traced_step:
+                flags[Flag.STOP] = max(flags[Flag.STOP], StopReason.RELAUNCH)
             if self.stop.reason:
                 flags[Flag.STOP] = self.stop.reason
                 has_nothing_to_save = all(view.phase < Phase.RESTORING for view in watcher.views)
@@ -219,7 +227,9 @@ class Supervisor:
         self.folder.events().announce("restart", fault.step, message, **details)
 
     def _give_up(self, fault: Outcome, action: str) -> Outcome:
-        if self.stop.reason and fault.ending not in (Ending.ERROR, Ending.FAILED):
+        # An exception may be an effect of the signal, if that also ended the user's subprocess.
+        is_users = fault.ending is Ending.ERROR and fault.stop_reason <= StopReason.RELAUNCH
+        if self.stop.reason and not is_users and fault.ending is not Ending.FAILED:
             self.folder.events().announce("warning", fault.step, fault.message, rank=fault.rank)
             return self._stopped(fault.step)
         fault.message += f"\n{action} Details: {self.folder.shown(self.folder.diagnosis)}"

@@ -1,13 +1,13 @@
 """End a rank's process in bounded time, whatever the user's code left running."""
 
 import atexit
-import contextlib
 import os
 import sys
 import threading
 import traceback
 from typing import NoReturn
 
+from robusttrain.process.forks import flush_streams
 from robusttrain.rundir import console
 from robusttrain.watch import stacks
 from robusttrain.watch.waits import Waits
@@ -29,9 +29,7 @@ def exit_process(status: int, is_fault: bool) -> NoReturn:
                 thread.join()
         waiting_for.clear()
         atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
+        flush_streams()
 
     helper = threading.Thread(target=shut_down, daemon=True)
     helper.start()

@@ -19,6 +19,7 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -26,7 +27,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from robusttrain.process import descendants
+from robusttrain.process.forks import exit_as_python_would, flush_streams, fork_helper
 from robusttrain.process.signals import STOP_SIGNALS, ignore_stop_signals
+from robusttrain.process.tending import continue_until_exit
+from robusttrain.rundir import console
 
 CAN_FORK = sys.platform == "linux"
 _NUMBER = struct.Struct("q")
@@ -90,6 +95,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
+        descendants.end_branch(self._pid)
         self.channel.close()
         os.close(self.sentinel)
 
@@ -127,8 +133,8 @@ class ForkServer:
         keep_open: Iterable[int] = (),
         environment: dict[str, str] | None = None,
     ) -> None:
-        self._arguments = list(preload), grace
-        self._keep_open = list(keep_open)
+        self._keep_open = list(keep_open)  # in the server, which outlives its children
+        self._arguments = list(preload), grace, self._keep_open
         self._environment = environment or {}
         self._control: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -139,13 +145,13 @@ class ForkServer:
         """Fork the server from this process. Call it before any thread, device or group starts."""
         if CAN_FORK:
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            _flush_streams()
-            self.pid = os.fork()
+            self.pid = fork_helper()
             if self.pid == 0:
                 self._control.close()
                 serve(theirs.detach(), *self._arguments)
             theirs.close()
             self.shares_modules = True
+            self._tend()
         return self
 
     def open(self) -> None:
@@ -159,6 +165,7 @@ class ForkServer:
                 env={**os.environ, **self._environment},
             )
         self.pid, self.shares_modules = self._process.pid, False
+        self._tend()
 
     def preload(self, modules: Iterable[str]) -> None:
         """Import these before the next fork."""
@@ -189,6 +196,10 @@ class ForkServer:
                 os.kill(self.pid, signal.SIGKILL)
                 self._process.wait() if self._process else os.waitpid(self.pid, 0)
 
+    def _tend(self) -> None:
+        arguments = self.pid, "A fork server"
+        threading.Thread(target=continue_until_exit, args=arguments, daemon=True).start()
+
     def _request(self, request: object, descriptors: list[int]) -> None:
         for is_last_try in (False, True):
             self.open()
@@ -199,22 +210,23 @@ class ForkServer:
             except OSError:  # it was killed
                 if is_last_try:
                     raise
+                console.warn(f"A fork server (process {self.pid}) was killed. Starting another.")
                 self.close()
 
 
-def serve(descriptor: int, preload: list[str], grace: float) -> NoReturn:
+def serve(descriptor: int, preload: list[str], grace: float, keep_open: list[int]) -> NoReturn:
     try:
         ignore_stop_signals()
         control = socket.socket(fileno=descriptor)
-        _Server(control).run(preload, grace)
+        _Server(control, keep_open).run(preload, grace)
     except BaseException:
         traceback.print_exc()
     os._exit(0)
 
 
 class _Server:
-    def __init__(self, control: socket.socket) -> None:
-        self.control = control
+    def __init__(self, control: socket.socket, keep_open: list[int]) -> None:
+        self.control, self.keep_open = control, keep_open
         self.reporters: dict[int, int] = {}
         self.scratch: Path | None = None
         self.wake, self.waker = os.pipe()
@@ -259,8 +271,7 @@ class _Server:
 
     def fork(self, request: bytes, channel: int, reporter: int) -> None:
         parent = os.getpid()
-        _flush_streams()
-        pid = os.fork()
+        pid = fork_helper()
         if pid == 0:
             self.become_child(request, channel, reporter, parent)
         os.close(channel)
@@ -271,18 +282,20 @@ class _Server:
         status = 1
         try:
             die_with_parent(signal.SIGKILL)
+            descendants.begin_branch()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self.control.close()
-            for descriptor in (self.wake, self.waker, reporter, *self.reporters.values()):
+            own = self.wake, self.waker, reporter, *self.reporters.values(), *self.keep_open
+            for descriptor in own:
                 os.close(descriptor)
             if os.getppid() == parent:
                 pickle.loads(request)(Connection(channel))
                 status = 0
-        except BaseException:
-            traceback.print_exc()
+        except BaseException as error:
+            exit_as_python_would(error)
         finally:
-            _flush_streams()
+            flush_streams()
             os._exit(status)
 
     def reap(self) -> None:
@@ -307,9 +320,3 @@ def _import_all(modules: list[str]) -> None:
 def _report(reporter: int, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(reporter, _NUMBER.pack(number))
-
-
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from robusttrain.errors import ConfigError
+from robusttrain.process.launchers import number_in, read_launch
 
 
 @dataclass(frozen=True)
@@ -12,11 +12,12 @@ class RankInfo:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    found_locally: tuple[int, ...] = ()  # this machine's ranks, if the launcher did not name them
 
     @property
     def local_ranks(self) -> list[int]:
         first = self.rank - self.local_rank
-        return list(range(first, first + self.local_size))
+        return list(self.found_locally or range(first, first + self.local_size))
 
     def as_environment(self) -> dict[str, str]:
         """The variables that torchrun sets, which users' code and libraries read."""
@@ -28,18 +29,10 @@ class RankInfo:
         }
 
 
-def torchrun_rank_info() -> RankInfo | None:
-    """None unless torchrun started this process."""
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
-    return rank_info_from_environment() if all(name in os.environ for name in names) else None
-
-
 def rank_info_from_environment() -> RankInfo:
-    """Known before the rendezvous, with any launcher that sets torchrun's variables."""
-    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
+    """Before the rendezvous. Only torchrun's variables tell the place on the machine for sure."""
+    if not (launch := read_launch()):
         return RankInfo()
-    try:
-        rank, size, local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return RankInfo(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    except ValueError as error:
-        raise ConfigError(f"RANK, WORLD_SIZE or LOCAL_RANK is not a number ({error}).") from None
+    local_rank = number_in("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
+    local_size = number_in("LOCAL_WORLD_SIZE") or launch.world_size
+    return RankInfo(launch.rank, launch.world_size, local_rank, local_size)

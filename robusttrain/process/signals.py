@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -35,16 +36,42 @@ class StopRequest:
         self.add(reason)
 
 
+@dataclass(frozen=True)
+class _Handler:
+    """One of our signal handlers. It remembers the one that it replaced, for forks."""
+
+    handle: Callable[[int], None]
+    replaced: Any
+
+    def __call__(self, number: int, _frame: FrameType | None) -> None:
+        self.handle(number)
+
+
+def has_our_handlers() -> bool:
+    return any(isinstance(signal.getsignal(number), _Handler) for number in STOP_SIGNALS)
+
+
+def restore_handlers() -> None:
+    for number in filter(None, (*STOP_SIGNALS, INTERRUPT_SIGNAL)):
+        while isinstance(handler := signal.getsignal(number), _Handler):
+            signal.signal(number, handler.replaced)
+
+
 def console_stop_reason() -> StopReason:
     must_stop = console.is_closed() and not _is_under_nohup()
     return StopReason.CONSOLE_CLOSED if must_stop else StopReason.NONE
 
 
+def ignore(number: int) -> None:
+    """Unlike SIG_IGN, an empty handler is not inherited across exec."""
+    if signal.getsignal(number) is not signal.SIG_IGN:
+        _install(number, lambda _: None)
+
+
 def ignore_stop_signals() -> None:
-    """For helper processes. Unlike SIG_IGN, an empty handler is not inherited across exec."""
+    """For helper processes."""
     for number in STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+        ignore(number)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -52,7 +79,7 @@ def ignore_stop_signals() -> None:
 def on_stop_signals(
     request: Callable[[StopReason], None],
 ) -> contextlib.AbstractContextManager[None]:
-    def handle(number: int, _frame: FrameType | None) -> None:
+    def handle(number: int) -> None:
         request(StopReason.CTRL_C if number == signal.SIGINT else StopReason.SIGNAL)
 
     ignored = [signal.SIGHUP] if _is_under_nohup() else []
@@ -62,7 +89,7 @@ def on_stop_signals(
 def interruptible() -> contextlib.AbstractContextManager[None]:
     """Let the watcher raise `Stalled` in whatever line this process is stuck in."""
 
-    def handle(_number: int, _frame: FrameType | None) -> None:
+    def handle(_number: int) -> None:
         raise Stalled
 
     return _handling([INTERRUPT_SIGNAL] if INTERRUPT_SIGNAL else [], handle)
@@ -72,13 +99,20 @@ def _is_under_nohup() -> bool:
     return hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
 
 
+def _install(number: int, handle: Callable[[int], None]) -> Any:
+    """Returns the handler that it replaces."""
+    replaced = signal.getsignal(number) or signal.SIG_DFL  # None if C code set it
+    signal.signal(number, _Handler(handle, replaced))
+    return replaced
+
+
 @contextlib.contextmanager
-def _handling(numbers: list[Any], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _handling(numbers: list[Any], handle: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         numbers = []  # only the main thread can handle signals; start-up announces this
-    before = {number: signal.signal(number, handler) for number in numbers}
+    before = {number: _install(number, handle) for number in numbers}
     try:
         yield
     finally:
         for number, previous in before.items():
-            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+            signal.signal(number, previous)

@@ -48,7 +48,8 @@ class RankObserver:
 
     def update(self, elapsed: float) -> None:
         view = self.view
-        self.reading = reading = read_heartbeat(self.control.rank_heartbeat(view.rank))
+        reading = read_heartbeat(self.control.rank_heartbeat(view.rank)) or self.reading
+        self.reading = reading
         view.quiet += elapsed
         view.idle += elapsed
         worker = None
@@ -67,7 +68,7 @@ class RankObserver:
             self.restart_clock()
             view.place = view.stray = ""
             view.compiling = view.debugged = view.stopped = view.worker_stopped = False
-            view.gpu_waits = False
+            view.gpu_waits = view.hook_on_stack = False
             self.dumps = {}
         elif view.pid:
             view.stopped = process_state(view.pid) == psutil.STATUS_STOPPED
@@ -75,6 +76,12 @@ class RankObserver:
                 view.worker_stopped = process_state(view.worker_pid) == psutil.STATUS_STOPPED
             view.gpu_waits = self._gpu_facts().get("waits", False)
             self._notice_activity()
+
+    def has_lost_files(self) -> bool:
+        """Whether something has deleted the files of this rank, as a cleaner of TMPDIR does."""
+        view, control = self.view, self.control
+        files = control.rank_heartbeat(view.rank), control.stack_file(view.pid)
+        return bool(self.reading) and not all(file.exists() for file in files)
 
     def restart_clock(self) -> None:
         self.view.quiet = self.view.idle = 0.0
@@ -94,7 +101,7 @@ class RankObserver:
         view.stray = stacks.stray_collective(stack)
         if "name" in (on_gpu := self._gpu_facts()):  # a call that has already returned
             view.stray, view.place = on_gpu["name"], on_gpu["place"]
-        view.compiling = stacks.in_compiler(stack)
+        view.compiling, view.hook_on_stack = stacks.in_compiler(stack), stacks.in_hook(stack)
         traced = bool(view.pid) and process_state(view.pid) == psutil.STATUS_TRACING_STOP
         view.debugged = traced or stacks.in_debugger(stack)
         method = "eval" if view.phase in (Phase.EVALUATING, Phase.SCORING) else "train"
@@ -134,13 +141,15 @@ class RankObserver:
     def _notice_activity(self) -> None:
         now = time.monotonic()
         # Listing a process's children reads all of /proc: too much for every slow step.
-        is_early = self.view.quiet < max(1, 2 * self.view.usual_step_seconds)
+        is_early = self.view.quiet < max(0.4, 2 * self.view.usual_step_seconds)
         if is_early or (self._usage and now - self._usage[0] < 1):
             return
         seconds, characters = 0.0, 0
         with contextlib.suppress(psutil.Error):
             rank = psutil.Process(self.view.pid)
-            for process in [rank, *rank.children(recursive=True)]:
+            # A sidecar is a child of the rank that it watches.
+            children = [c for c in rank.children(recursive=True) if c.pid != os.getpid()]
+            for process in [rank, *children]:
                 with contextlib.suppress(psutil.Error, AttributeError):
                     seconds += sum(process.cpu_times()[:4])
                     counters = process.io_counters()

@@ -48,6 +48,7 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     while_starting: bool = False
     on_device: bool = False  # a kernel failed; `place` is known only if launches were blocking
+    stop_reason: int = 0  # if the run was asked to stop before this fault, which may be an effect
     at: float = field(default_factory=time.time)
 
     @property

@@ -1,6 +1,7 @@
 """Find the user's own line in a stack dump."""
 
 import inspect
+import itertools
 import os
 import re
 import sysconfig
@@ -105,6 +106,14 @@ def in_debugger(stack: Stack) -> bool:
 
 def in_compiler(stack: Stack) -> bool:
     return any(_COMPILER.search(frame.file) for frame in stack)
+
+
+def in_hook(stack: Stack) -> bool:
+    """Whether the trainer has called one of the user's `on_...` methods."""
+    return any(
+        frame.function.startswith("on_") and _is_framework(caller.file)
+        for frame, caller in itertools.pairwise(stack)
+    )
 
 
 def _outside_operators(stack: Stack) -> Stack:

@@ -36,6 +36,7 @@ class RankView:
     stopped: bool = False
     debugged: bool = False
     compiling: bool = False
+    hook_on_stack: bool = False
     place: str = ""
     entry_place: str = ""
     stray: str = ""  # the collective of the user's own code that it is blocked in
@@ -45,6 +46,11 @@ class RankView:
     @property
     def waiting(self) -> bool:
         return bool(self.collective or self.stray) and not self.stopped
+
+    @property
+    def in_hook(self) -> bool:
+        """Some hooks, such as `on_save_state`, also run in other phases."""
+        return (self.phase == Phase.REPORTING or self.hook_on_stack) and not self.waiting
 
 
 @dataclass(frozen=True)
@@ -111,13 +117,21 @@ class TimeLimits:
             seconds = self.long_limit(name)
             return Limit(f"guards.{name}", seconds, BUSY_FACTOR * seconds)
         if view.warm or view.step == self.stalled_step:
-            seconds = hang if view.warm else max(hang, Waits.repeated_step)
-            return Limit("guards.hang_timeout", seconds, seconds)
-        busy = BUSY_FACTOR * self.long_limit("startup_timeout")
-        return Limit("guards.hang_timeout", max(2 * hang, Waits.first_step), busy)
+            idle = busy = hang if view.warm else max(hang, Waits.repeated_step)
+        else:
+            idle = max(2 * hang, Waits.first_step)
+            busy = BUSY_FACTOR * self.long_limit("startup_timeout")
+        if not view.in_hook:
+            return Limit("guards.hang_timeout", idle, busy)
+        key = "guards.eval_timeout" if view.idle < view.quiet / 2 else "guards.hang_timeout"
+        return Limit(key, idle, max(busy, BUSY_FACTOR * self.long_limit("eval_timeout")))
 
     def is_worth_explaining(self, view: RankView) -> bool:
-        soonest = min(Waits.explain, self.limit(view).idle / 2)
+        limit = self.limit(view)
+        if view.in_hook and view.idle < limit.idle / 2:
+            soonest = min(Waits.explain, limit.busy / 2)
+        else:
+            soonest = min(Waits.explain, limit.idle / 2)
         return view.quiet >= max(soonest, 3 * view.usual_step_seconds)
 
 

@@ -17,6 +17,7 @@ from robusttrain.rundir.remedies import StalledSample
 from robusttrain.watch.heartbeat import HeartbeatReading, Phase
 from robusttrain.watch.stalls import RankView
 from robusttrain.watch.waits import Waits
+from robusttrain.wording import printable
 
 
 class StatusWriter:
@@ -24,7 +25,9 @@ class StatusWriter:
         self.folder = folder
         self.attempt = attempt
         self.file = folder.live / f"machine-{first_rank}.json"
-        self.earlier_seconds = read_json(folder.status).get("seconds", {})
+        before = read_json(self.file)  # of this attempt, if this watcher replaces another
+        timed = before if before.get("attempt") == attempt else read_json(folder.status)
+        self.earlier_seconds = timed.get("seconds", {})
         self.others: dict[str, dict[str, Any]] = {}
         self.silence: dict[str, tuple[float, float]] = {}
         self.earlier_diagnosis: bytes | None = None
@@ -95,7 +98,7 @@ class StatusWriter:
             where = {"step": first.step, "total_steps": first.total_steps or None}
             self.folder.update_status(state="running", message="", seconds=seconds, **where)
         own = {"version": 1, "attempt": self.attempt, "time": time.time(), "ranks": ranks}
-        write_json(self.file, own, durable=False)
+        write_json(self.file, own | {"seconds": self.earlier_seconds}, durable=False)
 
     def _write_diagnosis(self, text: str, provisional: bool) -> None:
         file = self.folder.diagnosis
@@ -103,7 +106,9 @@ class StatusWriter:
             self.earlier_diagnosis = None
         elif self.earlier_diagnosis is None:
             self.earlier_diagnosis = file.read_bytes() if file.exists() else b""
-        content = f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{text}\n".encode(errors="replace")
+        content = f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{printable(text)}\n".encode(
+            errors="replace"
+        )
         write_atomically(file, content, durable=False)
         with (self.folder.logs / "diagnoses.txt").open("ab") as history:
             history.write(content + b"\n")

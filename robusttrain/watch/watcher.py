@@ -45,9 +45,9 @@ class Watcher:
         self._last_poll = time.monotonic()
         self._clock = self._next_publish = self._next_inspection = 0.0
         self._explained_after: float | None = None
-        self._paused = False
+        self._paused = self._was_cleared = False
         self._interrupted: dict[int, tuple[float, Outcome]] = {}
-        self._killed: set[int] = set()
+        self._killed: dict[int, float] = {}
 
     @property
     def views(self) -> list[RankView]:
@@ -67,6 +67,7 @@ class Watcher:
         # Time during which the watcher itself was suspended does not count toward any limit.
         elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
         self._clock += elapsed
+        self._restore_files(gone)
         self._observe(gone, elapsed)
         self.limits.stopping = self.control.flags[Flag.STOP] > StopReason.RELAUNCH
         present = [view for view in self.views if view.rank not in gone]
@@ -78,12 +79,16 @@ class Watcher:
             self._check_progress()
             self._check_memory(present, elapsed)
         for view in present:
-            if view.ending and view.phase == Phase.EXITING and view.quiet > Waits.exit:
+            lingers = view.ending and view.phase == Phase.EXITING and view.quiet > Waits.exit
+            if lingers and view.rank not in self._killed:
                 console.warn(f"Rank {view.rank} has ended but does not exit. Killing it.")
                 self._kill(view)
         if self._clock >= self._next_publish:
             self._next_publish = self._clock + _PUBLISH_SECONDS
             self._publish()
+
+    def has_killed_long_ago(self, rank: int) -> bool:
+        return self._clock - self._killed.get(rank, self._clock) > Waits.interrupt
 
     def write_diagnosis(self, fault: Outcome, action: str = "") -> None:
         parts = [fault.message, action, fault.traceback, fault.evidence]
@@ -93,6 +98,18 @@ class Watcher:
     def close(self) -> None:
         self._publish(last=True)
         self.status_writer.close()
+
+    def _restore_files(self, gone: Mapping[int, int | None]) -> None:
+        is_lost = any(o.has_lost_files() for rank, o in self.observers.items() if rank not in gone)
+        if is_lost or not self.control.path.exists():
+            self.control.restore()
+            if not self._was_cleared:
+                self._was_cleared = True
+                message = (
+                    f"Something deleted the watcher's files in {self.control.path}. The run goes "
+                    "on. If it stalls, set TMPDIR to a folder that is not cleared."
+                )
+                self._announce("warning", self.views[0], message)
 
     def _observe(self, gone: Mapping[int, int | None], elapsed: float) -> None:
         for rank, observer in self.observers.items():
@@ -113,12 +130,16 @@ class Watcher:
                 observer.view.quiet = min(other.view.quiet for other in building)
                 observer.view.idle = min(other.view.idle for other in building)
         self.remote = self.status_writer.remote_views(elapsed)
+        # So too in a hook, where they may wait for a file that one of them writes.
+        in_hooks = [view for view in self.views + self.remote if view.in_hook and not view.ending]
+        for view in in_hooks:
+            view.idle = min(other.idle for other in in_hooks)
 
     def _check_progress(self) -> None:
         stall = self._find_stall()
         if stall is None or stall.kind is not StallKind.LINK:
             self.control.flags[Flag.EXTEND_DEADLINE] += 1
-        if stall:
+        if stall or any(view.in_hook and view.quiet > 1 for view in self.views):
             self.pace.reset()
         paused = stall is not None and stall.kind is StallKind.PAUSED
         if stall and paused:
@@ -173,6 +194,7 @@ class Watcher:
             place=first.place,
             evidence=self._all_stacks(),
             while_starting=first.phase <= Phase.RESTORING,
+            stop_reason=self.control.flags[Flag.STOP],
         )
         if first.stopped:
             fault.ending = Ending.KILLED  # stopped from outside, so it need not happen again
@@ -267,7 +289,7 @@ class Watcher:
         console.warn(message)
 
     def _kill(self, view: RankView) -> None:
-        self._killed.add(view.rank)
+        self._killed.setdefault(view.rank, self._clock)
         kill(view.pid)
 
     def _stacks_line(self) -> str:

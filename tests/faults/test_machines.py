@@ -1,6 +1,7 @@
-"""Two machines under torchrun, each in a network namespace of its own."""
+"""Two machines under torchrun or as pods, each in a network namespace of its own."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -49,6 +50,14 @@ class Machines:
         fit = ["-m", "robusttrain", "fit", "config.yaml", "run.devices=auto", *overrides]
         return self.space.launch(
             [*machine, "torch.distributed.run", *flags, *fit], env={"GLOO_SOCKET_IFNAME": "wire"}
+        )
+
+    def start_pod(self, index, rank, size, interface="wire"):
+        machine = [sys.executable, ON_MACHINE, self.names[index], f"host{index}"]
+        variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": ADDRESSES[0]}
+        return self.space.launch(
+            [*machine, "robusttrain", "fit", "config.yaml", "run.devices=auto"],
+            env=variables | {"GLOO_SOCKET_IFNAME": interface},
         )
 
     def cut(self):
@@ -102,3 +111,16 @@ def test_a_machine_that_is_cut_off_is_named_and_the_run_resumes_on_fewer(space, 
 def test_a_run_folder_that_is_not_shared_is_refused(machines):
     first, _ = (machines.start(i, f"run.dir=disk{i}/run") for i in (0, 1))
     first.wait_for_text("not on a shared disk: rank 1 on host1 cannot see")
+
+
+def test_pods_find_out_which_of_them_share_a_machine(space, clean, machines):
+    for job in [machines.start_pod(rank % 2, rank, 3) for rank in range(3)]:
+        job.finish()
+    watched = [json.loads(file.read_text()) for file in space.run.glob("logs/live/machine-*.json")]
+    assert sorted([view["rank"] for view in each["ranks"]] for each in watched) == [[0, 2], [1]]
+    space.assert_same_as(clean, tolerance=1e-9)
+
+
+def test_an_interface_that_one_machine_lacks_is_named_on_all(machines):
+    for job in [machines.start_pod(0, 0, 2), machines.start_pod(1, 1, 2, "nosuch0")]:
+        assert "GLOO_SOCKET_IFNAME=nosuch0 names no network interface of host1" in job.finish(2)
