@@ -91,7 +91,7 @@ class Everything(cases.Base):
 
 class KeepsItsSums(cases.Base):
     def eval_batch(self, model, batch):
-        seen = torch.tensor(len(batch[0]))
+        seen = torch.tensor(len(batch[0]), device=self.device)
         all_reduce(seen)
         self.seen = getattr(self, "seen", 0) + seen
         return {}
@@ -132,10 +132,10 @@ def test_sums_in_validation_finishes_with_the_loss_of_one_rank(space, make):
     assert output.count("answers the all_reduce in losses at ") == 1
 
 
-def test_all_reduced_sums_that_the_trainer_keeps_count_each_sample_once(space):
-    space.write("config.yaml", cases.CONFIG)
-    space.fit("train.epochs=1", "data.workers=0", f"trainer=engine.{__name__}:KeepsItsSums")
-    assert space.rows()[-1]["val/seen"] == 11
+def test_all_reduced_sums_that_the_trainer_keeps_count_each_sample_once(gpus):
+    gpus.write("config.yaml", cases.CONFIG)
+    gpus.fit("train.epochs=1", "data.workers=0", f"trainer=engine.{__name__}:KeepsItsSums")
+    assert gpus.rows()[-1]["val/seen"] == 11
 
 
 def test_a_metric_forgets_a_pass_that_ran_out_of_memory(space, make):
