@@ -183,6 +183,8 @@ def _spaced(count: int, most: int) -> range:
 
 
 def _content(value: Any, budget: int, depth: int = 0) -> bytes:
+    if type(value) in (int, float):  # first, since most values are
+        return str(value).encode()
     if isinstance(value, str | os.PathLike):  # the data may have moved
         return os.path.basename(value).encode(errors="replace")
     if isinstance(value, int | float | np.generic):
@@ -191,13 +193,23 @@ def _content(value: Any, budget: int, depth: int = 0) -> bytes:
     if is_numeric or isinstance(value, torch.Tensor):
         return _numbers(value, budget * _MAX_BYTES // _MAX_VALUES)
     if isinstance(value, Mapping):
-        value = list(islice(value.items(), budget))
+        value = list(islice(value.items(), max(budget // 4, 16)))
     if depth > 6 or not (isinstance(value, list | tuple) or _is_table(value)):
         return b""
-    places = _spaced(len(value), max(budget // 4, 16))
+    most = budget // _weight(value[0]) if len(value) and budget > 16 else 0
+    places = _spaced(len(value), max(most, 16))
     share = max(budget // max(len(places), 1), 1)
     parts = [_content(value[place], share, depth + 1) for place in places]
     return b"%d %d" % (len(value), zlib.crc32(b",".join(parts)))
+
+
+def _weight(entry: Any, depth: int = 0) -> int:
+    """About how much work one entry is, where a number is 1."""
+    if isinstance(entry, Mapping):
+        entry = list(islice(entry.items(), 16))
+    if isinstance(entry, list | tuple) and depth < 6:
+        return 2 + sum(_weight(part, depth + 1) for part in entry[:16])
+    return 1 if isinstance(entry, int | float) else 4
 
 
 def _numbers(array: Any, most_bytes: int) -> bytes:
