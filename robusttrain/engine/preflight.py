@@ -54,7 +54,7 @@ def announce_fallbacks(trainer: BaseTrainer, comm: Communicator, folder: RunFold
     if comm.on_gpu and ranks > 1 and comm.backend != "nccl":
         notices.append("There are more ranks than GPUs, or no NCCL: they share over gloo, slowly.")
     if devices not in ("auto", ranks):
-        notices.append(f"run.devices={devices} is ignored: torchrun started {ranks} ranks.")
+        notices.append(f"run.devices={devices} is ignored: the launcher started {ranks} ranks.")
     if not CAN_FORK:
         notices.append("This is not Linux: stack dumps, fast restarts and cgroup limits are off.")
     if threading.current_thread() is not threading.main_thread():
