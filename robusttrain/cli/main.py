@@ -13,6 +13,7 @@ _COMMANDS = {
     "fit": "train, or resume a run",
     "eval": "score weights on the validation data",
     "check": "audit the data before training",
+    "verify": "test that ranks, workers and restarts leave the result unchanged",
     "predict": "run a trained model on images",
     "export": "write a trained model as ONNX",
     "report": "write a run's HTML report",

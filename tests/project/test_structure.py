@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LAYERS = (
     "wording errors config rundir watch process doctor distributed data checkpoint report optim "
-    "state engine launch trainer vision cli"
+    "state engine launch trainer vision verify cli"
 )
 # The modules directly under vision/ come first. The tasks share a rank, and not each other's code.
 VISION_LAYERS = {"datasets": 1, "detection": 2, "segmentation": 2, "deploy": 3}
