@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from robusttrain.rundir.files import read_json
+from robusttrain.rundir.files import read_json, read_lines
 from scripts.benchmark.contender import OURS, ROOT, Contender, Entry
 from scripts.benchmark.figures import Figure, milliseconds, ratios
 from scripts.benchmark.setting import Setting
@@ -56,6 +56,25 @@ def overhead(setting: Setting) -> Iterator[Figure]:
             has_target = name == OURS and "accelerate" in added
             limit = statistics.median(added["accelerate"]) if has_target else None
             yield Figure(f"{ranks} rank(s): {name} adds", each, "ms", at_most=limit)
+
+
+def guards(setting: Setting) -> Iterator[Figure]:
+    """Time inside the guards of state, data and training health: the DeepLab recipe's demo"""
+    steps = 4 if setting.is_quick else 10 * setting.rounds
+    arguments = ["configs/deeplab.yaml", "trainer=scripts.benchmark.guard_times:TimedDeepLab"]
+    arguments += [f"options.image_size={setting.side}", "train.steps=99999", "data.workers=0"]
+    for ranks in setting.world_sizes:
+        with contextlib.closing(Contender(Entry(OURS, ranks, arguments))) as job:
+            file = job.run_dir / "guards.jsonl"
+            job.wait_for(lambda f=file: f.exists() and f.read_bytes().count(b"\n") > steps)  # type: ignore[misc]
+            first, *_, last = read_lines(file)[: steps + 1]
+        spent = {name: (last[name] - first[name]) / steps for name in first}
+        whole = spent.pop("time")
+        yield Figure(f"{ranks} rank(s): a step", milliseconds([whole]), "ms")
+        for name, seconds in spent.items():
+            yield Figure(f"{ranks} rank(s): {name}", milliseconds([seconds]), "ms")
+        share = 100 * sum(spent.values()) / whole
+        yield Figure(f"{ranks} rank(s): all, of a step", [share], "%", at_most=1)
 
 
 def files(setting: Setting) -> Iterator[Figure]:
@@ -168,4 +187,4 @@ def scaling(setting: Setting) -> Iterator[Figure]:
         )
 
 
-MEASURES = [step, overhead, files, checkpoint, recovery, launch, scaling]
+MEASURES = [step, overhead, guards, files, checkpoint, recovery, launch, scaling]

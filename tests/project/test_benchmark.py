@@ -12,11 +12,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark n
 
 
 def test_a_measure_gives_figures(tmp_path):
-    flags = ["--only", "checkpoint", "--quick", "--rounds=1", "--json", tmp_path / "figures.json"]
+    flags = ["--only", "checkpoint", "guards", "--ranks=1", "--quick", "--rounds=1"]
+    flags += ["--json", tmp_path / "figures.json"]
     command = [sys.executable, "-m", "scripts.benchmark", *flags]
     with launching.warm():
         subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    assert json.loads((tmp_path / "figures.json").read_text())["checkpoint"]["pause / torch.save"]
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures["checkpoint"]["pause / torch.save"]
+    assert figures["guards"]["1 rank(s): state"]["samples"][0] > 0
 
 
 def test_two_ranks_take_turns_on_simulated_gpus(gpus):
