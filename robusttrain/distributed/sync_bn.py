@@ -201,4 +201,10 @@ def _dense(tensor: Tensor) -> Tensor:
     """In one of the layouts that the kernels read."""
     layouts = torch.channels_last, torch.channels_last_3d
     is_channels_last = any(tensor.is_contiguous(memory_format=layout) for layout in layouts)
-    return tensor if is_channels_last else tensor.contiguous()
+    if not is_channels_last:
+        return tensor.contiguous()
+    if len(tensor) != 1:
+        return tensor
+    # An axis of length 1 may have any stride. torch's CPU kernel guesses the layout from it, and
+    # then sums the wrong elements.
+    return tensor.as_strided(tensor.shape, (tensor.numel(), *tensor.stride()[1:]))
