@@ -319,6 +319,7 @@ class Tidy(Base):
         if not hasattr(self, "criterion"):
             self.criterion = nn.CrossEntropyLoss()
         self.log.write("step\n")
+        self.weights = list(self.weights)
         return self.criterion(model(self.frozen(images)), masks)
 
     def eval_batch(self, model, batch):

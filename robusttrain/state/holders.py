@@ -154,7 +154,8 @@ class Finder:
         def is_attribute(name: str) -> bool:
             # Pruning and the old weight_norm compute `weight` again in each forward pass.
             is_derived = {f"{name}_orig", f"{name}_v"} & module._parameters.keys()
-            return name not in _MODULE_INTERNALS and not is_derived
+            is_sync_bn = name == "forward" and isinstance(module, nn.modules.batchnorm._BatchNorm)
+            return name not in _MODULE_INTERNALS and not (is_derived or is_sync_bn)
 
         def set_unsaved_buffer(name: str, tensor: Any) -> None:
             if tensor is MISSING:

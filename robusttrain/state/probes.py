@@ -62,9 +62,6 @@ class ChangeProbe:
             getattr(whole, name).extend(_flatten(getattr(probe, name) for probe in probes))
         return whole.remember()
 
-    def __bool__(self) -> bool:
-        return bool(self.mappings or self.sequences or self.tensors or self.others)
-
     def remember(self) -> "ChangeProbe":
         self._items, self._marks = self._read()
         return self

@@ -33,7 +33,8 @@ class Tracker:
         """`ignored` are the ids of tensors that are saved elsewhere."""
         self._ignored, self._is_data = ignored, is_data
         self._watched: dict[str, _Watched] = {}
-        self._whole: ChangeProbe | None = None
+        self._restless: list[_Watched] = []  # those that have changed lately are read one by one
+        self._still: ChangeProbe | None = None  # all the others, in one quick look
 
     def add(self, holders: Iterable[Holder]) -> list[Key]:
         keys = []
@@ -43,7 +44,7 @@ class Tracker:
             self._watched[holder.path] = watched = _Watched(holder)
             keys += [(holder.path, name) for name, _ in self._update(watched)]
             list(self._compare_contents(watched))
-        self._whole = None
+        self._still = None
         return keys
 
     def remove(self, prefix: str) -> bool:
@@ -51,7 +52,7 @@ class Tracker:
         gone = [path for path in gone if is_under(path, prefix)]
         for path in gone:
             del self._watched[path]
-            self._whole = None
+            self._still, self._restless = None, []
         return bool(gone)
 
     def read_content(self, key: Key) -> None:
@@ -69,41 +70,47 @@ class Tracker:
 
     def scan(self, deep: bool) -> dict[Key, Change]:
         changes: dict[Key, Change] = {}
-        if deep or self._whole is None or self._whole.has_changed():
-            every = list(self._watched.values())
-            for watched in every:
-                for name, before in self._update(watched):
-                    changes[watched.holder.path, name] = Change(before)
-            every = every[:_MOST_DATASETS] if self._is_data else every
-            probes = [probe for watched in every for probe in watched.probes.values()]
-            self._whole = ChangeProbe.joined((watched.holder.values for watched in every), probes)
+        looks_at_all = deep or self._still is None or self._still.has_changed()
+        restless = []
+        for watched in list(self._watched.values()) if looks_at_all else self._restless:
+            before = watched.values
+            for name, old in self._update(watched):
+                changes[watched.holder.path, name] = Change(old)
+            restless += [watched] * (watched.values is not before)
+        if looks_at_all:
+            self._restless = list(dict.fromkeys([*restless, *self._restless * (not deep)]))
+            self._still = self._probe_all_but(set(self._restless))
         for path, watched in self._watched.items() if deep else ():
             for name in self._compare_contents(watched):
                 changes[path, name] = Change(watched.values[name], is_hidden=True)
         return changes
 
+    def _probe_all_but(self, restless: set[_Watched]) -> ChangeProbe:
+        every = [watched for watched in self._watched.values() if watched not in restless]
+        every = every[:_MOST_DATASETS] if self._is_data else every
+        probes = [probe for watched in every for probe in watched.probes.values()]
+        return ChangeProbe.joined((watched.holder.values for watched in every), probes)
+
     def _update(self, watched: _Watched) -> list[tuple[str, Any]]:
         """The names that have changed, each with its old value."""
         old, new = watched.values, dict(watched.holder.values.items())
-        names = [name for name, probe in watched.probes.items() if probe.has_changed()]
-        if old.keys() != new.keys() or not all(map(operator.is_, old.values(), new.values())):
-            names += [
-                name
-                for name in {**old, **new}
-                if name not in names
-                and not _is_same(old.get(name, MISSING), new.get(name, MISSING))
-                and isinstance(name, str)
-                and watched.holder.is_tracked(name)
-            ]
-        watched.values = new
-        for name in names:
-            watched.probes.pop(name, None)
-            watched.contents.pop(name, None)
-            if isinstance(value := new.get(name), CONTAINERS + ARRAYS + GENERATORS):
-                probe = ChangeProbe().add(value, self._ignored, not self._is_data)
-                if probe or not isinstance(value, tuple) or any(map(_is_array, value)):
+        written = [name for name, probe in watched.probes.items() if probe.has_changed()]
+        is_same = old.keys() == new.keys() and all(map(operator.is_, old.values(), new.values()))
+        if is_same and not written:
+            return []
+        watched.values, changed = new, []
+        for name in {**old, **new}:
+            before, value = old.get(name, MISSING), new.get(name, MISSING)
+            is_touched = before is not value or name in written
+            if is_touched and isinstance(name, str) and watched.holder.is_tracked(name):
+                if name in written or not _is_equal(before, value):
+                    changed.append((name, before))
+                    watched.contents.pop(name, None)
+                watched.probes.pop(name, None)
+                if _can_change(value):
+                    probe = ChangeProbe().add(value, self._ignored, not self._is_data)
                     watched.probes[name] = probe.remember()
-        return [(name, old.get(name, MISSING)) for name in names]
+        return changed
 
     def _compare_contents(self, watched: _Watched) -> Iterator[str]:
         for name in watched.probes:
@@ -113,9 +120,16 @@ class Tracker:
                 yield name
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, ARRAYS)
+def _can_change(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return not all(isinstance(item, SCALARS) for item in value)
+    return isinstance(value, CONTAINERS + ARRAYS + GENERATORS)
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(new, SCALARS) and old == new)
+def _is_equal(old: Any, new: Any) -> bool:
+    """Models often build the same list again in each forward pass."""
+    if type(old) is not type(new):
+        return False
+    if type(new) in (list, tuple):
+        return 0 < len(old) == len(new) and all(map(operator.is_, old, new))
+    return isinstance(new, SCALARS) and bool(old == new)

@@ -133,13 +133,6 @@ def test_what_cannot_be_saved_is_named_when_it_first_changes(make, space):
     assert told == expected | {"self.best": 4}
 
 
-def test_what_is_no_state_is_neither_named_nor_saved(make, space):
-    make("data.workers=0", kind=stateful.Tidy).fit()
-    assert not space.events("state")
-    stored = torch.load(space.run / "checkpoints/step-00000020.pt", weights_only=True)
-    assert [key[0] for key in stored["ranks"][0]] == ["on_epoch_start"]
-
-
 @pytest.mark.parametrize(("spoils", "calls"), [(True, 19), (False, 20)])
 def test_a_skipped_step_is_undone_only_if_it_has_spoilt_the_state(make, spoils, calls):
     class Poisoned(cases.Base):
@@ -168,3 +161,10 @@ def test_quantisation_aware_training_finishes_and_evaluation_does_not_change_it(
     settings = "trainer=cases:Quantized", f"optim.ema_decay={ema}"
     assert "drifted" not in space.fit(*settings)
     assert_close(space.weights(), beside(space, *settings, "eval.every_steps=20").weights(), 0)
+
+
+def test_what_is_no_state_is_neither_named_nor_saved(space):
+    space.fit("trainer=stateful:Tidy", "train.epochs=1")
+    stored = torch.load(space.run / "checkpoints/step-00000004.pt", weights_only=True)
+    assert [[key[0] for key in own] for own in stored["ranks"]] == [["on_epoch_start"], []]
+    assert not space.events("state")
