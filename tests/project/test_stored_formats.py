@@ -88,6 +88,23 @@ def test_tasks_that_a_checkpoint_names_as_pending_run_after_the_resume(space):
     assert "val/accuracy" in [row for row in space.rows() if row["step"] == 5][-1]
 
 
+def test_one_on_save_state_for_all_ranks_reaches_each_of_them(space):
+    shutil.copytree(STORED, space.run)
+    (space.folder / "spent-SIGTERM@step:4:0-4").touch()
+    (checkpoint,) = space.run.glob("checkpoints/*")
+    extra = {"calls": [5], "mean": {"__numpy__": torch.ones(2)}}
+    torch.save(torch.load(checkpoint) | {"extra": extra}, checkpoint)
+    space.write(
+        "mine.py",
+        "import subjects\nclass Faulty(subjects.Faulty):\n"
+        "    def on_load_state(self, state):\n        print(f'{self.rank} got {state}')\n",
+    )
+    output = space.launch([*PYTHON, "fit", "run", "trainer=mine:Faulty"]).finish()
+    for rank in (0, 1):
+        assert f"{rank} got {{'calls': [5], 'mean': array([1., 1.]" in output
+    assert not space.events("fallback")
+
+
 @pytest.mark.parametrize("model", ["deeplab", "fcos", "retinanet", "faster_rcnn", "rtdetr"])
 def test_the_weights_of_each_recipe_load_and_predict(tmp_path, monkeypatch, model):
     monkeypatch.chdir(RELEASE / "data")
