@@ -15,6 +15,7 @@ from robusttrain.config.loading import plain
 from robusttrain.config.locate import import_named
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
+from robusttrain.process.fork_server import script_of
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch.control_dir import ControlDir
 
@@ -63,16 +64,10 @@ def job_for(trainer_class: type, config: Config, command: str) -> Job:
             "take nothing else. Move its other arguments into Options."
         ) from None
     main = sys.modules["__main__"]
-    file, spec = getattr(main, "__file__", ""), getattr(main, "__spec__", None)
+    file = getattr(main, "__file__", "")
     is_top_level = "<" not in trainer_class.__qualname__
     if trainer_class.__module__ == "__main__" and is_top_level and os.path.isfile(file or ""):
-        by_name = spec and not spec.name.endswith("__main__")
-        origin = (
-            {"init_main_from_name": spec.name}
-            if spec and by_name
-            else {"init_main_from_path": os.path.abspath(file)}
-        )
-        script = {**origin, "sys_argv": sys.argv, "class": trainer_class.__qualname__}
+        script = script_of(main) | {"class": trainer_class.__qualname__}
         return Job(command, config, script=script)
     try:
         return Job(command, config, cloudpickle.dumps(trainer_class))

@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import multiprocessing
+import multiprocessing.spawn
 import os
 import pickle
 import select
@@ -25,6 +25,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from robusttrain.process import descendants
@@ -56,6 +57,14 @@ def run_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def script_of(main: ModuleType) -> dict[str, Any]:
+    """What `multiprocessing.spawn.prepare` needs to import the running script elsewhere."""
+    spec = getattr(main, "__spec__", None)
+    if spec and not spec.name.endswith("__main__"):
+        return {"init_main_from_name": spec.name, "sys_argv": sys.argv}
+    return {"init_main_from_path": os.path.abspath(main.__file__ or ""), "sys_argv": sys.argv}
 
 
 class Child:
@@ -164,8 +173,12 @@ class ForkServer:
                 pass_fds=[theirs.fileno(), *self._keep_open],
                 env={**os.environ, **self._environment},
             )
-        self.pid, self.shares_modules = self._process.pid, False
+        self.pid = self._process.pid
         self._tend()
+        main = sys.modules["__main__"]
+        if self.shares_modules and main.__name__ == "__mp_main__":
+            # It replaces a fork of a rank, which had imported the user's script.
+            self._request(script_of(main), [])
 
     def preload(self, modules: Iterable[str]) -> None:
         """Import these before the next fork."""
@@ -263,9 +276,12 @@ class _Server:
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def prepare(self, request: Path | list[str]) -> None:
+    def prepare(self, request: Path | dict[str, Any] | list[str]) -> None:
         if isinstance(request, Path):
             self.scratch = request
+        elif isinstance(request, dict):
+            with contextlib.suppress(Exception):  # the child that needs it will report the error
+                multiprocessing.spawn.prepare(request)
         else:
             _import_all(request)
 

@@ -24,6 +24,21 @@ from robusttrain import load_config
 from subjects import Faulty
 Faulty(load_config("config.yaml", ["run.devices=1", "guards.hang_timeout=3", *sys.argv[1:]])).fit()
 """
+WITH_OWN_DATASET = """
+import sys
+from robusttrain import load_config
+from subjects import Faulty, Squares
+
+class Own(Squares):
+    pass
+
+class Mine(Faulty):
+    def build_dataset(self, split):
+        return Own(26, True) if split == "train" else Own(7, False)
+
+if __name__ == "__main__":
+    Mine(load_config("config.yaml", sys.argv[1:])).fit()
+"""
 
 
 @pytest.fixture
@@ -69,13 +84,14 @@ def test_both_fork_servers_may_fail(space, scratch, clean, number):
 
 
 def test_the_workers_get_a_new_fork_server(space, scratch, clean):
-    job = space.start(faults(GATE), "run.devices=1", "data.workers=1")
+    space.write("train.py", WITH_OWN_DATASET)
+    job = space.launch([sys.executable, "train.py", faults(GATE), "data.workers=1"])
     job.wait_at_gate()
     fork_server_of_workers(scratch).kill()
     job.open_gate()
     assert "A fork server" in job.finish()
     assert not space.events("restart") and not space.events("fallback")
-    space.assert_same_as(clean, tolerance=1e-9)
+    space.assert_same_as(clean)
 
 
 def test_a_fork_server_that_hangs_does_not_keep_the_command_from_ending(space):
