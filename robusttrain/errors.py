@@ -54,6 +54,10 @@ class StopRequested(Exception):
         self.reason = reason
 
 
+class SeparateRuns(Exception):
+    """Slurm's tasks have each named another run folder, so they are not one job."""
+
+
 class RestartNeeded(Exception):
     """This rank has stored a remedy, which all ranks will apply after a restart."""
 

@@ -4,7 +4,7 @@ import torch
 
 from robusttrain.engine.base_trainer import BaseTrainer, attach
 from robusttrain.engine.runtime import Progress, Runtime
-from robusttrain.errors import ConfigError, TrainingFailed, TrainingStopped
+from robusttrain.errors import ConfigError, SeparateRuns, TrainingFailed, TrainingStopped
 from robusttrain.launch import entry
 from robusttrain.launch.job import job_for, refuse_launch_during_import
 from robusttrain.launch.supervisor import count_ranks, supervise
@@ -36,7 +36,10 @@ def _launch(trainer: Trainer, command: str) -> dict[str, float]:
     refuse_launch_during_import()
     config = trainer.config
     if entry.external_rank_info() or count_ranks(config, torch.cuda.device_count()) == 1:
-        outcome, error = entry.run_here(command, config, lambda: trainer, owns_process=False)
+        try:
+            outcome, error = entry.run_here(command, config, lambda: trainer, owns_process=False)
+        except SeparateRuns:
+            return _launch(trainer, command)
         if error and outcome.ending in (Ending.ERROR, Ending.REFUSED):
             raise error
     else:

@@ -7,6 +7,7 @@ from robusttrain.config.binding import refuse
 from robusttrain.config.loading import run_dir_of, with_options
 from robusttrain.config.locate import outline_options
 from robusttrain.config.schema import Config
+from robusttrain.errors import SeparateRuns
 from robusttrain.launch.job import Job, import_trainer
 from robusttrain.launch.supervisor import count_ranks, supervise
 from robusttrain.process.exiting import exit_process
@@ -25,9 +26,12 @@ def run(arguments: argparse.Namespace) -> int:
     if external_launch():
         from robusttrain.launch.entry import run_here
 
-        outcome, _ = run_here(
-            command, config, lambda: import_trainer(config)(config), owns_process=True
-        )
+        try:
+            outcome, _ = run_here(
+                command, config, lambda: import_trainer(config)(config), owns_process=True
+            )
+        except SeparateRuns:
+            return run(arguments)
         if outcome.text:
             console.warn(outcome.text)
         exit_process(outcome.exit_status, outcome.is_fault)

@@ -13,7 +13,7 @@ from threading import Event, Thread
 
 import torch.distributed as dist
 
-from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.errors import ConfigError, SeparateRuns, TrainingFailed
 from robusttrain.process.launchers import Launch
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.rundir import console
@@ -63,6 +63,8 @@ def find_local_ranks(store: dist.Store, rank_info: RankInfo, run_dir: Path) -> R
     machines, folders = zip(
         *(json.loads(store.get(f"place/{other}")) for other in range(size)), strict=True
     )
+    if "RANK" not in os.environ and len(set(folders)) == size and not dist.is_initialized():
+        raise SeparateRuns
     for other in range(size):
         if folders[other] != folders[first := machines.index(machines[other])]:
             raise ConfigError(

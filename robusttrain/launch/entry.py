@@ -18,7 +18,7 @@ from robusttrain.config.schema import Config
 from robusttrain.distributed import rendezvous
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
-from robusttrain.errors import ConfigError
+from robusttrain.errors import ConfigError, SeparateRuns
 from robusttrain.launch import sidecar
 from robusttrain.launch.job import Assignment, rebuild_trainer
 from robusttrain.launch.rank import Rank
@@ -115,6 +115,11 @@ def _run_here(
             _claim_together(folder, store, rank_info)
         except ConfigError:
             _leave_together(store, rank_info)
+            raise
+        except SeparateRuns:
+            _leave_together(store, rank_info)
+            os.environ["WORLD_SIZE"] = "1"
+            console.warn(f"Each Slurm task has its own run.dir, so {folder.name} trains alone.")
             raise
     else:
         folder.claim(patience=1)

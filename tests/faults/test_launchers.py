@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness import assert_close, faults, waits
+from safetensors.torch import load_file
 
 from robusttrain.distributed import placement
 from robusttrain.errors import ConfigError
@@ -145,6 +146,17 @@ def test_pods_that_each_see_one_gpu_use_nccl(gpus, clean, master):
     jobs = [gpus.start(env=environment) for environment in environments]
     assert "over nccl" in "".join(job.finish() for job in jobs)
     gpus.assert_same_as(clean, tolerance=1e-9)
+
+
+def test_slurm_tasks_that_each_have_a_run_folder_stay_separate_runs(space, clean, master):
+    task = SRUN | master | {"SLURM_STEP_NUM_TASKS": "2"}
+    jobs = [
+        space.start(f"run.dir=run{n}", "run.devices=1", env=task | {"SLURM_PROCID": str(n)})
+        for n in (0, 1)
+    ]
+    for n, job in enumerate(jobs):
+        assert f"run{n} trains alone" in job.finish()
+        assert_close(load_file(space.folder / f"run{n}/model.safetensors"), clean.weights(), 1e-9)
 
 
 def test_ranks_with_different_run_folders_are_refused(space, master):
