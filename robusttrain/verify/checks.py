@@ -9,7 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from robusttrain.errors import ConfigError
-from robusttrain.verify.comparison import DATA, OUTCOMES, Gaps, Tolerance, changed_attributes, gaps
+from robusttrain.verify.comparison import (
+    DATA,
+    OUTCOMES,
+    Gaps,
+    Tolerance,
+    changed_attributes,
+    gaps,
+    rounding_of_batch_norm,
+)
 from robusttrain.verify.findings import RANKS, REPEAT, RESTART, WORKERS, Discrepancy, Pair, explain
 from robusttrain.verify.records import END, Item, TrialRecord
 from robusttrain.verify.runner import TrialResult
@@ -24,6 +32,7 @@ _ABOUT_THE_TRIAL = re.compile(
 _ABOUT_DATA = re.compile(r"\b(train|val) set\b|\bstream\b")
 _MOST_RELAYED = 5  # of the engine's own warnings
 CHECKS = (REPEAT, RANKS, WORKERS, RESTART)
+_JITTER = 4e-6  # 32 units in the last place of float32
 _BLIND = 0.25  # a tolerance at which a comparison says little
 
 
@@ -180,11 +189,11 @@ class Verification:
         pair = Pair(check, base, other, words, self._unsteady)
         found = gaps(base.record, other.record, across)
         is_exact = self._is_exact and not across
-        facts = base.record.facts
-        tolerance = Tolerance(is_exact, facts.get("has_16_bits", False), facts["is_large"])
+        facts, steps = base.record.facts, len(base.record.steps)
+        tolerance = Tolerance(is_exact, facts.get("has_16_bits", False), facts["is_large"], steps)
         real = tolerance.beyond(found)
         if _breaks_promise(real, found, across) and not is_exact and not _is_plain(real):
-            tolerance.learn(self._control(other if across else base, with_chance=across))
+            tolerance.learn(*self._control(pair, found))
             real = tolerance.beyond(found)
         if _breaks_promise(real, found, across):
             return Verdict(check, "differs", title, explain(pair, real))
@@ -197,15 +206,21 @@ class Verification:
             return Verdict(check, "same", f"{title}: the same bits")
         return Verdict(check, "rounding", f"{title}: the same but for rounding ({largest:.0e})")
 
-    def _control(self, result: TrialResult, with_chance: bool) -> Gaps:
+    def _control(self, pair: Pair, found: Gaps) -> tuple[Gaps, float]:
         """What rounding alone does to this model, and random numbers that were not replaced."""
-        seed = int(with_chance and any(batch.is_random for batch in result.record.all_batches()))
-        if (key := (result.trial.ranks, seed)) not in self._controls:
-            trial = replace(result.trial, jitters=True, seed=seed)
-            control = self.run(trial, "with other rounding, to measure its effect")
-            found = gaps(result.record, control.record, False) if control.has_finished else {}
-            self._controls[key] = found
-        return self._controls[key]
+        result, train, trial = pair.first, self.trial.config.train, pair.first.trial
+        seed, jitter = 0, _JITTER
+        if pair.check == RANKS:
+            result, trial = pair.second, pair.second.trial
+            seed = int(any(batch.is_random for batch in result.record.all_batches()))
+            if train.sync_bn and not (train.sync_bn_exclude or train.micro_batch_size):
+                jitter = max(jitter, rounding_of_batch_norm(result.record, found))
+        if (key := (trial.ranks, seed)) not in self._controls:
+            words = "with other rounding, to measure its effect"
+            control = self.run(replace(trial, jitter=jitter, seed=seed), words)
+            noise = gaps(result.record, control.record, False) if control.has_finished else {}
+            self._controls[key] = noise
+        return self._controls[key], jitter
 
     def _note_harmless(self, pair: Pair, real: Gaps, tolerance: Tolerance) -> None:
         between = f"{pair.words[0]} and {pair.words[1]}"

@@ -1,12 +1,12 @@
 """Find what differs between two records, and tell it from rounding. No torch."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from robusttrain.verify.records import Fingerprint, Item, Key, TrialRecord
+from robusttrain.verify.records import BATCH_NORM, Fingerprint, Item, Key, TrialRecord
 
 # These decide whether a promise holds. The other items only show where a difference began.
 OUTCOMES = (
@@ -22,7 +22,9 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 2e-2
 _TIGHT = {Item.WEIGHT: 1e-6, Item.LEARNING_RATE: 1e-9}
 _MARGIN = 4.0  # over the measured effect of rounding
 _ONE_TIE = 0.05  # what a single ReLU or argmax that falls the other way can change
-_MANY_TIES = 0.02  # in the gradients of a large model, some ReLUs always fall the other way
+# There, sums are long, and some ReLUs always fall the other way.
+_IN_LARGE_MODELS = {Item.GRADIENT: 0.02, Item.BUFFER: 1e-3, Item.LAYER: 1e-3}
+_WORST_SUM = 1e-3
 
 Gaps = dict[Key, float]
 
@@ -81,19 +83,22 @@ class Tolerance:
     is_exact: bool = False
     has_16_bits: bool = False
     is_large: bool = False
+    steps: int = 1
+    jitter: float = 0.0  # of the trial that `noise` comes from
     noise: dict[tuple[Item, str], float] = field(default_factory=dict)
 
-    def learn(self, control: Gaps) -> None:
+    def learn(self, control: Gaps, jitter: float) -> None:
         """From two trials that differ only by rounding or chance."""
+        self.jitter = jitter
         for key, gap in control.items():
             self.noise[key[1:]] = max(gap, self.noise.get(key[1:], 0.0))
 
     def limit(self, key: Key) -> float:
         if self.is_exact:
             return 0.0
-        usual = _TOLERANCE_IN_16_BITS if self.has_16_bits else _TOLERANCE
-        if self.is_large and key.item is Item.GRADIENT:
-            usual = max(usual, _MANY_TIES)
+        usual = max(self._usual, _IN_LARGE_MODELS.get(key.item, 0.0) * self.is_large)
+        if key.item is Item.BUFFER:  # a jitter averages out in a statistic, and a long sum does not
+            usual = max(usual, 10 * self.jitter)
         least = 1e-12 if key.item in _NEVER_ROUNDED else _TIGHT.get(key.item, usual)
         return max(least, _MARGIN * self.noise.get(key[1:], 0.0))
 
@@ -102,6 +107,7 @@ class Tolerance:
         real = {key: gap for key, gap in found.items() if gap > self.limit(key)}
         if self.is_exact:
             return real
+        real = self._without_ties(real, found)
         steps = {item: {key.step for key in real if key.item is item} for item in Item}
         has_cause = any(steps[item] for item in (*DATA, Item.LOSS_TERM, Item.WEIGHT, Item.BUFFER))
         for item in () if has_cause else (Item.METRIC, Item.TERM_GRADIENT, Item.GRADIENT):
@@ -109,6 +115,38 @@ class Tolerance:
             if len(steps[item]) == 1 and all(real[key] < _ONE_TIE for key in own):
                 real = {key: gap for key, gap in real.items() if key.item is not item}
         return real
+
+    @property
+    def _usual(self) -> float:
+        return _TOLERANCE_IN_16_BITS if self.has_16_bits else _TOLERANCE
+
+    def _without_ties(self, real: Gaps, found: Gaps) -> Gaps:
+        """Where a model chooses by score, as among proposals, rounding can change the choice.
+
+        A layer then differs by far more than rounding. If the control trial shows that too, what
+        follows in such a step counts only if it differs in most steps.
+        """
+        jump = 10 * max(self._usual, self.jitter)
+        tied = {key.step for key, gap in found.items() if key.item is Item.LAYER and gap > jump}
+        has_ties = any(item is Item.LAYER and gap > jump for (item, _), gap in self.noise.items())
+        times = Counter(key[1:] for key in real)
+
+        def is_explained(key: Key) -> bool:
+            is_rare = has_ties and key.item >= Item.LAYER and times[key[1:]] <= self.steps / 2
+            follows = is_rare or key.item is Item.TERM_GRADIENT
+            return key.step in tied and follows and key.item is not Item.LEARNING_RATE
+
+        return {key: gap for key, gap in real.items() if not is_explained(key)}
+
+
+def rounding_of_batch_norm(record: TrialRecord, found: Gaps) -> float:
+    """How much the first synchronised BatchNorm differs. Its long sums round more than the rest."""
+    norms = (
+        k for k, one in record.prints.items() if k.item is Item.LAYER and one.label == BATCH_NORM
+    )
+    first = next(norms, None)
+    own = [gap for key, gap in found.items() if first and key[1:] == first[1:]]
+    return max(own) if own and max(own) < _WORST_SUM else 0.0
 
 
 def changed_attributes(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from robusttrain.verify.comparison import DATA, OUTCOMES, Gaps, changed_attributes
-from robusttrain.verify.records import END, Item, Key
+from robusttrain.verify.records import BATCH_NORM, END, Item, Key
 from robusttrain.verify.runner import TrialResult
 from robusttrain.wording import listed
 
@@ -177,7 +177,7 @@ def _cause_across_ranks(
             "the largest, and the model or the loss sees that.",
             "Pad to a fixed size, or mask the padding in the model and in the loss.",
         )
-    if label == "BatchNorm" or statistics:
+    if label == BATCH_NORM or statistics:
         if not key.name.startswith("model."):
             return (
                 "This BatchNorm is outside the model, so it takes its statistics over each rank's "

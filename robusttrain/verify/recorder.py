@@ -35,7 +35,7 @@ from robusttrain.verify.attributes import describe_attributes, outside_modules
 from robusttrain.verify.excerpts import Envelope, Excerpt, RecordingCollate, Replay, StreamExcerpt
 from robusttrain.verify.fingerprints import fingerprint, leaves, noise
 from robusttrain.verify.randomness import Levelled
-from robusttrain.verify.records import END, BatchRecord, Fingerprint, Fingerprints, Item
+from robusttrain.verify.records import BATCH_NORM, END, BatchRecord, Fingerprint, Fingerprints, Item
 from robusttrain.verify.slopes import LayerOutputs
 from robusttrain.verify.trial import STEPS_PER_EPOCH, Trial
 from robusttrain.watch import heartbeat
@@ -44,7 +44,6 @@ _WRAPPED = (
     *("build_dataset", "build_scheduler", "build_writers", "describe"),
     *("count_items", "compute_losses", "eval_batch"),
 )
-_JITTER = 16  # in units of the last place; in 16 bits, one is enough
 _TENSORS_PER_LAYER = 4
 _SAVE_SECONDS = 120.0
 _LARGE_MODEL = 10**6  # parameters
@@ -230,12 +229,12 @@ class Recorder:
                 return None
             calls[name] += 1
             is_leaf = next(module.children(), None) is None
-            if self.trial.jitters and is_leaf and module._parameters:
-                output = _jittered(output, len(seen))
+            if self.trial.jitter and is_leaf and module._parameters:
+                output = _jittered(output, self.trial.jitter, len(seen))
             outputs.add(name, module, output)
             kinds = type(module).__mro__
             is_norm = any(kind.__name__ == "_BatchNorm" for kind in kinds)
-            label = "BatchNorm" if is_norm and module.training else type(module).__name__
+            label = BATCH_NORM if is_norm and module.training else type(module).__name__
             tensors = [(path, one) for path, one in leaves(output) if isinstance(one, Tensor)]
             for path, tensor in (
                 [] if type(module) is nn.Sequential else tensors[:_TENSORS_PER_LAYER]
@@ -297,10 +296,10 @@ class Recorder:
         records.append(file, kind, self.trainer.step if step is None else step, identity, value)
 
 
-def _jittered(output: Any, number: int) -> Any:
+def _jittered(output: Any, size: float, number: int) -> Any:
     if not isinstance(output, Tensor) or not output.is_floating_point() or output.is_nested:
         return output
-    size = torch.finfo(output.dtype).eps * (_JITTER if output.element_size() > 2 else 1)
+    size = max(size, torch.finfo(output.dtype).eps)
     change = noise(output.numel(), output.device, mix(number)).view(output.shape)
     return output + (output.detach() * change * size).to(output.dtype)
 

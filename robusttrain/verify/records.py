@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 END = 10**9  # the step under which the final weights are recorded
+BATCH_NORM = "BatchNorm"  # the label of any such layer that takes statistics
 _TIMING = re.compile(r"(?i)(?<![a-z])(time|sec(ond)?s?|ms|fps|latency|speed|throughput)(?![a-z])")
 
 

@@ -27,7 +27,7 @@ class Trial:
     is_probe: bool = False  # only times the first step
     is_fresh: bool = False  # in another interpreter, where sets have another order
     replays: bool = False  # reads the samples that the ranks of another trial drew from a stream
-    jitters: bool = False  # changes the last bits of each layer's output, as rounding does
+    jitter: float = 0.0  # changes each layer's output by this part, as rounding does
     seed: int = 0  # of the random numbers that `randomness.Levelled` cannot replace
 
     @property
