@@ -75,7 +75,7 @@ def _describe(value: Any) -> str:
         values = fingerprints_in(value)[""].values
         if values.size == 1:
             return f"{values.item():.5g}"
-        return f"shape {list(value.shape)}, fingerprint {np.linalg.norm(values):.5g}"
+        return f"an array with a norm near {np.linalg.norm(values):.5g}"
     return ""
 
 

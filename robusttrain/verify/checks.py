@@ -65,6 +65,7 @@ class Verification:
             raise ConfigError(one.outcome.text)
         found, reason = {}, "two runs must agree before they can be compared with a third"
         about_data = [text for text in base.messages("warning") if _ABOUT_DATA.search(text)]
+        about_data = [text.replace("Excerpt.dataset", "dataset") for text in about_data]
         self.notes += (base.messages("state", "skip", "bad_sample") + about_data)[:_MOST_RELAYED]
         if not base.has_finished:
             found[REPEAT], reason = _failure(REPEAT, one, "at all"), "the trainer does not run"
@@ -198,13 +199,16 @@ class Verification:
         if _breaks_promise(real, found, across):
             return Verdict(check, "differs", title, explain(pair, real))
         self._note_harmless(pair, real, tolerance)
-        largest = max(
-            (gap for key, gap in found.items() if key.item in OUTCOMES and key not in real),
-            default=0,
-        )
-        if not largest:
+        if not any(key.item in OUTCOMES for key in found):
             return Verdict(check, "same", f"{title}: the same bits")
-        return Verdict(check, "rounding", f"{title}: the same but for rounding ({largest:.0e})")
+        in_losses = [gap for k, gap in found.items() if k.item is Item.LOSS_TERM and k not in real]
+        size = f" ({max(in_losses):.0e} in the losses)" if in_losses else ""
+        cause = (
+            "chance"
+            if any(b.is_random for b in base.record.all_batches()) and across
+            else "rounding"
+        )
+        return Verdict(check, "rounding", f"{title}: the same but for {cause}{size}")
 
     def _control(self, pair: Pair, found: Gaps) -> tuple[Gaps, float]:
         """What rounding alone does to this model, and random numbers that were not replaced."""

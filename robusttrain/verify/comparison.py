@@ -41,6 +41,10 @@ def gaps(first: TrialRecord, second: TrialRecord, across_ranks: bool) -> Gaps:
         if across_ranks and not _is_comparable(key.item, one, other):
             continue
         floor = totals[key[:2]] * _SMALLEST_SHARE.get(key.item, 0)
+        if key.name.endswith(".running_mean") and (  # nearly zero after another BatchNorm
+            variance := first.prints.get(key._replace(name=key.name.removesuffix("mean") + "var"))
+        ):
+            floor = 0.1 * _norm(variance.values) ** 0.5
         if gap := _gap(one, other, floor, key.item):
             found[key] = gap
     return found

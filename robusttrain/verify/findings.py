@@ -12,7 +12,7 @@ from robusttrain.wording import listed
 
 REPEAT, RANKS, WORKERS, RESTART = "repeat", "ranks", "workers", "restart"
 _TERMS = (Item.LOSS_TERM, Item.TERM_GRADIENT)
-_SHOWN_ATTRIBUTES = 4
+_SHOWN_ATTRIBUTES = 3
 _KINDS = {Item.VALIDATION_SAMPLE: "sample", Item.TERM_GRADIENT: "loss term"}
 
 _UNSEEDED = (

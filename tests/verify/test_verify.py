@@ -14,6 +14,8 @@ from warm import launching
 
 from robusttrain.config.loading import load_config
 from robusttrain.verify.checks import Verification
+from robusttrain.verify.comparison import Tolerance
+from robusttrain.verify.records import Item, Key
 from robusttrain.verify.runner import Runner
 from robusttrain.verify.trial import Trial, full_batch, several_ranks
 
@@ -205,3 +207,24 @@ def test_slow_trials_are_cut_unless_the_user_has_chosen():
     assert trial.affordable(0.3, fixed=[]) == replace(trial, batch=4)
     assert trial.affordable(9, fixed=[]) == replace(trial, batch=2, epochs=2)
     assert trial.affordable(9, fixed=["batch"]) == replace(trial, epochs=2)
+
+
+def test_a_choice_that_rounding_changes_excuses_single_steps_only():
+    def gaps(item, gap, steps):
+        return {Key(step, item, "name"): gap for step in steps}
+
+    swapped = gaps(Item.LAYER, 0.1, range(6))
+    tolerance = Tolerance(steps=6)
+    tolerance.learn(swapped, jitter=4e-6)
+    assert not tolerance.beyond(swapped | gaps(Item.LOSS_TERM, 0.01, [0, 3]))
+    assert tolerance.beyond(swapped | gaps(Item.LOSS_TERM, 0.01, range(4)))
+    assert tolerance.beyond(gaps(Item.LOSS_TERM, 0.01, [3]))
+
+
+def test_on_simulated_gpus_dropout_passes_and_a_real_difference_is_found(gpus):
+    gpus.write("config.yaml", cases.CONFIG)
+    gpus.write("habits.py", (HERE / "habits.py").read_text())
+    words = "trainer=habits:OwnPixels", "run.devices=auto", "train.precision=bf16", "--epochs=2"
+    output = gpus.launch([*PYTHON, "verify", "config.yaml", *words]).finish(1)
+    assert "in fp32, on 2 GPUs" in output and "Different: own. The same: shared." in output
+    assert output.endswith("Not passed: ranks.\n")
