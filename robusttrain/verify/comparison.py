@@ -32,9 +32,9 @@ Gaps = dict[Key, float]
 def gaps(first: TrialRecord, second: TrialRecord, across_ranks: bool) -> Gaps:
     """The relative difference of everything that is not the same to the bit, in order."""
     totals: dict[tuple[int, Item], float] = defaultdict(float)
-    for key, one in first.prints.items():
+    for key, part in first.prints.items():
         if key.item in _SMALLEST_SHARE:
-            totals[key[:2]] = math.hypot(totals[key[:2]], _norm(one.values))
+            totals[key[:2]] = math.hypot(totals[key[:2]], _norm(part.values))
     found = {}
     for key in sorted({**first.prints, **second.prints}, key=lambda key: key[:2]):
         one, other = first.prints.get(key), second.prints.get(key)

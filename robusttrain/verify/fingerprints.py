@@ -49,11 +49,10 @@ def fingerprint(
         flat = tensor.contiguous().reshape(rows, tensor.numel() // rows)
         checksum = int(flat.view(_INTEGERS[flat.element_size()]).sum()) if exact else 0
         if flat.shape[1] > _WIDTH:
-            flat = flat if flat.dtype == torch.float64 else flat.float()
             if rest := -flat.shape[1] % _WIDTH:
                 flat = torch.nn.functional.pad(flat, (0, rest))
             folded = flat.reshape(rows, -1, _WIDTH)
-            flat = noise(folded.shape[1], flat.device).to(flat.dtype).expand(rows, 1, -1) @ folded
+            flat = (folded * noise(folded.shape[1], flat.device)[:, None]).sum(1)
         values = flat.reshape(rows, flat.shape[-1]).cpu().double().numpy().copy()
     return Fingerprint(values, shape, checksum, by_sample, label)
 

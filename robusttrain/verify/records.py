@@ -124,8 +124,8 @@ def read_record(folder: Path, rows: list[dict[str, Any]]) -> TrialRecord:
                 for name, count in value.items():
                     counts[step][name] += count
             elif kind == "attributes":
-                found = {(rank, name): text for name, text in value.items()}
-                record.attributes.setdefault(step, {}).update(found)
+                texts = {(rank, name): text for name, text in value.items()}
+                record.attributes.setdefault(step, {}).update(texts)
             elif kind == "fact":
                 record.facts.setdefault(identity, value)
             else:
