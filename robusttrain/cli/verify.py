@@ -109,7 +109,8 @@ def _departures(config: Config, trial: Trial, gpus: int) -> list[str]:
 
 def _run_with_progress(runner: Runner, trial: Trial, words: str) -> TrialResult:
     total, is_live = trial.epochs * STEPS_PER_EPOCH, console.is_terminal(sys.stderr)
-    shown, shown_at, told = 0, time.monotonic(), set()
+    shown, shown_at = 0, time.monotonic()
+    told: set[str] = set()
 
     def show(steps: int, events: list[Event]) -> None:
         nonlocal shown, shown_at

@@ -1,6 +1,5 @@
 """The four checks: which trials each needs, and its verdict. No torch."""
 
-import math
 import pickle
 import re
 from collections import Counter, defaultdict
@@ -105,7 +104,7 @@ class Verification:
     def _adapts_to(self, result: TrialResult) -> bool:
         """Whether the trials must begin again, with other settings."""
         trial, own = self.trial, self.trial.config.train.precision
-        samples = result.record.facts.get("train_size") or math.inf
+        samples = result.record.facts.get("train_size") or trial.batch
         if samples < trial.batch and samples >= trial.ranks:
             self.trial = replace(trial, batch=samples // trial.ranks * trial.ranks)
             self.notes.append(f"The batch is {self.trial.batch}: the training set is so small.")

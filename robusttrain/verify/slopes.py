@@ -35,7 +35,9 @@ class LayerOutputs:
         return None if slope is None else (name, slope)
 
     def _last_used(self, term: Tensor) -> Any:
-        stack, seen, used = [term.grad_fn], {None}, []
+        stack: list[Any] = [term.grad_fn]
+        seen: set[Any] = {None}
+        used = []
         while stack:
             if (node := stack.pop()) in seen:
                 continue
