@@ -2,8 +2,10 @@
 
 import copy
 import enum
+import io
 import itertools
 import random
+import statistics
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ import torch
 from cases import Base, Images
 from subjects import strike
 from torch import nn
+from torch.utils.data import Subset
 
 
 class Scale:
@@ -163,7 +166,8 @@ class Reweighted(OnTransformed):
         random.shuffle(self.data.order)
 
     def on_step_end(self):
-        self.data.weights[self.step] *= 2
+        if self.step > 4:
+            self.data.weights[self.step] *= 2
 
 
 class Aliased(OnTransformed):
@@ -209,6 +213,119 @@ class InBackward(Base):
 
     def note(self, gradient):
         self.total += gradient.abs().sum().item() / 10
+
+
+class LazySetUp(Base):
+    is_ready = has_file = False
+
+    def losses(self, model, images, masks):
+        if not self.is_ready:
+            self.criterion, self.is_ready = nn.CrossEntropyLoss(label_smoothing=0.1), True
+            model[2].register_forward_hook(lambda module, inputs, output: output * 2)
+        return self.criterion(model(images), masks)
+
+    def on_step_end(self):
+        if not self.has_file:
+            self.file, self.has_file = io.StringIO(), True
+        self.file.write("step")
+
+
+class Histories(Base):
+    def build_model(self):
+        self.rows, self.by_sample = {"train": [], "count": 0}, dict.fromkeys(range(600), 0.0)
+        self.meters, self.level = defaultdict(lambda: Scale(1.0)), 1.0
+        return super().build_model()
+
+    def losses(self, model, images, masks):
+        loss = super().losses(model, images, masks)
+        self.rows["train"] += [{"loss": loss.item()} for _ in range(150)]
+        self.rows["count"] += 1
+        self.by_sample[self.step % 7] += loss.item()
+        self.meters[self.step % 2].factor += loss.item()
+        numbers = self.rows["count"] + sum(self.by_sample.values()) + self.meters[0].factor
+        return loss * (numbers + self.level)
+
+    def on_epoch_start(self, epoch):
+        if epoch:
+            self.level = statistics.mean(row["loss"] for row in self.rows["train"])
+            self.rows["train"].clear()
+
+
+class Records(Images):
+    def __init__(self, size):
+        super().__init__(size)
+        self.records = [Scale(1.0) for _ in range(600)]
+        self.active = Images(size)
+
+    def augment(self, image, index):
+        return self.records[index](image) + self.active[index][0]
+
+
+class Mining(Base):
+    """What the hook stores comes from the weights of that time."""
+
+    def training_set(self):
+        return Records(32)
+
+    def on_epoch_start(self, epoch):
+        weights = self.model[0].weight.flatten()[:32]
+        self.data.records[epoch].factor = weights[0].item()
+        self.data.active = Subset(Images(32), weights.argsort().tolist())
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("expanded", torch.linspace(0, 1, 8).double().expand(8, 8))
+        self.register_buffer("grid", torch.zeros(1))
+
+    def forward(self, x):
+        self.sparse = torch.eye(4).to_sparse()
+        if not self.training:
+            self.grid = torch.linspace(0, 1, 8)
+        return x + self.expanded
+
+
+class OddModules(Base):
+    def layers(self):
+        return [Awkward(), torch.jit.script(nn.BatchNorm2d(3)), *super().layers()]
+
+    @torch.inference_mode()
+    def eval_batch(self, model, batch):
+        return super().eval_batch(model, batch)
+
+    def on_step_end(self):
+        if self.step == 5:
+            self.model[1].eval()
+
+
+class DeepTeacher(TeacherByData):
+    """It has too many tensors to copy at every step."""
+
+    def layers(self):
+        return [*super().layers(), *(nn.Conv2d(2, 2, 1) for _ in range(20))]
+
+
+class Bank(Base):
+    def build_model(self):
+        self.bank = torch.zeros(5_000_000)
+        return super().build_model()
+
+    def losses(self, model, images, masks):
+        self.bank[self.step] = images.mean()
+        return super().losses(model, images + self.bank[:20].sum(), masks)
+
+
+class Features(Base):
+    def losses(self, model, images, masks):
+        self.features = model(images).repeat(100, 1, 1, 1)
+        return nn.functional.cross_entropy(self.features[: len(masks)], masks)
+
+
+class Captured(Base):
+    def on_epoch_start(self, epoch):
+        scale = self.model[0].weight.norm().item()
+        self.scaled = lambda images: images * scale
 
 
 SHIFT = 0.0
@@ -293,8 +410,8 @@ class Unsavable(Base):
 
     def losses(self, model, images, masks):
         if not hasattr(self, "meter"):
-            self.meter = Scale(1.0)
-        self.meter.factor += next(self.unlabelled)
+            self.meter = nn.Dropout()
+        self.meter.p = next(self.unlabelled) / 10
         return super().losses(model, images, masks)
 
     def on_eval_end(self, metrics):

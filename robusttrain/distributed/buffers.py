@@ -18,7 +18,7 @@ from robusttrain.distributed.consistency import checksums
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NAME = "the comparison of the buffers"
-_shape = operator.attrgetter("shape")
+_shape, _version = operator.attrgetter("shape"), operator.attrgetter("_version")
 
 Slot = tuple[nn.Module, str]  # looked up each time, since a module may replace a buffer
 Layout = dict[str, tuple[torch.Size, torch.dtype]]
@@ -60,7 +60,7 @@ class Buffers:
             self._declared = {(m, key) for _, m in self._modules for key in m._buffers.keys()}  # noqa: SIM118
             self._copies = [buffer.clone() for buffer in self._live]
             self._groups, self._is_snapshot_current = _by_dtype(self._copies, self._live), True
-        self._versions = [buffer._version for buffer in self._live]
+        self._versions = list(map(_version, self._writable))
 
     @torch.no_grad()
     def roll_back(self, keep: Collection[str] = ()) -> None:
@@ -75,7 +75,7 @@ class Buffers:
             if name not in keep:
                 if buffer.shape != copy.shape:
                     buffer.resize_(copy.shape)
-                module._buffers[key] = buffer.copy_(copy)
+                module._buffers[key] = buffer.copy_(copy) if _is_writable(buffer) else buffer
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class Buffers:
     def were_written(self) -> bool:
         """Since the snapshot."""
         self._follow()
-        versions = [buffer._version for buffer in self._live]
+        versions = list(map(_version, self._writable))
         return not self._is_snapshot_current or versions != self._versions
 
     def layout_has_changed(self) -> bool:
@@ -130,7 +130,10 @@ class Buffers:
     def finish_broadcast(self) -> None:
         """Once it has arrived, and only if no rank's layout has changed."""
         if self._shared:
-            _copy(_tensors(self._shared), self._parts)
+            targets = _tensors(self._shared)
+            if len(self._writable) < len(self._live):
+                targets = [_made_writable(slot) for slot in self._shared]
+            _copy(targets, self._parts)
 
     @torch.no_grad()
     def agree(self) -> None:
@@ -144,7 +147,7 @@ class Buffers:
         if stale := [name for name in common if len({one.get(name) for one in all_sums}) > 1]:
             first = {name: own[name].cpu().clone() for name in stale if comm.rank == 0}
             for name, value in comm.broadcast_object(first, _NAME).items():
-                own[name].copy_(value)
+                _made_writable(self._slots[name]).copy_(value)
         self.local = [name for name in names if name not in common]
         self.irregular |= {n for n, built in self._built.items() if common.get(n) != built}
         self._agreed, self._has_agreed_layout = layout, True
@@ -173,6 +176,7 @@ class Buffers:
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
         self._live = _tensors(self._slots.values())
+        self._writable = list(filter(_is_writable, self._live))
         self._shapes = list(map(_shape, self._live))
         live = zip(self._slots, self._live, strict=True)
         self._live_checked = {
@@ -209,10 +213,25 @@ def shape_buffers(model: nn.Module, stored: Mapping[str, Any], device: torch.dev
             continue
         buffer = dict(module._buffers.items()).get(key)
         if buffer is not None:
-            if buffer.shape != value.shape:
+            if buffer.shape != value.shape or not _is_writable(buffer):
                 module._buffers[key] = torch.empty_like(value, device=buffer.device)
         elif key in module._buffers or not (hasattr(module, key) or name in known):
             module._buffers[key] = torch.empty_like(value, device=device)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """Not if it was made by `expand`, or in inference mode."""
+    repeats = (
+        size > 1 and not step for size, step in zip(buffer.shape, buffer.stride(), strict=True)
+    )
+    return not (buffer.is_inference() or any(repeats))
+
+
+def _made_writable(slot: Slot) -> Tensor:
+    module, key = slot
+    if not _is_writable(buffer := _tensors([slot])[0]):
+        module._buffers[key] = buffer = buffer.clone(memory_format=torch.contiguous_format)
+    return buffer
 
 
 def _same_attributes(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

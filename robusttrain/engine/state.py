@@ -71,6 +71,7 @@ class TrainingState:
         self._stored: dict[str, Any] | None = None
         self._staged: list[Updates] | None = None
         self._undo_hook: Callable[[], bool] = lambda: True
+        self._running: str | None = None  # the user's code that has begun and not finished
         self._steps = 0  # begun in this process
         self._step_hook_writes_weights = False
 
@@ -105,7 +106,7 @@ class TrainingState:
             finish()
         self._user.begin()
         self._follow_model()
-        self._stage = _Stage.BETWEEN_STEPS
+        self._settle()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -118,12 +119,12 @@ class TrainingState:
         self._steps += 1
         self._components.buffers.snapshot()
         self._user.ignore_reading(self._is_deep)
-        self._stage = _Stage.COMPUTING
+        self._stage, self._running = _Stage.COMPUTING, STEP
         yield
         if self._stage is _Stage.COMPUTING:
             self._user.roll_back(self._components.buffers.layout_has_changed())
             self._components.buffers.roll_back()
-            self._stage = _Stage.BETWEEN_STEPS
+            self._settle()
 
     def has_changed(self) -> bool:
         """After the last forward pass: whether this rank has state that the others must learn."""
@@ -166,7 +167,7 @@ class TrainingState:
         progress.batch += 1
         progress.bad_samples += bad_samples
         progress.owed, progress.row = pending, row or progress.row
-        self._stage = _Stage.BETWEEN_STEPS
+        self._settle()
 
     def run_hook(
         self, name: str, hook: Callable[[], None], mark_done: Callable[[], None] | None = None
@@ -180,7 +181,10 @@ class TrainingState:
         buffers.snapshot()
         user.ignore_reading(deep)
         self._undo_hook, weights = self._prepare_undo(deep, is_frequent)
-        self._stage = _Stage.IN_HOOK
+        self._stage, self._running = (
+            _Stage.IN_HOOK,
+            name if overrides(self._trainer, name) else None,
+        )
         hook()
         own = user.record(name, deep, is_frequent)
         if deep and is_frequent:
@@ -191,12 +195,12 @@ class TrainingState:
         except PeerLost:
             if mark_done and not buffers_differ and user.accept_for_all(own):
                 mark_done()
-                self._stage = _Stage.BETWEEN_STEPS
+                self._settle()
             raise
         user.accept(updates, is_step_hook=is_frequent)
         if has_agreed or deep:
             self._follow_model()
-        self._stage = _Stage.BETWEEN_STEPS
+        self._settle()
 
     @contextlib.contextmanager
     def evaluated_weights(self) -> Iterator[nn.Module]:
@@ -235,7 +239,7 @@ class TrainingState:
             self._store.finish()
             with FileLock(self._comm.control.path / "rescue.lock"):  # one rank's copy is enough
                 if max(self._store.folder.saved_steps(), default=0) < step:
-                    self._user.require_complete()
+                    self._user.prepare_rescue(self._running)
                     names = self._parameter_names()
                     self._store.save(step, self._state_dict(), names, verify=False)
 
@@ -254,6 +258,10 @@ class TrainingState:
     @property
     def _is_deep(self) -> bool:
         return self._steps in _DEEP_STEPS or self._steps % _DEEP_STEPS[-1] == 0
+
+    def _settle(self) -> None:
+        self._user.settle()
+        self._stage, self._running = _Stage.BETWEEN_STEPS, None
 
     def _load(self, stored: dict[str, Any]) -> None:
         parts, device = self._components, self._comm.device
@@ -276,7 +284,7 @@ class TrainingState:
     def _follow_model(self) -> None:
         parts = self._components
         parts.parameters[:] = parts.model.parameters()
-        if parts.ema and parts.buffers.irregular:
+        if parts.ema:
             parts.ema.forget(parts.buffers.irregular)
 
     def _require_equal_replicas(self) -> None:

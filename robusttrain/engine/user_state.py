@@ -10,22 +10,32 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
-from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.errors import ConfigError, RobustTrainError, TrainingFailed
 from robusttrain.rundir.events import EventLog
 from robusttrain.state import findings, replay, values
-from robusttrain.state.attributes import ALIASES, Attributes, address
-from robusttrain.state.records import SET, Entry, RankRecords, StateRecord, Updates, stored_for
+from robusttrain.state.attributes import ALIASES, Attributes, Unsaved, address
+from robusttrain.state.records import (
+    LEAVE_OUT,
+    SET,
+    Entry,
+    RankRecords,
+    StateRecord,
+    Updates,
+    stored_for,
+)
 from robusttrain.state.tracker import Key
 
 EPOCH_START, STEP = "on_epoch_start", "a training step"
 _EXTRA, _BUFFERS = "on_save_state", "buffers"  # paths in checkpoints
 _BYTES_EACH_STEP, _BYTES_EACH_EPOCH = 2**18, 2**25
+_ALIKE = (bool, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # Calls on_epoch_start for an epoch and a step, and stays at that position during the block.
@@ -91,24 +101,21 @@ class UserState:
             attributes.attach_new_modules()
         attributes.scan(deep)
         attributes.dataset_has_changed |= deep and not is_frequent  # then compare all of it
+        found = self._kept_on_the_side() | self._observe_large(where) if deep else {}
         extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
         covered = {address(array) or -1 for array in values.arrays_in(extra)}
         updates, unsaved = attributes.record(covered, is_frequent, where == EPOCH_START)
         if where == STEP:
             self._is_active = bool(updates)
-        updates |= self._copies(_EXTRA, extra) | self._local_buffers()
-        found = self._kept_on_the_side() if deep else {}
         if where == EPOCH_START:
             position = self._trainer.epoch, self._trainer.step
             updates |= replay.record_call(own, updates, unsaved, position, has_new_structure)
-            return Recorded(updates, found, is_frequent)
-        for one in unsaved:
-            # A step that makes an object on first use makes it again after a restart.
-            is_made_again = one.is_first and where == STEP and not _is_trainable(one.part)
-            if not is_made_again and one.key not in self._changed_in_evaluation:
-                found |= findings.not_saved(one, where)
-        if has_new_structure and where != STEP:
-            found |= findings.structure_changed(where)
+        elif unsaved or has_new_structure:
+            updates |= dict.fromkeys(self._guards(where, updates, unsaved))
+            found |= self._not_saved(where, unsaved, has_new_structure)
+        if deep or not is_frequent:
+            updates |= attributes.record_large()
+        updates |= self._copies(_EXTRA, extra) | self._local_buffers()
         return Recorded(updates, found, is_frequent)
 
     def exchange(self, own: Recorded, buffers_differ: bool) -> tuple[list[Updates], bool]:
@@ -154,20 +161,27 @@ class UserState:
         self._load_extra(self.records.own)
         self._attributes.forget_changes(self.records.own)
 
+    def settle(self) -> None:
+        """A step or a hook is complete."""
+        self._attributes.large.settle()
+
     def prepare_save(self) -> None:
         """On all ranks. It records nothing of an evaluation or a step that was given up."""
-        hidden = Recorded(self._attributes.record_hidden(), {}, is_frequent=False)
-        self.accept(self.exchange(hidden, buffers_differ=False)[0])
+        updates = self._attributes.record_hidden() | self._attributes.record_large()
+        self.accept(self.exchange(Recorded(updates, {}, False), buffers_differ=False)[0])
         self.records.gather()
 
-    def require_complete(self) -> None:
-        """Before one rank saves alone."""
+    def prepare_rescue(self, interrupted: str | None) -> None:
+        """Before one rank saves alone. `interrupted` names the code that did not finish."""
+        attributes = self._attributes
         if keys := self.records.incomplete():
             problem = f"another rank has the only copy of its {findings.names(keys)}"
-        elif keys := self._attributes.hidden_changes():
+        elif keys := attributes.hidden_changes():
             problem = f"it is not known when {findings.names(keys)} changed"
+        elif not attributes.large.is_intact(interrupted):
+            problem = f"{findings.names(attributes.large.settled)} may be half-written"
         else:
-            return
+            return self.records.refresh(attributes.record_large())
         raise TrainingFailed(f"{problem}. The run goes back to its last checkpoint.")
 
     def restore(
@@ -181,32 +195,30 @@ class UserState:
         self._announce_world_size(stored)
         for rank in range(len(stored)):  # the same calls on all ranks: a hook may have a barrier
             for epoch, call in replay.calls_in(stored_for(stored, rank)).items():
-                steps |= {epoch: call.step} if call.makes or call.changes_structure else {}
+                steps |= {epoch: call.step} if call.is_needed else {}
         entries = stored_for(stored, self._comm.rank % len(stored))
         final, calls = _attributes_in(entries), replay.calls_in(entries)
         built = attributes.as_built(final if steps else ())
-        made: set[Key] = set()
+        again: dict[Key, Entry] = {}
         for epoch in sorted(steps):
             seen = calls[epoch].before if epoch in calls else {key: [] for key in final}
             before = {key: built[key] for key in built.keys() - seen} | stored_for([seen], 0)
             attributes.write(final | _attributes_in(before))
             self._load_extra(entries | before)
             attributes.forget_changes({*final, *before})
-            with call_again(epoch, steps[epoch]):
-                updates = self.record(EPOCH_START, deep=True, is_frequent=False).updates
-            again = {k: (record,) for k, record in updates.items() if record and k[0] != _EXTRA}
-            made.update(replay.calls_in(again)[epoch].makes)
-            entries = again | entries  # an older checkpoint has none of them
+            may_fail = epoch in calls and not calls[epoch].is_needed
+            again |= self._repeat(call_again, epoch, steps[epoch], may_fail)
 
         def finish() -> None:
             lost = attributes.write(final)
-            lost += [key for call in calls.values() for key in call.makes if key not in made]
-            if lost:
-                self._trainer.notify(findings.not_restored(lost), "warning")
             self._load_local_buffers(entries)
             self._load_extra(entries)
             attributes.forget_changes(final)
-            self._share({key: entry for key, entry in entries.items() if key not in lost})
+            self._announce_inexact(final, lost, calls, replay.calls_in(again))
+            joined = attributes.as_built(key for key in final if len(final[key]) > 1)
+            merged = again | entries | joined  # an older checkpoint has none of `again`
+            own: Updates = {key: entry[0] for key, entry in merged.items() if key not in lost}
+            self.records.accept(self.records.exchange(own, _BYTES_EACH_EPOCH, None)[0])
 
         return finish
 
@@ -216,16 +228,74 @@ class UserState:
         own.findings |= self._kept_on_the_side()
         self.accept(self.exchange(own, buffers_differ=True)[0])
 
-    def _share(self, entries: dict[Key, Entry]) -> None:
-        joined: Updates = {
-            key: StateRecord(entry[0].action, _joined(entry)) for key, entry in entries.items()
+    def _repeat(
+        self, call_again: Replay, epoch: int, step: int, may_fail: bool
+    ) -> dict[Key, Entry]:
+        try:
+            with call_again(epoch, step):
+                updates = self.record(EPOCH_START, deep=True, is_frequent=False).updates
+        except Exception as error:
+            if not may_fail or isinstance(error, RobustTrainError):
+                raise
+            message = f"Called again for the resume, on_epoch_start({epoch}) raised {error!r:.200}."
+            self._trainer.notify(f"{message} The checkpoint has its effects.", every_rank=True)
+            return {}
+        return {key: (record,) for key, record in updates.items() if record and key[0] != _EXTRA}
+
+    def _announce_inexact(
+        self,
+        final: Mapping[Key, Entry],
+        lost: list[Key],
+        calls: dict[int, replay.HookCall],
+        repeated: dict[int, replay.HookCall],
+    ) -> None:
+        first = {key: call.captured[key] for call in calls.values() for key in call.makes}
+        second = {key: one for call in repeated.values() for key, one in call.captured.items()}
+        causes = {
+            findings.not_restored: [*lost, *first.keys() - second],
+            findings.made_differently: [k for k in first if second.get(k, first[k]) != first[k]],
+            findings.left_out: [key for key in final if final[key][0].action == LEAVE_OUT],
         }
-        self.records.accept(self.records.exchange(joined, _BYTES_EACH_EPOCH, None)[0])
+        for words, keys in causes.items():
+            if keys:
+                self._trainer.notify(words(keys), "warning")
+
+    def _observe_large(self, where: str) -> findings.Findings:
+        large = self._attributes.large
+        written = [key for key in self._attributes.changes if key in large.settled]
+        large.observe(where, bool(written))
+        is_at_risk = where == STEP and written and not large.is_intact(STEP)
+        return findings.written_in_steps(written) if is_at_risk else {}
+
+    def _guards(self, where: str, updates: Updates, unsaved: list[Unsaved]) -> list[Key]:
+        """Flags that say "it has been made", of something that a restart must make again."""
+        holders = {one.key[0] for one in unsaved if one.is_first or where == STEP}
+        guards = []
+        for key in updates:
+            is_first, value = key not in self.records.own, self._attributes.value(key)
+            if where == STEP or key in self._changed_in_evaluation:
+                is_flag = isinstance(value, bool | str | torch.device | torch.dtype | torch.Size)
+                is_size = type(value) is tuple and all(type(item) is int for item in value)
+                guards += [key] * ((is_flag or is_size) and (is_first or key[0] in holders))
+            else:
+                guards += [key] * (isinstance(value, bool) and is_first and key[0] in holders)
+        return [key for key in guards if key[1] != "training" and "requires_grad" not in key[0]]
+
+    def _not_saved(
+        self, where: str, unsaved: list[Unsaved], has_new_structure: bool
+    ) -> findings.Findings:
+        found = findings.structure_changed(where) if has_new_structure and where != STEP else {}
+        for one in unsaved:
+            # A step that makes an object on first use makes it again after a restart.
+            is_made_again = one.is_first and where == STEP and not _has_weights(one.part)
+            if not is_made_again and one.key not in self._changed_in_evaluation:
+                found |= findings.not_saved(one, where)
+        return found
 
     def _announce_world_size(self, stored: list[dict[Key, Any]]) -> None:
         before, now = len(stored), self._comm.world_size
         if before == 1:  # a switch or a name is the same on any rank; numbers may not be
-            keys = [k for k, pairs in stored[0].items() if not isinstance(pairs[0][1], bool | str)]
+            keys = [k for k, pairs in stored[0].items() if not isinstance(pairs[0][1], _ALIKE)]
         else:
             keys = [key for own in stored[1:] for key in own]
         keys = [key for key in keys if key[0] != replay.CALLS and key != ALIASES]
@@ -295,17 +365,11 @@ def changes_structure(stored: list[dict[Key, Any]]) -> bool:
     return any(call.changes_structure for call in replay.calls_in(stored_for(stored, 0)).values())
 
 
-def _is_trainable(value: Any) -> bool:
-    return isinstance(value, nn.Module) and any(p.requires_grad for p in value.parameters())
+def _has_weights(value: Any) -> bool:
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
 
 
 def _attributes_in(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
     return {
         k: entry for k, entry in entries.items() if k[0] not in (_EXTRA, _BUFFERS, replay.CALLS)
     }
-
-
-def _joined(entry: Entry) -> Any:
-    """A list's first value and all that was appended to it."""
-    parts = [record.value for record in entry]
-    return parts[0] if len(parts) == 1 else [item for part in parts for item in part]

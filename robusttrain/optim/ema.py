@@ -65,7 +65,8 @@ class EMA:
         """Stop averaging these buffers, whose shapes have changed. Their live values are used."""
         places = [name.rpartition(".") for name in buffers]
         gone = [(id(self.model.get_submodule(path)._buffers), key) for path, _, key in places]
-        self._keep([(id(holder), key) not in gone for holder, key in self.owners.values()])
+        owners = self.owners.values()  # pruning, for one, takes a parameter away
+        self._keep([key in holder and (id(holder), key) not in gone for holder, key in owners])
 
     def _keep(self, flags: list[bool]) -> None:
         self.owners = dict(itertools.compress(self.owners.items(), flags))

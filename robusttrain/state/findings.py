@@ -98,6 +98,28 @@ def too_large(keys: list[Key]) -> Findings:
     }
 
 
+def written_in_steps(keys: list[Key]) -> Findings:
+    return {
+        "written": f"Steps write into {names(keys)}, which is too large to copy before each. After "
+        "a fault in mid-step, the run goes back to its last checkpoint: see "
+        "checkpoint.every_seconds. To have it copied anyway, return it from on_save_state."
+    }
+
+
+def left_out(keys: list[Key]) -> str:
+    return (
+        f"The checkpoint leaves out {names(keys)}, as an activation of an earlier step. If the "
+        "next step reads it, this resume is not exact: keep it with .detach(), and it is saved."
+    )
+
+
+def made_differently(keys: list[Key]) -> str:
+    return (
+        f"on_epoch_start has made {names(keys)} again, but from other numbers, so this resume is "
+        "not exact. Keep those numbers in an attribute, which the function then reads."
+    )
+
+
 def other_world_size(keys: list[Key], before: int, now: int) -> str:
     if before == 1:
         fate = f"Each of the {now} ranks starts from the one copy of {names(keys)}"

@@ -5,21 +5,20 @@ import functools
 import multiprocessing.process
 import operator
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from robusttrain.data.objects import attributes, reachable
-from robusttrain.state.values import CONTAINERS, GENERATORS
+from robusttrain.state.values import CONTAINERS, GENERATORS, is_users_module
 
 MISSING: Any = object()
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _RUNNING = (threading.Thread, multiprocessing.process.BaseProcess)
@@ -108,6 +107,9 @@ class Finder:
     def is_known(self, value: Any) -> bool:
         return id(value) in self._seen
 
+    def ids_under(self, prefix: str) -> set[int]:
+        return {id(value) for path, value in self.objects.items() if is_under(path, prefix)}
+
     def forget(self, prefix: str) -> None:
         """Let go of the objects under this path, which have been replaced."""
         for path in [path for path in self.objects if is_under(path, prefix)]:
@@ -120,21 +122,39 @@ class Finder:
         if isinstance(value, (*_FUNCTIONS, *_RUNNING, Optimizer)):
             return False
         home = type(value).__module__
-        is_transform = callable(value) and home.partition(".")[0] not in sys.stdlib_module_names
+        is_library = home.partition(".")[0] not in sys.stdlib_module_names
+        own = attributes(value).values()
+        is_meter = bool(own) and all(isinstance(item, int | float | str) for item in own)
         is_config = home.startswith(("argparse", "robusttrain.vision", "robusttrain.config"))
-        return is_config or is_transform or self._is_users(home)
+        return is_config or (is_library and (callable(value) or is_meter)) or self._is_users(home)
+
+    def names_in_steps(self) -> set[str]:
+        """The attributes that the code of a step mentions, through the user's own methods."""
+        kinds = [kind for kind in self._seen.values() if isinstance(kind, type)]
+        names = ["compute_losses", "count_items", "on_step_end"]
+        for name in names:
+            for method in (vars(kind).get(name) for kind in kinds):
+                if isinstance(method, types.FunctionType):
+                    names += sorted(_names_in(method.__code__) - {*names})
+        return set(names)
 
     def _is_users(self, name: str) -> bool:
         package = name.partition(".")[0]
-        if package in ("robusttrain", *sys.stdlib_module_names) and name != "__main__":
-            return False
-        file = str(getattr(sys.modules.get(name), "__file__", None) or "")
-        is_library = "-packages" in file or file.startswith(_LIBRARIES)
-        return package in (self._package, "__main__") or (bool(file) and not is_library)
+        return is_users_module(name) or package == self._package != "robusttrain"
 
     def _holders_of(self, path: str, value: Any) -> Iterator[Holder]:
         own = attributes(value)
-        if isinstance(value, nn.Module) and type(own.get("_buffers")) is dict:
+        if isinstance(value, torch.jit.ScriptModule):  # its mode is kept outside Python
+            view = _View(["training"], lambda: [value.training])
+            yield Holder(path, value, view, setter=value.__setattr__)
+            tensors = {
+                **dict(value.named_parameters("", False)),
+                **dict(value.named_buffers("", False)),
+            }
+            yield Holder(
+                f"{path}._parameters", value, {} if value in self._own_modules else tensors
+            )
+        elif isinstance(value, nn.Module) and type(own.get("_buffers")) is dict:
             yield from self._holders_of_module(path, value)
         elif value is self._trainer:
             yield Holder(path, value, own, lambda name: name not in _TRAINER_INTERNALS)

@@ -1,6 +1,9 @@
 """Notice that a value has changed: quickly enough for every step, or by its content."""
 
+import contextlib
+import io
 import itertools
+import math
 import operator
 import pickle
 import zlib
@@ -13,11 +16,11 @@ import torch
 from torch import Tensor
 
 from robusttrain.data.objects import SCALARS
-from robusttrain.state.values import CONTAINERS, GENERATORS, generator_state
+from robusttrain.state.values import CONTAINERS, GENERATORS, generator_state, is_plain_object
 
-_MOST_ITEMS = 512  # of one value; the rest is seen only by `content_digest`
-_SMALL_ARRAY = 2**14
-_CONTENT_BYTES, _CONTENT_ITEMS, _DEPTH = 2**24, 2**12, 8
+# The bytes of an array and the items of a value that a probe reads. A deep scan reads more.
+_QUICK, _THOROUGH = (2**14, 2**9), (2**21, 2**14)
+_CONTENT_BYTES, _CONTENT_ITEMS, _CONTENT_ARRAYS = 2**24, 2**18, 2**12
 _values = operator.methodcaller("values")
 _version = operator.attrgetter("_version")
 _flatten = itertools.chain.from_iterable
@@ -34,17 +37,22 @@ class ChangeProbe:
         self._items: list[Any] = []
         self._marks: list[Any] = []
 
-    def add(self, value: Any, ignored: set[int], with_generators: bool) -> "ChangeProbe":
+    def add(
+        self, value: Any, ignored: set[int], generators: bool = True, thorough: bool = False
+    ) -> "ChangeProbe":
+        most_bytes, most_items = _THOROUGH if thorough else _QUICK
         queue = [value]
         for item in queue:
+            if isinstance(item, SCALARS) or id(item) in ignored:
+                continue
+            item = vars(item) if is_plain_object(item) else item
             if isinstance(item, Tensor):
-                if id(item) not in ignored and not item.is_inference():
-                    self.tensors.append(item)
+                self.tensors += [item] * (not item.is_inference())
             elif isinstance(item, np.ndarray):
-                self.others += [item] * (item.nbytes <= _SMALL_ARRAY and _is_numeric(item))
+                self.others += [item] * (item.nbytes <= most_bytes and _is_numeric(item))
             elif isinstance(item, GENERATORS):
-                self.others += [item] * (with_generators and type(item) in GENERATORS)
-            elif isinstance(item, CONTAINERS) and len(queue) + len(item) > _MOST_ITEMS:
+                self.others += [item] * (generators and type(item) in GENERATORS)
+            elif isinstance(item, CONTAINERS) and len(queue) + len(item) > most_items:
                 self.others.append(item)
             elif isinstance(item, dict):
                 self.mappings.append(item)
@@ -78,7 +86,7 @@ class ChangeProbe:
 
 def _mark(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.tobytes()
+        return zlib.crc32(np.ascontiguousarray(value).data) if value.size else 0
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, GENERATORS):
@@ -88,35 +96,58 @@ def _mark(value: Any) -> Any:
 
 def content_digest(value: Any, ignored: set[int]) -> int:
     """Sees what a probe cannot, such as a write through `.data`. Huge values are sampled."""
+    count = len(value) if isinstance(value, CONTAINERS) else 1
+    if count > _CONTENT_ITEMS:
+        items = list(value.values() if isinstance(value, dict) else value)
+        value = hash(tuple(map(id, items))), items[:: count // _CONTENT_ITEMS + 1]
+    array_bytes = _CONTENT_BYTES // min(count or 1, _CONTENT_ARRAYS)
+    with contextlib.suppress(RuntimeError):  # too deep, or changed by another thread meanwhile
+        _ContentPickler(stream := io.BytesIO(), ignored, array_bytes).dump(value)
+    return zlib.crc32(stream.getbuffer())
 
-    def digest(value: Any, size: int, count: int, depth: int) -> int:
-        if isinstance(value, Tensor):
-            if id(value) in ignored or not is_dense(value):
+
+class _ContentPickler(pickle.Pickler):
+    """Quick on plain containers. It runs none of the objects' own code."""
+
+    def __init__(self, stream: io.BytesIO, ignored: set[int], array_bytes: int) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.ignored, self.array_bytes, self.arrays = ignored, array_bytes, 0
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if value is list else (list, ([self._content(value)],))
+
+    def _content(self, value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray) and id(value) not in self.ignored:
+            self.arrays += 1
+            if self.arrays > _CONTENT_ARRAYS:
                 return id(value)
-            return int(checksum(_thinned(value.detach(), size)))
-        if isinstance(value, np.ndarray) and _is_numeric(value):
-            return zlib.crc32(np.ascontiguousarray(_thinned(value, size)).data)
-        if isinstance(value, CONTAINERS) and depth:
-            items = list(value.values() if isinstance(value, dict) else value)
-            some = items[:: len(items) // count + 1]
-            shares = size // (len(some) or 1) + 64, max(count // (len(some) or 1), 16), depth - 1
-            order = hash(tuple(map(id, items))) if len(some) < len(items) else 0
-            return hash((order, *(digest(item, *shares) for item in some)))
+            if isinstance(value, Tensor) and is_dense(value):
+                return int(checksum(_thinned(value.detach(), self.array_bytes)))
+            if isinstance(value, np.ndarray) and _is_numeric(value):
+                return _mark(_thinned(value, self.array_bytes))
+        if id(value) in self.ignored:
+            return id(value)
+        if is_plain_object(value):
+            return vars(value)
+        if isinstance(value, CONTAINERS):
+            return list(dict.items(value) if isinstance(value, dict) else value)
         if type(value) in GENERATORS:
-            return hash(_mark(value))
-        return hash(repr(value)) if isinstance(value, SCALARS) else id(value)
-
-    return digest(value, _CONTENT_BYTES, _CONTENT_ITEMS, _DEPTH)
+            return _mark(value)
+        return repr(value) if isinstance(value, SCALARS) else id(value)
 
 
 def checksum(tensor: Tensor) -> Tensor | int:
     """Of the bits and their order. On a GPU it is a tensor, so that many can be read at once."""
-    raw = tensor.contiguous().view(-1).clone() if tensor.numel() < 2 else tensor.contiguous()
-    raw = raw.resolve_conj().view(-1).view(torch.uint8) if raw.numel() else raw.view(-1).byte()
+    flat = tensor.resolve_conj().contiguous().view(-1)
+    if len(flat) < 2:  # its stride may be anything, which a view as bytes refuses
+        flat = torch.cat([flat, flat.new_zeros(1)])
+    raw = flat.view(torch.uint8)
     if raw.is_cpu:
         return zlib.crc32(raw.numpy().data)
-    words = raw.view(torch.int32) if len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
-    return (words * torch.arange(1, 2 * len(words), 2, device=words.device)).sum()
+    words = raw.view(torch.int32) if flat.element_size() % 4 == 0 else raw
+    table = words.view(-1, math.gcd(len(words), 1024))  # so that no large tensor is needed
+    sums = torch.cat([table.sum(axis, dtype=torch.int32) for axis in (0, 1)])
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
 def is_dense(tensor: Tensor) -> bool:

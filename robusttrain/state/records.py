@@ -15,7 +15,9 @@ from robusttrain.state.probes import checksum, is_dense
 from robusttrain.state.tracker import Key
 from robusttrain.state.values import arrays_in
 
-SET, FILL, EXTEND, DELETE = "set", "fill", "extend", "delete"  # stored in checkpoints
+# What a record does. Checkpoints store these words.
+SET, FILL, DELETE, LEAVE_OUT = "set", "fill", "delete", "leave out"
+EXTEND, PATCH = "extend", "patch"  # on top of the records before it
 _NAME = "the exchange of the ranks' own state"
 _ELSEWHERE: Any = object()
 
@@ -27,6 +29,7 @@ class StateRecord:
     action: str
     value: Any  # encoded; _ELSEWHERE for another rank's that was too large to send
     size: int = -1
+    is_alias: bool = False  # of the live value, so it is right only when it is made
 
     def __post_init__(self) -> None:
         if self.size < 0:
@@ -39,7 +42,7 @@ class StateRecord:
         return self.value is not _ELSEWHERE
 
 
-Entry = tuple[StateRecord, ...]  # a value, and then the items that were appended to it
+Entry = tuple[StateRecord, ...]  # a whole value, and then the changes to it
 Updates = dict[Key, StateRecord | None]  # None forgets the attribute
 
 
@@ -61,20 +64,27 @@ class RankRecords:
         packed: dict[Key, Any] = dict.fromkeys(own)
         large = {}
         for key, record in sorted(own.items(), key=lambda item: item[1].size if item[1] else 0):
-            if record and record.size <= budget and len(data := _pickled(record)) <= budget:
-                packed[key], budget = (record.action, record.size, data), budget - len(data)
+            if (
+                record
+                and not record.is_alias
+                and record.size <= budget
+                and len(data := _pickled(record)) <= budget
+            ):
+                packed[key], budget = (record.action, record.size, False, data), budget - len(data)
             elif record:
                 large[key] = record
-        packed |= {k: (large[k].action, large[k].size, d) for k, d in _digests(large).items()}
+        packed |= {
+            k: (large[k].action, large[k].size, large[k].is_alias, d)
+            for k, d in _digests(large).items()
+        }
         messages = self._comm.all_gather_object((packed, note), _NAME)
 
         def unpacked(key: Key, theirs: Any) -> StateRecord | None:
             if theirs is None or theirs == packed.get(key):
                 return theirs and own[key]
-            action, size, data = theirs
-            return StateRecord(
-                action, _ELSEWHERE if isinstance(data, str) else pickle.loads(data), size
-            )
+            action, size, is_alias, data = theirs
+            value = _ELSEWHERE if isinstance(data, str) else pickle.loads(data)
+            return StateRecord(action, value, size, is_alias)
 
         updates = [{k: unpacked(k, v) for k, v in sent.items()} for sent, _ in messages]
         return updates, [note for _, note in messages]
@@ -85,7 +95,16 @@ class RankRecords:
                 if record is None:
                     entries.pop(key, None)
                 else:
-                    entries[key] = (*entries[key], record) if record.action == EXTEND else (record,)
+                    earlier = entries[key] if record.action in (EXTEND, PATCH) else ()
+                    entries[key] = (*earlier, record)
+
+    def refresh(self, own: Updates) -> None:
+        """With no exchange: also for each rank whose value was equal when it was last compared."""
+        before = dict(self.own)
+        sharing = (
+            {k: r for k, r in own.items() if e.get(k) == before.get(k)} for e in self.entries
+        )
+        self.accept(list(sharing))
 
     def differing(self) -> list[Key]:
         keys = dict.fromkeys(key for entries in self.entries for key in entries)
@@ -93,10 +112,11 @@ class RankRecords:
 
     def incomplete(self) -> list[Key]:
         """The attributes of which another rank has the only copy."""
+        others = [entries for entries in self.entries if entries is not self.own]
         return [
             key
             for key in self.differing()
-            if not all(r.is_here for entries in self.entries for r in entries.get(key, ()))
+            if any(r.is_alias or not r.is_here for one in others for r in one.get(key, ()))
         ]
 
     def gather(self) -> None:

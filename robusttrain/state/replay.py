@@ -1,15 +1,25 @@
 """Calls of `on_epoch_start` that a resume repeats, to build again what no checkpoint can hold."""
 
 import dataclasses
+import functools
+import types
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from torch import Tensor, nn
+
+from robusttrain.data.identity import digest
+from robusttrain.data.objects import children, reachable
 from robusttrain.state.attributes import Unsaved
+from robusttrain.state.probes import is_dense
 from robusttrain.state.records import SET, Entry, StateRecord, Updates
 from robusttrain.state.tracker import Key
 
 CALLS = "on_epoch_start"  # the path under which checkpoints hold them
-_LARGEST_KEPT = 2**12
+_NUMBERS = (int, float, np.ndarray, Tensor)
+_BYTES_IF_UNCHANGED, _BYTES_IF_CHANGED = 2**12, 2**23
 
 
 @dataclasses.dataclass
@@ -20,6 +30,11 @@ class HookCall:
     before: dict[Key, list[tuple[str, Any]]]  # the state that it saw; a large value is left empty
     makes: list[Key]  # the attributes that it gave a new object
     changes_structure: bool
+    captured: dict[Key, int]  # digests of the numbers inside the functions that it made
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.makes) or self.changes_structure
 
 
 def calls_in(entries: Mapping[Key, Entry]) -> dict[int, HookCall]:
@@ -38,7 +53,7 @@ def record_call(
     calls = calls_in(entries)
     before = {
         key: [(record.action, record.value) for record in entry]
-        if sum(record.size for record in entry) <= _LARGEST_KEPT
+        if _is_kept(entry, is_changed=key in updates)
         else []
         for key, entry in entries.items()
         if key[0] != CALLS and not key[0].startswith("+")
@@ -46,7 +61,9 @@ def record_call(
     made = [one.key for one in unsaved]
     replaced = {key for key, record in updates.items() if record}
     replaced |= {one.key for one in unsaved if one.replaces}
-    changed: Updates = {(CALLS, epoch): _record(HookCall(step, before, made, changes_structure))}
+    captured = {one.key: _digest_of_captured(one.value) for one in unsaved}
+    latest = HookCall(step, before, made, changes_structure, captured)
+    changed: Updates = {(CALLS, epoch): _record(latest)}
     for earlier, call in calls.items():
         makes = [key for key in call.makes if key not in replaced]
         if earlier != epoch and not (makes or call.changes_structure):
@@ -54,6 +71,24 @@ def record_call(
         elif earlier != epoch and makes != call.makes:
             changed[CALLS, earlier] = _record(dataclasses.replace(call, makes=makes))
     return changed
+
+
+def _is_kept(entry: Entry, is_changed: bool) -> bool:
+    """A hook often reduces the last epoch's list and then clears it."""
+    limit = _BYTES_IF_CHANGED if is_changed else _BYTES_IF_UNCHANGED
+    return not entry[0].is_alias and sum(record.size for record in entry) <= limit
+
+
+def _digest_of_captured(value: Any) -> int:
+    """No record can put these back, if the repeated call computes them from later weights."""
+
+    def is_entered(part: Any) -> bool:
+        return isinstance(part, list | tuple | dict | functools.partial | types.FunctionType)
+
+    parts = (part for _, part in reachable(value, "", is_entered=is_entered) if is_entered(part))
+    numbers = (n for part in parts for _, n in children(part) if isinstance(n, _NUMBERS))
+    dense = (n for n in numbers if not isinstance(n, Tensor) or is_dense(n))
+    return zlib.crc32(digest([n for n in dense if not isinstance(n, nn.Parameter)]).encode())
 
 
 def _record(call: HookCall) -> StateRecord:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from robusttrain.data.objects import ARRAYS, SCALARS
 from robusttrain.state.holders import MISSING, Holder, is_under
 from robusttrain.state.probes import ChangeProbe, content_digest
-from robusttrain.state.values import CONTAINERS, GENERATORS
+from robusttrain.state.values import CONTAINERS, GENERATORS, is_plain_object
 
 Key = tuple[str, Any]  # a holder's path, and a name in it
 _MOST_DATASETS = 256  # of the objects in a dataset, only the outermost are looked at in each step
@@ -26,12 +26,13 @@ class _Watched:
         self.values: dict[str, Any] = {}
         self.probes: dict[str, ChangeProbe] = {}
         self.contents: dict[str, int] = {}
+        self.muted: set[str] = set()  # only deep scans look at them
 
 
 class Tracker:
-    def __init__(self, ignored: set[int], is_data: bool) -> None:
-        """`ignored` are the ids of tensors that are saved elsewhere."""
-        self._ignored, self._is_data = ignored, is_data
+    def __init__(self, ignored: set[int], is_data: bool, thorough: Collection[str] = ()) -> None:
+        """`ignored` are the ids of objects that are watched or saved elsewhere."""
+        self._ignored, self._is_data, self._thorough = ignored, is_data, thorough
         self._watched: dict[str, _Watched] = {}
         self._restless: list[_Watched] = []  # those that have changed lately are read one by one
         self._still: ChangeProbe | None = None  # all the others, in one quick look
@@ -47,19 +48,24 @@ class Tracker:
         self._still = None
         return keys
 
-    def remove(self, prefix: str) -> bool:
-        gone = [path for path in self._watched if path.startswith(prefix)]
-        gone = [path for path in gone if is_under(path, prefix)]
-        for path in gone:
+    def remove(self, prefix: str) -> None:
+        for path in [path for path in self._watched if is_under(path, prefix)]:
             del self._watched[path]
             self._still, self._restless = None, []
-        return bool(gone)
 
     def read_content(self, key: Key) -> None:
         """So that the next deep scan has something to compare with."""
         watched = self._watched[key[0]]
         if key[1] in watched.probes:
             watched.contents[key[1]] = content_digest(watched.values[key[1]], self._ignored)
+
+    def refresh(self, key: Key, mute: bool = False) -> None:
+        """Take the attribute as it is now."""
+        watched, name = self._watched[key[0]], key[1]
+        watched.muted.update([name] * mute)
+        watched.contents.pop(name, None)
+        self._probe(watched, name)
+        self._still = None
 
     def holder(self, key: Key) -> Holder | None:
         return watched.holder if (watched := self._watched.get(key[0])) else None
@@ -103,14 +109,19 @@ class Tracker:
             before, value = old.get(name, MISSING), new.get(name, MISSING)
             is_touched = before is not value or name in written
             if is_touched and isinstance(name, str) and watched.holder.is_tracked(name):
-                if name in written or not _is_equal(before, value):
+                if name not in watched.muted and (name in written or not _is_equal(before, value)):
                     changed.append((name, before))
                     watched.contents.pop(name, None)
-                watched.probes.pop(name, None)
-                if _can_change(value):
-                    probe = ChangeProbe().add(value, self._ignored, not self._is_data)
-                    watched.probes[name] = probe.remember()
+                self._probe(watched, name)
         return changed
+
+    def _probe(self, watched: _Watched, name: str) -> None:
+        watched.probes.pop(name, None)
+        if _can_change(value := watched.values.get(name)) and id(value) not in self._ignored:
+            probe = ChangeProbe()
+            if name not in watched.muted:
+                probe.add(value, self._ignored, not self._is_data, name in self._thorough)
+            watched.probes[name] = probe.remember()
 
     def _compare_contents(self, watched: _Watched) -> Iterator[str]:
         for name in watched.probes:
@@ -123,7 +134,7 @@ class Tracker:
 def _can_change(value: Any) -> bool:
     if isinstance(value, tuple):
         return not all(isinstance(item, SCALARS) for item in value)
-    return isinstance(value, CONTAINERS + ARRAYS + GENERATORS)
+    return isinstance(value, CONTAINERS + ARRAYS + GENERATORS) or is_plain_object(value)
 
 
 def _is_equal(old: Any, new: Any) -> bool:

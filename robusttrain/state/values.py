@@ -1,10 +1,15 @@
 """Copy a value into a form that a checkpoint holds without pickled code, and build it again."""
 
 import builtins
+import contextlib
 import enum
+import functools
+import itertools
 import operator
 import random
 import sys
+import sysconfig
+import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -18,6 +23,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _FACTORIES = (None, int, float, list, dict, set)
+_STDLIB = sysconfig.get_path("stdlib")
 _KIND = "__kind__"
 
 
@@ -25,11 +31,14 @@ class Unsavable(Exception):
     """Its argument is the part of the value that is code, or a handle to something outside."""
 
 
-def encode(value: Any, path_of: Callable[[Any], str | None], lenient: bool = False) -> Any:
+def encode(
+    value: Any, path_of: Callable[[Any], str | None], lenient: bool = False, clone: bool = True
+) -> Any:
     """A deep copy made of tensors, arrays, numbers, text, lists and dicts.
 
     `path_of` names the objects that every start builds again, which are stored by that name.
-    With `lenient`, a subclass of a container is stored as the plain container.
+    With `lenient`, a subclass of a container is stored as the plain container. Without `clone`,
+    tensors and arrays share their memory with `value`.
     """
 
     def copy(value: Any) -> Any:
@@ -39,12 +48,13 @@ def encode(value: Any, path_of: Callable[[Any], str | None], lenient: bool = Fal
         if path := path_of(value):
             return _tagged("built", path)
         if isinstance(value, Tensor) and not (value.is_quantized or value.is_meta):
-            tensor = value.detach().clone().as_subclass(Tensor)
+            tensor = value.detach().clone() if clone else value.detach()
+            tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
             if value.requires_grad and value.is_leaf:
                 return _tagged("trainable", tensor, isinstance(value, nn.Parameter))
             return _tagged("frozen", tensor) if isinstance(value, nn.Parameter) else tensor
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            array = np.array(value)
+            array = np.array(value) if clone else np.asarray(value)
             return array if isinstance(value, np.ndarray) else _tagged("scalar", array)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "UO":
             items = copy(np.asarray(value).ravel().tolist())
@@ -72,6 +82,8 @@ def encode(value: Any, path_of: Callable[[Any], str | None], lenient: bool = Fal
             return _tagged("generator", GENERATORS.index(kind), copy(generator_state(value)))
         if isinstance(value, enum.Enum) and "<" not in kind.__qualname__:
             return _tagged("enum", kind.__module__, kind.__qualname__, copy(value.value))
+        if is_plain_object(value) and not lenient:
+            return _tagged("object", kind.__module__, kind.__qualname__, copy(vars(value)))
         for base in (list, tuple, set) if lenient else ():
             if isinstance(value, base):
                 return copy(base(value))
@@ -110,18 +122,44 @@ def fill(target: Any, value: Any) -> bool:
                 target.copy_(value)
         else:
             target.data = value.detach()
-    elif type(target) is not type(value):
+    elif type(target) is not type(value) and (type(target), type(value)) != (defaultdict, dict):
         return False
     elif isinstance(target, np.ndarray) and target.shape == value.shape and target.flags.writeable:
         target[...] = value
     elif isinstance(target, dict | set | list | deque):
         target.clear()
         (target.update if isinstance(target, dict | set) else target.extend)(value)
+    elif is_plain_object(target):
+        return fill(vars(target), vars(value))
     elif isinstance(target, GENERATORS):
         _set_generator_state(target, generator_state(value))
     else:
         return False
     return True
+
+
+def is_plain_object(value: Any) -> bool:
+    """An instance that is nothing but its attributes, such as a meter or a record of the user's."""
+    kind: Any = type(value)
+    return _is_plain_class(kind)
+
+
+def is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in ("robusttrain", *sys.stdlib_module_names):
+        return False
+    file = str(getattr(sys.modules.get(name), "__file__", None) or "")
+    return name == "__main__" or bool(file and "-packages" not in file and _STDLIB not in file)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(kind: Any) -> bool:
+    special = ("__new__", "__del__", "__slots__", "__getstate__", "__reduce__", "__getitem__")
+    return kind is types.SimpleNamespace or (
+        "<" not in kind.__qualname__
+        and len(bases := kind.__mro__[:-1]) > 0
+        and all(is_users_module(base.__module__) for base in bases)
+        and not any(name in vars(base) for base in bases for name in special)
+    )
 
 
 def arrays_in(value: Any) -> Iterator[Any]:
@@ -135,15 +173,17 @@ def arrays_in(value: Any) -> Iterator[Any]:
                 yield from arrays_in(item)
 
 
-def is_finite(stored: Any) -> bool:
+def is_finite(stored: Any, depth: int = 8) -> bool:
     if isinstance(stored, Tensor):
         return stored.is_sparse or bool(stored.isfinite().all())
     if isinstance(stored, np.ndarray):
         return stored.dtype.kind != "f" or bool(np.isfinite(stored).all())
     if isinstance(stored, float):
         return stored == stored  # infinity is the usual start of a `best`
+    stored = vars(stored) if is_plain_object(stored) else stored
     items = stored.values() if isinstance(stored, dict) else stored
-    return not isinstance(stored, CONTAINERS) or all(map(is_finite, items))
+    is_entered = depth and isinstance(stored, CONTAINERS)
+    return not is_entered or all(is_finite(item, depth - 1) for item in items)
 
 
 def generator_state(generator: Any) -> Any:
@@ -195,12 +235,27 @@ def _array(items: list[Any], dtype: str, shape: tuple[int, ...], is_array: bool)
     return array if is_array else array[()]
 
 
-def _member(module: str, name: str, value: Any) -> enum.Enum:
-    """Only from a module that is already imported: a checkpoint must not run code."""
-    kind = operator.attrgetter(name)(sys.modules[module])
-    if not isinstance(kind, enum.EnumMeta):
-        raise KeyError(name)
-    return kind(value)
+def _class_named(module: str, name: str, is_wanted: Callable[[type], bool]) -> Any:
+    """Only from modules that are already imported: a checkpoint must not run code.
+
+    A script is `__main__` when it is run, and has a name when it is imported.
+    """
+    for home in itertools.chain([module], filter(is_users_module, list(sys.modules))):
+        with contextlib.suppress(AttributeError):
+            kind = operator.attrgetter(name)(sys.modules.get(home))
+            if isinstance(kind, type) and is_wanted(kind):
+                return kind
+    raise KeyError(name)
+
+
+def _member(module: str, name: str, value: Any) -> Any:
+    return _class_named(module, name, lambda kind: issubclass(kind, enum.Enum))(value)
+
+
+def _object(module: str, name: str, attributes: dict[str, Any]) -> Any:
+    kind = _class_named(module, name, _is_plain_class)
+    vars(instance := kind.__new__(kind)).update(attributes)
+    return instance
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -224,4 +279,5 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "path": Path,
     "generator": _generator,
     "enum": _member,
+    "object": _object,
 }

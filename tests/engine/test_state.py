@@ -39,7 +39,9 @@ def assert_exact_through_a_kill(space, *overrides, resumed=13):
     return output
 
 
-@pytest.mark.parametrize("name", [*(f"cases:{name}" for name in CASES), "stateful:Globals"])
+@pytest.mark.parametrize(
+    "name", [*(f"cases:{name}" for name in CASES), "stateful:Globals", "stateful:DeepTeacher"]
+)
 def test_a_kill_changes_no_bit_and_loses_no_step(space, name):
     assert_exact_through_a_kill(space, f"trainer={name}", "optim.ema_decay=0.9")
     assert not space.events("state")
@@ -63,7 +65,8 @@ def stopping_at(kind, steps):
 
 
 KINDS = "Modes Containers Generators TeacherByData TeacherOfEachEpoch InModules NewTransform "
-KINDS += "ChosenTransform Reweighted Aliased NewGroup ForwardHook InBackward FromTheStateOfThen"
+KINDS += "ChosenTransform Reweighted Aliased NewGroup ForwardHook InBackward FromTheStateOfThen "
+KINDS += "LazySetUp Histories Mining OddModules"
 
 
 @pytest.mark.parametrize("name", KINDS.split())
@@ -107,6 +110,29 @@ def test_state_too_large_to_copy_is_announced_and_comes_from_the_last_checkpoint
     assert_exact_through_a_kill(space, *settings, resumed=10)
     (event,) = space.events("state")
     assert (event["step"], "self.bank" in event["message"]) == (0, True)
+
+
+def test_a_large_value_that_steps_write_into_is_never_saved_half_written(make, space):
+    steps, settings = {13}, ("data.workers=0", "checkpoint.every_steps=10")
+    make(*settings, "run.dir=clean", kind=stopping_at(stateful.Bank, set())).fit()
+    with pytest.raises(TrainingStopped):
+        make(*settings, kind=stopping_at(stateful.Bank, steps)).fit()
+    assert space.saved_steps() == [10]
+    assert [(e["step"], "self.bank" in e["message"]) for e in space.events("state")] == [(2, True)]
+    make(*settings, kind=stopping_at(stateful.Bank, steps)).fit()
+    assert_close(space.weights(), load_file(space.folder / "clean/model.safetensors"), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("Features", "leaves out self.features"), ("Captured", "other numbers")]
+)
+def test_a_resume_says_what_it_could_not_put_back(make, space, name, words):
+    kind = stopping_at(getattr(stateful, name), {6})
+    with pytest.raises(TrainingStopped):
+        make("data.workers=0", kind=kind).fit()
+    assert (space.saved_steps(), space.events("warning")) == ([6], [])
+    make("data.workers=0", kind=kind).fit()
+    assert [words in event["message"] for event in space.events("warning")] == [True]
 
 
 def test_another_number_of_ranks_is_announced_before_going_on(space):
