@@ -440,5 +440,5 @@ class Tidy(Base):
         return self.criterion(model(self.frozen(images)), masks)
 
     def eval_batch(self, model, batch):
-        self.evaluator = Scale(1.0)
+        self.evaluator = nn.Softmax(1)
         return super().eval_batch(model, batch)
