@@ -17,8 +17,9 @@ from robusttrain.distributed.buffers import Buffers, shape_buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import checksums, weight_differences
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.engine.resuming import Replay, Resumer, changes_structure, from_extra
 from robusttrain.engine.runtime import Progress
-from robusttrain.engine.user_state import STEP, Replay, UserState, changes_structure, from_extra
+from robusttrain.engine.user_state import STEP, UserState
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.optim.defaults import align_state
 from robusttrain.optim.ema import EMA
@@ -98,7 +99,8 @@ class TrainingState:
         if stored:
             has_hook = overrides(self._trainer, "on_epoch_start")
             begun = {progress.epoch: progress.step - progress.batch}
-            finish = self._user.restore(
+            resumer = Resumer(self._trainer, self._comm, self._store.events, self._user)
+            finish = resumer.restore(
                 stored["ranks"], replay, begun if progress.epoch_has_begun else {}
             )
             if has_hook or changes_structure(stored["ranks"]):

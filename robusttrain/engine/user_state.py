@@ -3,11 +3,10 @@
 It is recorded after each piece of the user's code, so a checkpoint never holds half of one.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,29 +16,23 @@ from torch.optim import Optimizer
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
-from robusttrain.errors import ConfigError, RobustTrainError, TrainingFailed
+from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.rundir.events import EventLog
 from robusttrain.state import findings, replay, values
-from robusttrain.state.attributes import ALIASES, Attributes, Unsaved, address
+from robusttrain.state.attributes import Attributes, Unsaved, address
 from robusttrain.state.records import (
-    LEAVE_OUT,
     SET,
     Entry,
     RankRecords,
     StateRecord,
     Updates,
-    stored_for,
 )
 from robusttrain.state.tracker import Key
 
 EPOCH_START, STEP = "on_epoch_start", "a training step"
-_EXTRA, _BUFFERS = "on_save_state", "buffers"  # paths in checkpoints
-_BYTES_EACH_STEP, _BYTES_EACH_EPOCH = 2**18, 2**25
-_ALIKE = (bool, str, type(None))
+EXTRA, _BUFFERS = "on_save_state", "buffers"  # paths in checkpoints
+_BYTES_EACH_STEP, BYTES_EACH_EPOCH = 2**18, 2**25
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-# Calls on_epoch_start for an epoch and a step, and stays at that position during the block.
-Replay = Callable[[int, int], contextlib.AbstractContextManager[None]]
 
 
 @dataclasses.dataclass
@@ -73,28 +66,28 @@ class UserState:
     def watch(self) -> None:
         """Call it once all is built, and before anything is restored."""
         ignored = [self._optimizer, *self._saved_elsewhere]
-        self._attributes = Attributes(self._trainer, self._model, self._datasets, ignored)
+        self.attributes = Attributes(self._trainer, self._model, self._datasets, ignored)
         self._structure = self._read_structure()
 
     def ignore_reading(self, deep: bool) -> None:
-        self._attributes.ignore_reading(deep)
+        self.attributes.ignore_reading(deep)
 
     def has_changed(self) -> bool:
         """Quick. What changed in the last step may do so again in the backward pass, unseen."""
         is_live = self._has_extra or self._is_active or bool(self._buffers.local)
-        return self._attributes.scan(deep=False) or is_live
+        return self.attributes.scan(deep=False) or is_live
 
     def note_evaluation(self) -> None:
         """Its evaluators and meters are made anew each time, and no step reads them."""
-        self._attributes.scan(deep=False)
-        self._changed_in_evaluation.update(self._attributes.changes)
+        self.attributes.scan(deep=False)
+        self._changed_in_evaluation.update(self.attributes.changes)
 
     def take_dataset_change(self) -> bool:
-        changed, self._attributes.dataset_has_changed = self._attributes.dataset_has_changed, False
+        changed, self.attributes.dataset_has_changed = self.attributes.dataset_has_changed, False
         return changed
 
     def record(self, where: str, deep: bool, is_frequent: bool) -> Recorded:
-        attributes, own = self._attributes, self.records.own
+        attributes, own = self.attributes, self.records.own
         has_new_structure = deep and self._structure != (structure := self._read_structure())
         if has_new_structure:
             self._structure = structure
@@ -115,12 +108,12 @@ class UserState:
             found |= self._not_saved(where, unsaved, has_new_structure)
         if deep or not is_frequent:
             updates |= attributes.record_large()
-        updates |= self._copies(_EXTRA, extra) | self._local_buffers()
+        updates |= self._copies(EXTRA, extra) | self._local_buffers()
         return Recorded(updates, found, is_frequent)
 
     def exchange(self, own: Recorded, buffers_differ: bool) -> tuple[list[Updates], bool]:
         """On all ranks. Returns each rank's updates, and whether the buffers were agreed anew."""
-        budget = _BYTES_EACH_STEP if own.is_frequent else _BYTES_EACH_EPOCH
+        budget = _BYTES_EACH_STEP if own.is_frequent else BYTES_EACH_EPOCH
         updates, notes = self.records.exchange(own.updates, budget, (own.findings, buffers_differ))
         for found, _ in notes:
             self._tell(found)
@@ -136,7 +129,7 @@ class UserState:
         if is_step_hook:
             self._equal_step_hooks += -math.inf if differ else bool(updates[0])
         if self._comm.rank == 0 and differ:
-            self._tell(findings.trained_apart(self.records.differing(), self._attributes.value))
+            self._tell(findings.trained_apart(self.records.differing(), self.attributes.value))
             if "large" not in self._told and (large := self.records.incomplete()):
                 self._tell(findings.too_large(large))
 
@@ -150,30 +143,30 @@ class UserState:
 
     def is_poisoned(self) -> bool:
         """Whether the step that is being skipped has left NaN behind."""
-        self._attributes.scan(deep=False)
-        changed = list(map(self._attributes.value, self._attributes.pending()))
+        self.attributes.scan(deep=False)
+        changed = list(map(self.attributes.value, self.attributes.pending()))
         extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
         return not values.is_finite([changed, extra])
 
     def roll_back(self, first_changes_too: bool) -> None:
-        self._attributes.scan(deep=False)
-        self._attributes.roll_back(_attributes_in(self.records.own), first_changes_too)
-        self._load_extra(self.records.own)
-        self._attributes.forget_changes(self.records.own)
+        self.attributes.scan(deep=False)
+        self.attributes.roll_back(attributes_in(self.records.own), first_changes_too)
+        self.load_extra(self.records.own)
+        self.attributes.forget_changes(self.records.own)
 
     def settle(self) -> None:
         """A step or a hook is complete."""
-        self._attributes.large.settle()
+        self.attributes.large.settle()
 
     def prepare_save(self) -> None:
         """On all ranks. It records nothing of an evaluation or a step that was given up."""
-        updates = self._attributes.record_hidden() | self._attributes.record_large()
+        updates = self.attributes.record_hidden() | self.attributes.record_large()
         self.accept(self.exchange(Recorded(updates, {}, False), buffers_differ=False)[0])
         self.records.gather()
 
     def prepare_rescue(self, interrupted: str | None) -> None:
         """Before one rank saves alone. `interrupted` names the code that did not finish."""
-        attributes = self._attributes
+        attributes = self.attributes
         if keys := self.records.incomplete():
             problem = f"another rank has the only copy of its {findings.names(keys)}"
         elif keys := attributes.hidden_changes():
@@ -184,85 +177,15 @@ class UserState:
             return self.records.refresh(attributes.record_large())
         raise TrainingFailed(f"{problem}. The run goes back to its last checkpoint.")
 
-    def restore(
-        self, stored: list[dict[Key, Any]], call_again: Replay, current: dict[int, int]
-    ) -> Callable[[], None]:
-        """Repeat calls of `on_epoch_start`. Returns what then overwrites their effects.
-
-        `current` maps the epoch that is under way, if one is, to its first step.
-        """
-        attributes, steps = self._attributes, dict(current)
-        self._announce_world_size(stored)
-        for rank in range(len(stored)):  # the same calls on all ranks: a hook may have a barrier
-            for epoch, call in replay.calls_in(stored_for(stored, rank)).items():
-                steps |= {epoch: call.step} if call.is_needed else {}
-        entries = stored_for(stored, self._comm.rank % len(stored))
-        final, calls = _attributes_in(entries), replay.calls_in(entries)
-        built = attributes.as_built(final if steps else ())
-        again: dict[Key, Entry] = {}
-        for epoch in sorted(steps):
-            seen = calls[epoch].before if epoch in calls else {key: [] for key in final}
-            before = {key: built[key] for key in built.keys() - seen} | stored_for([seen], 0)
-            attributes.write(final | _attributes_in(before))
-            self._load_extra(entries | before)
-            attributes.forget_changes({*final, *before})
-            may_fail = epoch in calls and not calls[epoch].is_needed
-            again |= self._repeat(call_again, epoch, steps[epoch], may_fail)
-
-        def finish() -> None:
-            lost = attributes.write(final)
-            self._load_local_buffers(entries)
-            self._load_extra(entries)
-            attributes.forget_changes(final)
-            self._announce_inexact(final, lost, calls, replay.calls_in(again))
-            joined = attributes.as_built(key for key in final if len(final[key]) > 1)
-            merged = again | entries | joined  # an older checkpoint has none of `again`
-            own: Updates = {key: entry[0] for key, entry in merged.items() if key not in lost}
-            self.records.accept(self.records.exchange(own, _BYTES_EACH_EPOCH, None)[0])
-
-        return finish
-
     def begin(self) -> None:
         """On all ranks, before the first step."""
         own = self.record("the start", deep=False, is_frequent=False)
         own.findings |= self._kept_on_the_side()
         self.accept(self.exchange(own, buffers_differ=True)[0])
 
-    def _repeat(
-        self, call_again: Replay, epoch: int, step: int, may_fail: bool
-    ) -> dict[Key, Entry]:
-        try:
-            with call_again(epoch, step):
-                updates = self.record(EPOCH_START, deep=True, is_frequent=False).updates
-        except Exception as error:
-            if not may_fail or isinstance(error, RobustTrainError):
-                raise
-            message = f"Called again for the resume, on_epoch_start({epoch}) raised {error!r:.200}."
-            self._trainer.notify(f"{message} The checkpoint has its effects.", every_rank=True)
-            return {}
-        return {key: (record,) for key, record in updates.items() if record and key[0] != _EXTRA}
-
-    def _announce_inexact(
-        self,
-        final: Mapping[Key, Entry],
-        lost: list[Key],
-        calls: dict[int, replay.HookCall],
-        repeated: dict[int, replay.HookCall],
-    ) -> None:
-        first = {key: call.captured[key] for call in calls.values() for key in call.makes}
-        second = {key: one for call in repeated.values() for key, one in call.captured.items()}
-        causes = {
-            findings.not_restored: [*lost, *first.keys() - second],
-            findings.made_differently: [k for k in first if second.get(k, first[k]) != first[k]],
-            findings.left_out: [key for key in final if final[key][0].action == LEAVE_OUT],
-        }
-        for words, keys in causes.items():
-            if keys:
-                self._trainer.notify(words(keys), "warning")
-
     def _observe_large(self, where: str) -> findings.Findings:
-        large = self._attributes.large
-        written = [key for key in self._attributes.changes if key in large.settled]
+        large = self.attributes.large
+        written = [key for key in self.attributes.changes if key in large.settled]
         large.observe(where, bool(written))
         is_at_risk = where == STEP and written and not large.is_intact(STEP)
         return findings.written_in_steps(written) if is_at_risk else {}
@@ -272,7 +195,7 @@ class UserState:
         holders = {one.key[0] for one in unsaved if one.is_first or where == STEP}
         guards = []
         for key in updates:
-            is_first, value = key not in self.records.own, self._attributes.value(key)
+            is_first, value = key not in self.records.own, self.attributes.value(key)
             if where == STEP or key in self._changed_in_evaluation:
                 is_flag = isinstance(value, bool | str | torch.device | torch.dtype | torch.Size)
                 is_size = type(value) is tuple and all(type(item) is int for item in value)
@@ -291,17 +214,6 @@ class UserState:
             if not is_made_again and one.key not in self._changed_in_evaluation:
                 found |= findings.not_saved(one, where)
         return found
-
-    def _announce_world_size(self, stored: list[dict[Key, Any]]) -> None:
-        before, now = len(stored), self._comm.world_size
-        if before == 1:  # a switch or a name is the same on any rank; numbers may not be
-            keys = [k for k, pairs in stored[0].items() if not isinstance(pairs[0][1], _ALIKE)]
-        else:
-            keys = [key for own in stored[1:] for key in own]
-        keys = [key for key in keys if key[0] != replay.CALLS and key != ALIASES]
-        if keys and before != now and self._comm.rank == 0:
-            message = findings.other_world_size(keys, before, now)
-            self._events.announce("fallback", self._trainer.step, message)
 
     def _copies(self, path: str, now: Mapping[Any, Any]) -> Updates:
         if not now and not (self._has_extra or path == _BUFFERS):
@@ -326,11 +238,11 @@ class UserState:
         own = {key[1]: entry[0].value for key, entry in entries.items() if key[0] == path}
         return {name: values.decode(value, {}, self._comm.device) for name, value in own.items()}
 
-    def _load_extra(self, entries: Mapping[Key, Entry]) -> None:
-        if extra := self._decoded(entries, _EXTRA):
+    def load_extra(self, entries: Mapping[Key, Entry]) -> None:
+        if extra := self._decoded(entries, EXTRA):
             self._trainer.on_load_state(extra)
 
-    def _load_local_buffers(self, entries: Mapping[Key, Entry]) -> None:
+    def load_local_buffers(self, entries: Mapping[Key, Entry]) -> None:
         for name, tensor in self._decoded(entries, _BUFFERS).items():
             prefix, _, key = name.rpartition(".")
             self._model.get_submodule(prefix).register_buffer(key, tensor)
@@ -345,7 +257,7 @@ class UserState:
     def _kept_on_the_side(self) -> findings.Findings:
         methods: Any = (vars(kind).get("on_save_state") for kind in type(self._trainer).__mro__)
         named = {name for m in methods if hasattr(m, "__code__") for name in m.__code__.co_names}
-        finder = self._attributes.finder
+        finder = self.attributes.finder
         return findings.kept_on_the_side(finder.objects, finder.holds_state, named)
 
     def _tell(self, found: findings.Findings) -> None:
@@ -355,21 +267,9 @@ class UserState:
                 self._events.announce("state", self._trainer.step, message, name=name)
 
 
-def from_extra(extra: Mapping[Any, Any]) -> list[dict[Key, Any]]:
-    """What a checkpoint without "ranks" means: one `on_save_state` for any number of ranks."""
-    pairs = {(_EXTRA, k): [(SET, values.encode(v, lambda _: None, True))] for k, v in extra.items()}
-    return [pairs, {}]
-
-
-def changes_structure(stored: list[dict[Key, Any]]) -> bool:
-    return any(call.changes_structure for call in replay.calls_in(stored_for(stored, 0)).values())
-
-
 def _has_weights(value: Any) -> bool:
     return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
 
 
-def _attributes_in(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
-    return {
-        k: entry for k, entry in entries.items() if k[0] not in (_EXTRA, _BUFFERS, replay.CALLS)
-    }
+def attributes_in(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
+    return {k: entry for k, entry in entries.items() if k[0] not in (EXTRA, _BUFFERS, replay.CALLS)}
