@@ -378,7 +378,7 @@ class Everything(Containers):
         list(strike(self.options.faults, where, self.step, self.rank))
 
     def on_epoch_start(self, epoch):
-        self.data.transforms = [Scale(1 + epoch / 4)]
+        self.data.transforms = [Scale(1 + epoch / 4), lambda image: image + epoch / 8]
         self.history.append(self.rank)
         self.strike("epoch")
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from robusttrain.data.objects import attributes, reachable
+from robusttrain.data.references import names_in
 from robusttrain.state.values import CONTAINERS, GENERATORS, is_users_module
 
 MISSING: Any = object()
@@ -135,7 +136,7 @@ class Finder:
         for name in names:
             for method in (vars(kind).get(name) for kind in kinds):
                 if isinstance(method, types.FunctionType):
-                    names += sorted(_names_in(method.__code__) - {*names})
+                    names += sorted(names_in(method.__code__) - {*names})
         return set(names)
 
     def _is_users(self, name: str) -> bool:
@@ -224,7 +225,7 @@ class Finder:
         used: dict[int, tuple[dict[str, Any], set[str]]] = {}
         queue = [getattr(m, "__func__", m) for m in members if type(m) in _METHODS]
         for function in queue:
-            names = _names_in(function.__code__) if hasattr(function, "__code__") else set()
+            names = names_in(function.__code__) if hasattr(function, "__code__") else frozenset()
             spaces = [function.__globals__] if names else []
             for space in spaces:
                 for name in sorted(names & space.keys()):
@@ -249,11 +250,6 @@ def _global(namespace: dict[str, Any], name: str) -> Holder:
     view = _View([name], lambda: [namespace.get(name, MISSING)])
     setter = Holder("", namespace, namespace).put
     return Holder(f"global {name}", namespace, view, name.__eq__, setter)
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _trainable_flags(root: str, found: list[tuple[str, Any]]) -> list[Holder]:

@@ -8,7 +8,6 @@ import itertools
 import operator
 import random
 import sys
-import sysconfig
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -19,11 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robusttrain.data.references import is_library
+
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _FACTORIES = (None, int, float, list, dict, set)
-_STDLIB = sysconfig.get_path("stdlib")
 _KIND = "__kind__"
 
 
@@ -145,10 +145,8 @@ def is_plain_object(value: Any) -> bool:
 
 
 def is_users_module(name: str) -> bool:
-    if name.partition(".")[0] in ("robusttrain", *sys.stdlib_module_names):
-        return False
-    file = str(getattr(sys.modules.get(name), "__file__", None) or "")
-    return name == "__main__" or bool(file and "-packages" not in file and _STDLIB not in file)
+    has_file = bool(getattr(sys.modules.get(name), "__file__", None))
+    return name == "__main__" or (has_file and not is_library(name))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 import sys
 import types
 from collections import OrderedDict
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from robusttrain.data.objects import ARRAYS, SCALARS, children, reachable
+from robusttrain.data.references import is_library
 from robusttrain.verify.fingerprints import fingerprints_in
 
 _MOST_OBJECTS = 20_000
@@ -80,9 +80,7 @@ def _describe(value: Any) -> str:
 
 
 def _is_users(module: Any) -> bool:
-    file = getattr(module, "__file__", None) or ""
-    is_library = "-packages" in file or file.startswith(os.path.dirname(os.__file__))
-    return bool(file) and not is_library and not module.__name__.startswith("robusttrain.")
+    return bool(getattr(module, "__file__", None)) and not is_library(module.__name__)
 
 
 def _is_machinery(value: Any) -> bool:

@@ -88,6 +88,15 @@ def test_tasks_that_a_checkpoint_names_as_pending_run_after_the_resume(space):
     assert "val/accuracy" in [row for row in space.rows() if row["step"] == 5][-1]
 
 
+def test_the_stored_state_of_each_rank_resumes_to_the_stored_result(space):
+    stored = Path(__file__).with_name("state-1")
+    shutil.copytree(stored / "run", space.run)
+    (space.folder / "spent-SIGTERM@hook:6:0-6").touch()
+    assert "Resuming from step 6" in space.launch([*PYTHON, "fit", "run"]).finish()
+    assert_close(space.weights(), load_file(stored / "undisturbed.safetensors"), 1e-7)
+    assert not space.events("warning")
+
+
 def test_one_on_save_state_for_all_ranks_reaches_each_of_them(space):
     shutil.copytree(STORED, space.run)
     (space.folder / "spent-SIGTERM@step:4:0-4").touch()
