@@ -63,6 +63,7 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
         moved.overrides = [*arguments.overrides, f"run.dir={json.dumps(str(runner.run_dir))}"]
         config = config_from(moved)
         console.warn(f"Verifying {config.trainer} in a scratch folder.")
+        console.warn("Your hooks run too. What they write outside self.run_dir is overwritten.")
         gpus = runner.count_gpus(config)
         ranks = several_ranks(config, gpus)
         epochs = arguments.epochs or max(

@@ -13,7 +13,7 @@ import yaml
 
 from robusttrain.config import interpolation
 from robusttrain.config.binding import bind, refuse, stable_repr
-from robusttrain.config.locate import find_config, is_run_folder, started_in
+from robusttrain.config.locate import find_config, is_run_folder, is_shared_weights, started_in
 from robusttrain.config.parsing import guess_scalar, parse_override, parse_yaml
 from robusttrain.config.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Config, Source
 from robusttrain.config.text import read_text
@@ -127,6 +127,10 @@ def _read(path: Any, source: Source) -> dict[str, Any]:
     if file.name == "config.yaml" and is_run_folder(file.parent):
         source.folder = str(file.parent.resolve())
         _point_at(file.parent, tree)
+    elif file.name == "config.yaml" and is_shared_weights(file.parent):
+        source.folder = str(file.parent.resolve())
+        if isinstance(section := tree.get("eval") or {}, dict) and not section.get("weights"):
+            tree["eval"] = {**section, "weights": str(file.parent).replace("${", "\\${")}
     return tree
 
 

@@ -44,26 +44,40 @@ def find_config(path: str | os.PathLike[str]) -> Path:
 
 
 def is_run_folder(folder: str | os.PathLike[str]) -> bool:
-    """By its run.json. A shared run may lack that, and hold only its config and its weights."""
+    """By its run.json or, if that is damaged or gone, by what else only training leaves."""
     path = Path(folder)
     with contextlib.suppress(OSError):
+        if marker := _marker(path):
+            return "version" in marker
+        has_checkpoints = any(path.glob("checkpoints/step-*.pt"))
         if (path / "run.json").is_file():
-            signs = ("checkpoints", "logs/live", "status.json", "model.safetensors", ".lock")
-            return bool(_marker(path).get("version")) or any((path / s).exists() for s in signs)
-        has_work = any(path.glob("checkpoints/step-*.pt")) or any(
-            (path / f"{name}.safetensors").exists() for name in ("model", "best")
-        )
-        # A project may have copies of those files too, but it keeps its runs in a folder below.
-        if has_work and not any(path.glob("*/run.json")) and not (path / "runs").exists():
-            with (path / "config.yaml").open("rb") as file:
-                return bool(
-                    re.match(rb"version: 1\ntrainer: .*\nguards:\n", file.read(2**20), re.S)
-                )
+            signs = ("logs/live", "model.safetensors", ".lock")
+            return has_checkpoints or any((path / sign).exists() for sign in signs)
+        return has_checkpoints and _has_a_runs_config(path)
+    return False
+
+
+def is_shared_weights(folder: str | os.PathLike[str]) -> bool:
+    """A run as people often pass it on: only its config and its weights. Nothing trains in it."""
+    path = Path(folder)
+    has_weights = any(os.path.exists(path / f"{name}.safetensors") for name in ("model", "best"))
+    return has_weights and not is_run_folder(path) and _has_a_runs_config(path)
+
+
+def _is_untrusted(folder: str | os.PathLike[str]) -> bool:
+    return is_run_folder(folder) or is_shared_weights(folder)
+
+
+def _has_a_runs_config(path: Path) -> bool:
+    """A project may have a copy of one too, but it keeps its runs in a folder below."""
+    with contextlib.suppress(OSError), (path / "config.yaml").open("rb") as file:
+        is_ours = re.match(rb"version: 1\ntrainer: .*\nguards:\n", file.read(2**20), re.S)
+        return bool(is_ours) and not any(path.glob("*/run.json")) and not (path / "runs").exists()
     return False
 
 
 def is_from_run_folder(config: Config) -> bool:
-    return bool(config.source.folder and is_run_folder(config.source.folder))
+    return bool(config.source.folder and _is_untrusted(config.source.folder))
 
 
 def started_in(folder: str | os.PathLike[str]) -> str:
@@ -145,7 +159,7 @@ def _split(config: Config) -> tuple[str, str]:
 def _folders(config: Config) -> tuple[list[str], list[str]]:
     """Those to search before Python's own path, and the run folders, which come after it."""
     folders = list(dict.fromkeys(filter(None, [os.getcwd(), config.source.folder])))
-    runs = list(filter(is_run_folder, folders))
+    runs = list(filter(_is_untrusted, folders))
     return [folder for folder in folders if folder not in runs], runs
 
 
@@ -180,7 +194,7 @@ def _refuse_unasked_import(config: Config, file: str | None) -> None:
     origin, folder = config.source.origins.get("trainer"), config.source.folder
     if not (file and folder and origin and origin.place != COMMAND_LINE):
         return
-    if Path(file).parent.resolve().is_relative_to(folder) and is_run_folder(folder):
+    if Path(file).parent.resolve().is_relative_to(folder) and _is_untrusted(folder):
         name = config.trainer if re.fullmatch(r"[\w.:]+", str(config.trainer)) else "module:Class"
         problem = (
             f"names code inside the run folder ({file}), which is never imported unasked. If you "

@@ -10,7 +10,7 @@ from robusttrain.errors import ConfigError
 _COMMON_WORDS = {
     "min": r"(log|val)?loss(es)?|err(or)?s?|r?mse|mae|mape|nll|b?ce|l[12]|[cw]er|fid|epe|ppl"
     r"|perplexity",
-    "max": r"m?iou|m?a[pr]|acc(uracy)?|dice|f1|precision|recall|auc",
+    "max": r"m?iou|m?a[pr]|acc(uracy)?|dice|f1|precision|recall|auc|(a|m|pix)acc",
 }
 # These count only in a name that has none of the above: `acc_dist` is an accuracy.
 _RARER_WORDS = {
@@ -18,7 +18,7 @@ _RARER_WORDS = {
     r"|top|bleu|rouge|kappa|mcc|pq|pck|ndcg|mrr|reward|r2|correlation",
     "min": r"[am]?hd|hausdorff|m?as?sd|msd|dist(ance)?s?|chamfer|emd|n(r?mse|mae)|rmsd|r?msle|smape"
     r"|mase|[dte]er|kid|fvd|aepe|bp[bcd]|lpips|niqe|brisque|ece|brier|crps|kld?|divergence|f[pn]r"
-    r"|nme|mpjpe|(min)?[af]de|(abs|sq)rel|silog|cost|regret|latency|xent|crossentropy",
+    r"|nme|mpjpe|(min)?[af]de(?!20)|(abs|sq)rel|silog|cost|regret|latency|xent|crossentropy",
 }
 
 

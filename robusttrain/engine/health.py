@@ -28,10 +28,18 @@ class Health:
     _progress: Progress
     _events: EventLog
 
+    def __post_init__(self) -> None:
+        if self._trainer.rank == 0 and not self._trainer.config.guards.divergence:
+            for what in {event.get("what") for event in self._events.read("diverged")}:
+                self._events.record(
+                    "recovered", self._progress.step, "The guard is off.", what=what
+                )
+
     def record_step(self, result: StepResult, is_last: bool) -> None:
         """Inside the commit."""
         if not result.is_taken:
             return
+        self._follow_terms()
         progress, trend = self._progress, self._progress.loss_trend
         had_diverged = trend.has_diverged
         trend.add(result.loss, self._trainer.total_steps, is_last)
@@ -69,8 +77,19 @@ class Health:
             return
         self._vouch("loss", progress.step)
         if progress.loss_trend.has_diverged:
-            progress.loss_trend = LossTrend()
+            progress.loss_trend = LossTrend(terms=progress.loss_trend.terms)
             self._withdraw("loss", f"{name} is at its best, so the loss has only changed its scale")
+
+    def _follow_terms(self) -> None:
+        """A new term gives the loss another scale. The logged row has the terms of all ranks."""
+        trend = self._progress.loss_trend
+        new = [key for key in self._progress.row if key[:6] == "train/" and key not in trend.terms]
+        if new and trend.terms:
+            self._progress.loss_trend = LossTrend(terms=[*trend.terms, *new])
+            if trend.has_diverged:
+                self._withdraw("loss", f"the loss has only gained a term, {new[0][6:]}")
+        else:
+            trend.terms += new
 
     def _vouch(self, what: str, step: int) -> None:
         if self._trainer.config.guards.divergence:

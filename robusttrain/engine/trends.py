@@ -27,6 +27,7 @@ class LossTrend:
     low: float = math.inf  # the highest loss of the best window
     size: float = 0.0  # the largest magnitude in that window, for losses that can be negative
     has_diverged: bool = False
+    terms: list[str] = field(default_factory=list)  # that have been logged so far
 
     def add(self, loss: float, total_steps: int | None, is_last: bool) -> None:
         if not loss:  # an empty batch

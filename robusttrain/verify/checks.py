@@ -65,6 +65,11 @@ class Verification:
         found, reason = {}, "two runs must agree before they can be compared with a third"
         about_data = [text for text in base.messages("warning") if _ABOUT_DATA.search(text)]
         about_data = [text.replace("Excerpt.dataset", "dataset") for text in about_data]
+        if error := base.record.facts.get("unscored"):
+            self.notes.append(
+                f"No metric was compared: summarize raised {error}, on so few samples or on any. "
+                "A larger eval.batch_size gives it more."
+            )
         self.notes += (base.messages("state", "skip", "bad_sample") + about_data)[:_MOST_RELAYED]
         if not base.has_finished:
             found[REPEAT], reason = _failure(REPEAT, one, "at all"), "the trainer does not run"

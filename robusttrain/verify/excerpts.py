@@ -1,13 +1,13 @@
 """Small parts of the user's datasets, and a collate function that records each sample."""
 
 import contextlib
-import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
+import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from robusttrain.data.identity import sample_namer
@@ -46,7 +46,9 @@ class Excerpt(Dataset[Tagged]):
 
     def __getitem__(self, position: int) -> Tagged:
         index, file = self.indices[position], self.files[position]
-        return Tagged(self.dataset[index], position, f"sample {index}" + f" ({file})" * bool(file))
+        with _one_thread():
+            sample = self.dataset[index]
+        return Tagged(sample, position, f"sample {index}" + f" ({file})" * bool(file))
 
     def describe_sample(self, position: int) -> str:
         return self.files[position] or f"number {self.indices[position]} of the whole set"
@@ -62,7 +64,11 @@ class StreamExcerpt(IterableDataset[Tagged]):
         info: Any = get_worker_info()
         if info:  # a stream may look itself up there
             object.__setattr__(info, "dataset", self.dataset)
-        for position, sample in enumerate(itertools.islice(self.dataset, self.size)):
+        stream, end = iter(self.dataset), object()
+        for position in range(self.size):
+            with _one_thread():
+                if (sample := next(stream, end)) is end:
+                    return
             yield Tagged(sample, position, f"sample {position} of the stream", True)
 
 
@@ -93,11 +99,22 @@ class RecordingCollate:
             SampleRecord(one.position, one.label, fingerprints_in(one.sample), _for_replay(one))
             for one in samples
         ]
-        with (chance := Levelled()).seeded(self.seed):
+        with (chance := Levelled()).seeded(self.seed), _one_thread():
             batch = self.collate([one.sample for one in samples], split)
         draws = {f"{name} in collate": draw for name, draw in chance.draws.items()}
         record = BatchRecord(split, records, bool(get_worker_info()), draws, chance.is_incomplete)
         return Envelope(batch, pickle.dumps(record))
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """As in a loader worker. Several threads would round a large sum differently."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _for_replay(one: Tagged) -> bytes | None:

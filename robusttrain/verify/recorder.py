@@ -27,7 +27,7 @@ from robusttrain.data.sampling import split_evenly
 from robusttrain.data.seeding import mix
 from robusttrain.engine.base_trainer import overrides
 from robusttrain.engine.losses import terms_of
-from robusttrain.errors import TrainingFailed
+from robusttrain.errors import RobustTrainError, TrainingFailed
 from robusttrain.launch.job import import_trainer
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.verify import records
@@ -42,7 +42,7 @@ from robusttrain.watch import heartbeat
 
 _WRAPPED = (
     *("build_dataset", "build_scheduler", "build_writers", "describe"),
-    *("count_items", "compute_losses", "eval_batch"),
+    *("count_items", "compute_losses", "eval_batch", "summarize"),
 )
 _TENSORS_PER_LAYER = 4
 _SAVE_SECONDS = 120.0
@@ -117,9 +117,24 @@ class Recorder:
 
     def build_scheduler(self, own: Any, optimizer: Any, total_steps: int | None) -> Any:
         """A schedule may not be defined for so few steps, as with a fixed warm-up."""
-        if total_steps and overrides(self.trainer, "build_scheduler"):
-            total_steps = max(total_steps, self.trial.full_steps(self._sizes["train"] or 0))
-        return own(optimizer, total_steps)
+        train, users = self.trainer.config.train, self.trial.config.train
+        short, full = (train.epochs, train.steps), self.trial.full_steps(self._sizes["train"] or 0)
+        if total_steps and full > total_steps and overrides(self.trainer, "build_scheduler"):
+            total_steps, train.epochs, train.steps = full, users.epochs, users.steps
+        try:
+            return own(optimizer, total_steps)
+        finally:
+            train.epochs, train.steps = short
+
+    def summarize(self, own: Any, totals: Any) -> Any:
+        """So few samples may lack a class, which a metric then divides by."""
+        try:
+            return own(totals)
+        except (ArithmeticError, IndexError, ValueError) as error:
+            if isinstance(error, RobustTrainError):
+                raise
+            self._note("unscored", f"{error!r:.200}")
+            return {self.trainer.config.eval.monitor or "unscored": 0.0}
 
     def build_writers(self, own: Any) -> list[Any]:
         return []

@@ -279,12 +279,24 @@ def test_a_file_that_is_no_checkpoint_is_refused(case):
         case("train.init_from=other.pt").fit()
 
 
+def test_a_term_that_is_added_late_is_no_divergence(case, space):
+    class Regularised(cases.Base):
+        def losses(self, model, images, masks):
+            late = {"smooth": 3 + model[3].bias.sum() * 0} if self.step >= 40 else {}
+            return {"ce": super().losses(model, images, masks), **late}
+
+    case("train.epochs=20", kind=Regularised).fit()
+    assert space.rows()[-1]["train/loss"] > 3 and not space.events("diverged")
+
+
 def test_known_names():
     lower = ["hd95", "HausdorffDistance", "assd/liver", "dice_loss", "abs_err", "lpips", "top1_err"]
-    higher = ["psnr", "iou/error", "acc_dist", "top5", "auroc", "tpr_at_fpr"]
+    higher = ["psnr", "iou/error", "acc_dist", "top5", "auroc", "tpr_at_fpr", "ade20k_mAcc"]
     assert {known_mode(f"val/{name}") for name in lower} == {"min"}
     assert {known_mode(f"val/{name}") for name in higher} == {"max"}
-    assert {known_mode(f"val/{name}") for name in ("terrain", "per_class", "fade")} == {None}
+    assert {known_mode(f"val/{name}") for name in ("terrain", "per_class", "fade", "ADE20K")} == {
+        None
+    }
 
 
 def test_a_distance_keeps_its_lowest(case, space, capfd):

@@ -241,3 +241,15 @@ def test_a_restart_on_a_full_disk_says_so_once_and_leaves_nothing(space, alone):
     assert "Resuming from step" in space.fit(*settings)
     space.run = disk / "run"
     space.assert_same_as(alone)
+
+
+def test_a_folder_of_shared_weights_is_scored_but_never_trained_into(space, clean):
+    (shared := space.folder / "shared").mkdir()
+    for name in ("config.yaml", "best.safetensors"):
+        shutil.copy(clean.run / name, shared)
+    before = {file.name: file.read_bytes() for file in shared.iterdir()}
+    output = space.launch([*PYTHON, "eval", "shared", "run.devices=1"]).finish()
+    assert "from shared/best.safetensors" in output
+    space.launch([*PYTHON, "fit", "shared/config.yaml", "run.devices=1"]).finish()
+    assert space.weights()
+    assert {file.name: file.read_bytes() for file in shared.iterdir()} == before

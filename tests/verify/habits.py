@@ -233,3 +233,23 @@ class Waits(Base):
     def on_step_end(self):
         Path("at-gate").touch()
         time.sleep(1000)
+
+
+class Standardised(Images):
+    def augment(self, image, index):
+        large = image.repeat(1, 40, 40).float() + index
+        return image - large.mean().double()
+
+
+class Delicate(Base):
+    """Healthy. It sums on several threads, divides by a rare class, and reads train.epochs."""
+
+    def training_set(self):
+        return Standardised(32)
+
+    def build_scheduler(self, optimizer, total_steps):
+        share = 5 / self.config.train.epochs
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps, pct_start=share)
+
+    def summarize(self, totals):
+        return {"recall": 1 / (totals["all"] // 10_000)}

@@ -228,3 +228,10 @@ def test_on_simulated_gpus_dropout_passes_and_a_real_difference_is_found(gpus):
     output = gpus.launch([*PYTHON, "verify", "config.yaml", *words]).finish(1)
     assert "in fp32, on 2 GPUs" in output and "Different: own. The same: shared." in output
     assert output.endswith("Not passed: ranks.\n")
+
+
+def test_what_only_a_short_trial_trips_over_is_not_held_against_the_trainer(check, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    verdict, notes = check("workers", "habits:Delicate", "train.epochs=20")
+    assert verdict.status == "same", verdict
+    assert "summarize raised ZeroDivisionError" in notes
