@@ -33,7 +33,8 @@ class _Objective(nn.Module):
     is summed with the other gradients, so all ranks learn the global loss without another
     collective. It also makes a rank whose loss uses no parameter join the reduction.
 
-    `exchange_flag` gets a gradient on all ranks if any has used it, which the host sees for free.
+    The gradient of `exchange_flag` counts the ranks that ask for an exchange of their state. It is
+    always used, since DDP waits for the GPU to learn of a parameter that is not.
     """
 
     def __init__(self, model: nn.Module, like: Tensor) -> None:
@@ -45,10 +46,9 @@ class _Objective(nn.Module):
 
     def forward(self, forward: Forward) -> Tensor:
         # Used first, so that its gradient comes last and the last bucket ends the backward pass.
-        finite_flag = self.finite_flag.view(())
+        finite_flag, exchange_flag = self.finite_flag.view(()), self.exchange_flag.view(())
         loss, health = forward()
-        if self.asks_for_exchange:
-            loss = loss + self.exchange_flag.view(())
+        loss = torch.add(loss, exchange_flag, alpha=int(self.asks_for_exchange))
         return loss + finite_flag * health.to(finite_flag.dtype)
 
 
@@ -135,8 +135,8 @@ class GradientReducer:
         """Call it in the last forward pass."""
         self.ddp.module.asks_for_exchange = True
 
-    def any_rank_asked(self) -> bool:
-        return self.ddp.module.exchange_flag.grad is not None
+    def ranks_that_asked(self) -> Tensor:
+        return self.ddp.module.exchange_flag.grad[0]
 
     def global_health(self) -> Tensor:
         return self.ddp.module.finite_flag.grad[0]

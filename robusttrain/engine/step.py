@@ -180,9 +180,12 @@ class TrainStep:
         health = self._reducer.global_health() if self._reducer else self._health
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
         shared = [health, self._norm, largest_variance(self._norms)]
-        loss, norm, variance, *values = self._read([*shared, *(t.value for t, _ in self._terms)])
+        shared.append(self._reducer.ranks_that_asked() if self._reducer else _ZERO)
+        loss, norm, variance, asked, *values = self._read(
+            [*shared, *(t.value for t, _ in self._terms)]
+        )
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
-        has_changed = self._reducer.any_rank_asked() if self._reducer else self._has_changed
+        has_changed = self._has_changed or asked > 0
         return StepResult(
             math.isfinite(loss),
             norm,

@@ -94,6 +94,7 @@ def test_unreadable_samples_have_a_budget(space):
 def test_out_of_memory_shrinks_the_pass_and_not_the_batch(space, ranks):
     settings = ["options.norm=false", f"run.devices={ranks}", "run.max_restarts=0"]
     output = space.fit(*settings, faults(f"oom@step:3+:{ranks - 1}:always"))
-    assert "train.micro_batch_size=2 and the same global batch of 8. BatchNorm" in output
+    assert "train.micro_batch_size=2 and the same global batch of 8. Each pass" in output
+    assert "changes BatchNorm's statistics, and any loss that compares or pools" in output
     space.fit(*settings, "run.dir=roomy")
     assert_close(space.weights(), load_file(space.folder / "roomy/model.safetensors"), 1e-9)

@@ -89,8 +89,8 @@ def assert_trained_and_scored(run):
 def assert_within_its_counts(run, gpus):
     model = run.name.split("-")[0]
     for rank in range(gpus):
-        # The first two steps also build the optimizer's state and DDP's buckets.
-        steps = rows(run / f"counts-{rank}.jsonl")[2:]
+        # The first steps also build DDP's buckets, and compare the weights and the user's state.
+        steps = rows(run / f"counts-{rank}.jsonl")[4:]
         assert steps
         for step in steps:
             launches, syncs = sum(step["launches"].values()), step["syncs"]
