@@ -67,7 +67,7 @@ def train(name):
     model, precision, *flags = name.split("-")
     trainer_class, config, own = recipe(model)
     # RT-DETR's gradients overflow until the loss scale has been halved a few times.
-    steps = 7 if (model, precision) == ("rtdetr", "fp16") else 5 if precision == "bf16" else 3
+    steps = 7 if (model, precision) == ("rtdetr", "fp16") else 5 if name.endswith("bf16") else 3
     own += [f"run.dir={name}", f"train.precision={precision}", f"train.steps={steps}"]
     own += [f"train.deterministic={'deterministic' in flags}"]
     trainer_class(load_config(f"configs/{config}.yaml", [*COMMON, *own])).fit()

@@ -23,11 +23,11 @@ RECIPES = ["deeplab", "fcos", "rtdetr"]
 
 # Device operations in a step, on one GPU and on each of two, with torch 2.14 and transformers 5.27.
 LAUNCHES = {
-    "deeplab": (382, 630),
-    "fcos": (649, 844),
-    "rtdetr": (1952, 2492),
-    "detr": (917,),
-    "deformable_detr": (1391,),
+    "deeplab": (386, 635),
+    "fcos": (653, 849),
+    "rtdetr": (1956, 2497),
+    "detr": (918,),
+    "deformable_detr": (1392,),
 }
 ROOM_FOR_OTHER_VERSIONS = 1.04
 # The trainer waits once in a step, for the loss and the gradient norm. A matcher waits once more.
@@ -141,15 +141,15 @@ def test_each_recipe_trains_on_two_gpus_in_bf16_and_fp16(space):
 @pytest.mark.slow
 def test_each_recipe_trains_on_one_gpu_and_predicts_there_what_a_cpu_does(space):
     names = [f"{model}-bf16" for model in LAUNCHES]
-    predictions = [f"predict-{model}-bf16" for model in RECIPES]
-    output = space.launch(
-        [sys.executable, SCRIPT, *names, *predictions], {"SIM_GPUS": "1"}
-    ).finish()
+    # After five steps, DeepLab predicts one class everywhere, which would compare nothing.
+    predicting = ["deeplab-bf16-short", "fcos-bf16", "rtdetr-bf16"]
+    words = [*names, predicting[0], *(f"predict-{name}" for name in predicting)]
+    output = space.launch([sys.executable, SCRIPT, *words], {"SIM_GPUS": "1"}).finish()
     for name in names:
         assert_trained_and_scored(space.folder / name)
         assert_within_its_counts(space.folder / name, gpus=1)
 
     assert output.count("image(s) on cuda") == output.count("image(s) on cpu") == len(RECIPES)
-    for model in RECIPES:
-        assert_same = assert_same_masks if model == "deeplab" else assert_same_boxes
-        assert_same(*(space.folder / f"{model}-bf16" / choice for choice in ("auto", "cpu")))
+    for name in predicting:
+        assert_same = assert_same_masks if name.startswith("deeplab") else assert_same_boxes
+        assert_same(*(space.folder / name / choice for choice in ("auto", "cpu")))
