@@ -14,6 +14,7 @@ _COMMANDS = {
     "eval": "score weights on the validation data",
     "check": "audit the data before training",
     "verify": "test that ranks, workers and restarts leave the result unchanged",
+    "watch": "explain a hang in any training job, with no change to its code",
     "predict": "run a trained model on images",
     "export": "write a trained model as ONNX",
     "report": "write a run's HTML report",
@@ -35,8 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(f"robusttrain {name}", description=_COMMANDS[name])
     parser.set_defaults(command=name)
     command.add_arguments(parser)
+    # All that follows the first word of a watched command is that command's own.
+    parse = parser.parse_args if name == "watch" else parser.parse_intermixed_args
     try:
-        return int(command.run(parser.parse_intermixed_args(words[1:])))
+        return int(command.run(parse(words[1:])))
     except RobustTrainError as error:
         console.warn(str(error))
         return error.exit_status

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import pickle
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from robusttrain.distributed.stopwatch import Stopwatch
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.watch import heartbeat
+from robusttrain.watch.blame import LINK_ERROR
 from robusttrain.watch.control_dir import ControlDir, Flag
 from robusttrain.watch.stalls import TimeLimits
 
@@ -35,12 +35,11 @@ _POST_SECONDS = 1.0
 _SMALL_MESSAGE = 1024
 # One collective, under its new name and its old one.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_LINK_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL|connectFullMesh")
 
 
 def is_link_error(error: BaseException) -> bool:
     network = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
-    return network or (isinstance(error, RuntimeError) and bool(_LINK_ERROR.search(str(error))))
+    return network or (isinstance(error, RuntimeError) and bool(LINK_ERROR.search(str(error))))
 
 
 def choose_device(rank_info: RankInfo) -> tuple[torch.device, bool]:

@@ -4,6 +4,8 @@ import contextlib
 import enum
 import os
 import shutil
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -39,27 +41,40 @@ class MemoryAlarm:
     stop: bool = False
 
 
-class MemoryGuard:
-    def __init__(self, budget_gb: float | None) -> None:
-        self.budget = int(budget_gb * _GIB) if budget_gb else None
+class MemoryGauge:
+    """The free memory, and how fast it is shrinking."""
+
+    def __init__(self) -> None:
         self.limits, self.since_search = memory_limits(), 0.0
         self.available: int | None = None
         self.growth = 0.0
+
+    def read(self, elapsed: float) -> MemoryState:
+        self.since_search += elapsed
+        if self.since_search >= _SEARCH_INTERVAL:
+            self.limits, self.since_search = memory_limits(), 0.0
+        return memory_state(self.limits)
+
+    def judge(self, state: MemoryState, elapsed: float) -> Pressure:
+        if self.available is not None and elapsed > 0:
+            self.growth += 0.3 * ((self.available - state.available) / elapsed - self.growth)
+        self.available = state.available
+        return pressure(state, self.growth)
+
+
+class MemoryGuard:
+    def __init__(self, budget_gb: float | None) -> None:
+        self.budget = int(budget_gb * _GIB) if budget_gb else None
+        self.gauge = MemoryGauge()
         self.since_recycle: float | None = None
         self.warned: set[str] = set()
 
     def check(self, ranks: dict[int, int], elapsed: float) -> MemoryAlarm | None:
         """`ranks` maps each rank to its process."""
-        self.since_search += elapsed
-        if self.since_search >= _SEARCH_INTERVAL:
-            self.limits, self.since_search = memory_limits(), 0.0
-        state = self._state(ranks)
-        if self.available is not None and elapsed > 0:
-            self.growth += 0.3 * ((self.available - state.available) / elapsed - self.growth)
-        self.available = state.available
+        state = self._within_budget(self.gauge.read(elapsed), ranks)
+        level = self.gauge.judge(state, elapsed)
         if self.since_recycle is not None:
             self.since_recycle += elapsed
-        level = pressure(state, self.growth)
         if level is Pressure.NONE:
             return self._check_shared_memory()
         just_recycled = self.since_recycle is not None and self.since_recycle < _RECYCLE_INTERVAL
@@ -69,14 +84,7 @@ class MemoryGuard:
         in_workers = sum(size for name, size in holders.items() if "workers" in name)
         # Recycling is worth a try only if the workers hold enough to matter.
         can_recycle = in_workers > 0.05 * state.limit
-        listed = sorted(holders.items(), key=lambda holder: -holder[1])
-        listed.append(("other processes", state.limit - state.available - sum(holders.values())))
-        message = (
-            f"Host memory is low: {gigabytes(state.available)} free of {gigabytes(state.limit)} "
-            f"({state.source}). Held by: "
-            + ", ".join(f"{name} {gigabytes(size)}" for name, size in listed if size > 2**20)
-            + "."
-        )
+        message = low_memory(state, holders)
         if can_recycle and not just_recycled:
             self.since_recycle = 0.0
             return MemoryAlarm(f"{message} Recycling the loader workers.", recycle=True)
@@ -88,8 +96,7 @@ class MemoryGuard:
             )
         return self._once("memory", message)
 
-    def _state(self, ranks: dict[int, int]) -> MemoryState:
-        state = memory_state(self.limits)
+    def _within_budget(self, state: MemoryState, ranks: dict[int, int]) -> MemoryState:
         if self.budget:
             left = max(self.budget - sum(_holders(ranks).values()), 0)
             if left < state.available:
@@ -97,18 +104,10 @@ class MemoryGuard:
         return state
 
     def _check_shared_memory(self) -> MemoryAlarm | None:
-        with contextlib.suppress(OSError):
-            total, _, free = shutil.disk_usage(_SHARED_MEMORY)
-            if free < 0.1 * total and "shm" not in self.warned:
-                files = [(e.stat().st_size, e.name) for e in os.scandir(_SHARED_MEMORY)]
-                largest = [f"{name} {gigabytes(size)}" for size, name in sorted(files)[:-4:-1]]
-                return self._once(
-                    "shm",
-                    f"{_SHARED_MEMORY} is nearly full: {gigabytes(free)} free of "
-                    f"{gigabytes(total)}. Held by: {', '.join(largest) or 'unlinked files'}. The "
-                    "loaders do not use it, but NCCL does: free it, or raise Docker's --shm-size.",
-                )
-        return None
+        if "shm" in self.warned or not (message := full_shared_memory(dict)):
+            return None
+        fix = "The loaders do not use it, but NCCL does: free it, or raise Docker's --shm-size."
+        return self._once("shm", f"{message} {fix}")
 
     def _once(self, topic: str, message: str) -> MemoryAlarm | None:
         if topic in self.warned:
@@ -117,20 +116,63 @@ class MemoryGuard:
         return MemoryAlarm(message)
 
 
+def low_memory(state: MemoryState, holders: dict[str, int]) -> str:
+    listed = sorted(holders.items(), key=lambda holder: -holder[1])
+    listed.append(("other processes", state.limit - state.available - sum(holders.values())))
+    return (
+        f"Host memory is low: {gigabytes(state.available)} free of {gigabytes(state.limit)} "
+        f"({state.source}). Held by: "
+        + ", ".join(f"{name} {gigabytes(size)}" for name, size in listed if size > 2**20)
+        + "."
+    )
+
+
+def full_shared_memory(users: Callable[[], dict[int, str]]) -> str:
+    """Empty while there is room. `users` names the processes to ask for the files that they use."""
+    with contextlib.suppress(OSError):
+        total, _, free = shutil.disk_usage(_SHARED_MEMORY)
+        if free < 0.1 * total:
+            largest = [f"{name} {gigabytes(size)}" for name, size in _shared_files(users())]
+            return (
+                f"{_SHARED_MEMORY} is nearly full: {gigabytes(free)} free of {gigabytes(total)}. "
+                f"Held by: {', '.join(largest) or 'unlinked files'}."
+            )
+    return ""
+
+
+def _shared_files(users: dict[int, str]) -> list[tuple[str, int]]:
+    """The largest holders. torch unlinks its files, so those are found by who has them mapped."""
+    files: dict[int, tuple[str, int]] = {}  # by inode
+    for entry in os.scandir(_SHARED_MEMORY):
+        with contextlib.suppress(OSError):
+            files[entry.inode()] = entry.name, entry.stat().st_size
+    for pid, name in users.items():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+            for line in maps:
+                if f" {_SHARED_MEMORY}/" in line:
+                    addresses, _, _, _, inode = line.split()[:5]
+                    start, end = (int(address, 16) for address in addresses.split("-"))
+                    files[int(inode)] = name, end - start
+    sizes: Counter[str] = Counter()
+    for name, size in files.values():
+        sizes[name] += size
+    return sizes.most_common(3)
+
+
 def _holders(ranks: dict[int, int]) -> dict[str, int]:
     holders = {}
     for rank, pid in ranks.items():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            holders[f"rank {rank}"] = _held_by(process)
+            holders[f"rank {rank}"] = held_by(process)
             for child in process.children():
-                holders[f"rank {rank}"] += _held_by(child)
-                if workers := sum(map(_held_by, child.children(recursive=True))):
+                holders[f"rank {rank}"] += held_by(child)
+                if workers := sum(map(held_by, child.children(recursive=True))):
                     holders[f"rank {rank}'s loader workers"] = workers
     return holders
 
 
-def _held_by(process: psutil.Process) -> int:
+def held_by(process: psutil.Process) -> int:
     """Pages shared after a fork count once. Mapped files do not count: they can be dropped."""
     with contextlib.suppress(OSError, KeyError), open(f"/proc/{process.pid}/smaps_rollup") as file:
         sizes = {line.split()[0]: line.split()[1] for line in file}

@@ -14,9 +14,10 @@ PEER_TO_PEER_FIX = (
     "On GPUs, the usual cause is broken peer-to-peer transfer, which NCCL_P2P_DISABLE=1 avoids; "
     "`robusttrain doctor` finds the setting."
 )
+SAME_CALLS = "Every rank must make the same torch.distributed calls in the same order."
 _STRAY_FIX = (
-    "Every rank must make the same torch.distributed calls in the same order. Move the call out "
-    "of the branch. For a loss's denominator, use count_items and Summed, which need no call."
+    f"{SAME_CALLS} Move the call out of the branch. For a loss's denominator, use count_items and "
+    "Summed, which need no call."
 )
 
 
@@ -52,7 +53,7 @@ def activity(view: RankView) -> str:
     elif view.worker_pid:
         doing = "starting a loader worker" if view.worker_starting else "putting a batch together"
     else:
-        doing = "compiling" if view.compiling else Phase(view.phase).words
+        doing = "compiling" if view.compiling else view.doing or Phase(view.phase).words
     if view.stopped or view.worker_stopped:
         who = "" if view.stopped else "its loader worker is "
         return f"{who}stopped by a signal (SIGSTOP) while {doing}"
@@ -75,8 +76,27 @@ def explain(stall: Stall) -> str:
         culprits = name_ranks(view.rank for view in stall.culprits)
         rows.append((name_ranks(waiting), f"waiting for {culprits}"))
     rows += [(label(view), activity(view)) for view in stall.others if not view.waiting]
+    return f"{headline(stall, _subject(stall.culprits[0]))}\n{table(rows)}"
+
+
+def table(rows: list[tuple[str, str]]) -> str:
     width = max(len(name) for name, _ in rows)
-    return "\n".join([_headline(stall), *(f"  {name:<{width}}  {text}" for name, text in rows)])
+    return "\n".join(f"  {name:<{width}}  {text}" for name, text in rows)
+
+
+def headline(stall: Stall, subject: str) -> str:
+    view = stall.culprits[0]
+    is_a_step = view.warm and Phase.RESTORING < view.phase < Phase.EVALUATING
+    usual = f" (usually {view.usual_step_seconds:.2g} s)" if is_a_step else ""
+    cause = {
+        StallKind.MISMATCH: ": the ranks wait in different collectives",
+        StallKind.LINK: ": the ranks cannot reach each other",
+    }.get(stall.kind, "")
+    return f"{subject} has made no progress for {stall.seconds:.0f} s{usual}{cause}."
+
+
+def all_stacks(dumps: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"--- {name} ---\n{dump or '(no answer)'}\n" for name, dump in dumps)
 
 
 def advice(stall: Stall) -> str:
@@ -93,21 +113,12 @@ def advice(stall: Stall) -> str:
     return f"If {subject} is only slow, raise {stall.key}."
 
 
-def _headline(stall: Stall) -> str:
-    view = stall.culprits[0]
+def _subject(view: RankView) -> str:
     if view.phase <= Phase.RESTORING:
-        subject, usual = "Start-up", ""
-    elif view.phase >= Phase.EVALUATING:
-        task = "Saving" if view.phase >= Phase.SAVING else "Evaluation"
-        subject, usual = f"{task} at step {view.step}", ""
-    else:
-        subject = f"Step {view.step}"
-        usual = f" (usually {view.usual_step_seconds:.2g} s)" if view.warm else ""
-    cause = {
-        StallKind.MISMATCH: ": the ranks wait in different collectives",
-        StallKind.LINK: ": the ranks cannot reach each other",
-    }.get(stall.kind, "")
-    return f"{subject} has made no progress for {stall.seconds:.0f} s{usual}{cause}."
+        return "Start-up"
+    if view.phase >= Phase.EVALUATING:
+        return f"{'Saving' if view.phase >= Phase.SAVING else 'Evaluation'} at step {view.step}"
+    return f"Step {view.step}"
 
 
 def _culprit_activity(view: RankView, stall: Stall) -> str:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_OTHER_PYTHON = re.compile(r"/lib(64)?/python3\.\d+t?/")  # of a job in another environment
 _MOST_PLACES = 5
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
@@ -37,24 +38,38 @@ class Frame(NamedTuple):
 Stack = list[Frame]  # innermost frame first
 
 
-def working_stack(dump: str) -> Stack:
-    """The main thread's frames from a faulthandler dump. The other threads are idle helpers."""
+def threads_in(dump: str) -> list[Stack]:
+    """The stacks of a faulthandler dump. The main thread's is the last."""
     blocks = re.split(r"(?m)^(?:Current thread|Thread) 0x.*$", dump)[1:]
-    threads = [
+    return [
         [
             Frame(_unescape(file), int(line) if line.isdigit() else 0, _unescape(function))
             for file, line, function in _FRAME.findall(block)
         ]
         for block in blocks
     ]
+
+
+def working_stack(dump: str) -> Stack:
+    return working_thread(threads_in(dump))
+
+
+def working_thread(threads: list[Stack]) -> Stack:
+    """The main thread's frames. The other threads are idle helpers."""
     if not threads:
         return []
     main = threads[-1]
-    if main and main[0].function == "_engine_run_backward":
+    if in_autograd_engine(main):
         # On a GPU the backward pass runs on autograd's thread, the only one not started by Python.
         begun_outside = [t for t in threads[:-1] if t and t[-1].function != "_bootstrap"]
         return begun_outside[0] + main if begun_outside else main
     return main
+
+
+def in_autograd_engine(stack: Stack) -> bool:
+    """Whether the innermost frame has handed over to the backward pass, which is C++."""
+    is_autograd = bool(stack) and "/torch/autograd/" in stack[0].file
+    return is_autograd and stack[0].function in ("_engine_run_backward", "backward")
 
 
 def from_summary(frames: Iterable[traceback.FrameSummary]) -> Stack:
@@ -63,7 +78,7 @@ def from_summary(frames: Iterable[traceback.FrameSummary]) -> Stack:
 
 def user_frames(stack: Stack) -> Stack:
     """The frames of the user's code that the trainer called, else those of a library's."""
-    stack = _outside_operators(stack)
+    stack = outside_operators(stack)
     ours = [depth for depth, frame in enumerate(stack) if _is_framework(frame.file)]
     called = stack[: ours[-1]] if ours else stack
     outside = [f for f in called if not _is_framework(f.file) and not _is_torch_or_stdlib(f.file)]
@@ -75,9 +90,9 @@ def place(stack: Stack) -> str:
     return str(next(iter(user_frames(stack)), ""))
 
 
-def places(stack: Stack) -> str:
+def places(stack: Stack, most: int = _MOST_PLACES) -> str:
     """Like `place`, with the lines that led there."""
-    return ", called ".join(map(str, user_frames(stack)[:_MOST_PLACES]))
+    return ", called ".join(map(str, user_frames(stack)[:most]))
 
 
 def place_of_error(error: BaseException) -> str:
@@ -92,7 +107,7 @@ def place_of_function(function: Callable[..., object]) -> str:
 def stray_collective(stack: Stack) -> str:
     """The torch.distributed call that the user's own code is blocked in, if any."""
     name = ""
-    for frame in _outside_operators(stack):
+    for frame in outside_operators(stack):
         if frame.file.endswith("distributed/distributed_c10d.py"):
             name = frame.function
         elif not _is_torch_or_stdlib(frame.file):
@@ -116,7 +131,7 @@ def in_hook(stack: Stack) -> bool:
     )
 
 
-def _outside_operators(stack: Stack) -> Stack:
+def outside_operators(stack: Stack) -> Stack:
     """Without the inside of an operator that is written in Python, as under a dispatch mode."""
     inside = [depth for depth, frame in enumerate(stack) if frame.function == "__torch_dispatch__"]
     return stack[inside[-1] + 1 :] if inside else stack
@@ -127,9 +142,13 @@ def _is_framework(file: str) -> bool:
     return inside != file and not inside.startswith(("recipes", "vision"))
 
 
+def is_stdlib(file: str) -> bool:
+    standard = file.startswith(_STANDARD_LIBRARY) or bool(_OTHER_PYTHON.search(file))
+    return (standard and "-packages/" not in file) or file.startswith("<frozen")
+
+
 def _is_torch_or_stdlib(file: str) -> bool:
-    standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
-    return standard or file.startswith("<frozen") or "-packages/torch/" in file
+    return is_stdlib(file) or "-packages/torch/" in file
 
 
 def _unescape(text: str) -> str:

@@ -39,6 +39,7 @@ class RankView:
     hook_on_stack: bool = False
     place: str = ""
     entry_place: str = ""
+    doing: str = ""  # in place of the phase, for a job that has no heartbeat
     stray: str = ""  # the collective of the user's own code that it is blocked in
     ending: str = ""
     unreachable: bool = False

@@ -20,6 +20,8 @@ class _Wait:
 
 class Waits:
     explain = _Wait(30.0)  # before a stall is explained
+    busy = _Wait(300.0)  # before `watch` mentions a job that only computes
+    unseen = _Wait(10.0)  # for a watched command to start Python
     inspect = _Wait(10.0)  # between two stack dumps of a stalled rank
     probe = _Wait(60.0)  # for the first collective, before a fallback setting is tried
     long_limit = _Wait(90.0)  # the least default limit of start-up, evaluation and saving

@@ -296,8 +296,8 @@ class Watcher:
         return f"All stacks: {self.folder.shown(self.folder.diagnosis)}"
 
     def _all_stacks(self) -> str:
-        dumps = [item for observer in self.observers.values() for item in observer.dumps.items()]
-        return "\n".join(f"--- {name} ---\n{dump or '(no answer)'}\n" for name, dump in dumps)
+        observers = self.observers.values()
+        return messages.all_stacks(item for one in observers for item in one.dumps.items())
 
 
 def _is_loading(view: RankView) -> bool:

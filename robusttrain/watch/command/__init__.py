@@ -1,0 +1,1 @@
+"""`robusttrain watch`: follow a job that knows nothing of us, and explain its stalls."""

@@ -1,0 +1,119 @@
+"""Tell slow from stuck, for a process that neither draws a batch nor calls a collective.
+
+A scan, a download or a long metric computes, reads, or at least wakes up. So do the threads of
+loggers while the training itself is stuck, which is why it matters who shows the sign.
+"""
+
+import contextlib
+import enum
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from robusttrain.watch import stacks
+from robusttrain.watch.command.loops import Looping, looping
+from robusttrain.watch.command.processes import Sighting, ThreadStack
+
+_BUSY_SHARE_OF_A_CORE = 0.1
+_MANY_BYTES_A_SECOND = 2**17
+_BIRTH_SLACK_SECONDS = 1.0
+_THREAD_WAITS = ("threading.py", "queue.py", "futures/_base.py")
+
+
+class Sign(enum.IntEnum):
+    NONE = 0
+    BUSY = 1  # it computes, or goes round a loop
+    TRANSFER = 2  # it reads or writes a little
+    MOVING = 3  # it reads or writes in earnest
+
+
+class ThreadUse(NamedTuple):
+    pid: int
+    born: float  # in seconds since the boot
+    is_running: bool = False  # or waiting for a core
+    seconds: float = 0.0
+    characters: int = 0
+    wakes: int = 0
+
+
+Usage = dict[int, ThreadUse]  # by thread
+
+
+def read_usage(pids: Iterable[int]) -> Usage:
+    usage, hertz = {}, os.sysconf("SC_CLK_TCK")
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                fields = (thread / "stat").read_bytes().rpartition(b")")[2].split()
+                # The main thread also stands for the children that have ended.
+                ticks = sum(map(int, fields[11 : 15 if thread.name == str(pid) else 13]))
+                use = ThreadUse(pid, int(fields[19]) / hertz, fields[0] == b"R", ticks / hertz)
+                characters = _count(thread / "io", b"rchar", b"wchar")
+                wakes = _count(thread / "status", b"voluntary_ctxt_switches")
+                usage[int(thread.name)] = use._replace(characters=characters, wakes=wakes)
+    return usage
+
+
+def _count(file: Path, *names: bytes) -> int:
+    with contextlib.suppress(OSError):  # some sandboxes lack these files
+        lines = (line.partition(b":") for line in file.read_bytes().splitlines())
+        return sum(int(value) for name, _, value in lines if name in names)
+    return 0
+
+
+def boot_time() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def spent(before: Usage, after: Usage) -> Usage:
+    """What each thread has used between two readings."""
+    changes = {}
+    for thread, use in after.items():
+        earlier = before.get(thread, ThreadUse(use.pid, use.born))
+        changes[thread] = use._replace(
+            seconds=use.seconds - earlier.seconds,
+            # A program that comes and goes, such as `nvidia-smi`, reads its libraries each time.
+            characters=use.characters - earlier.characters if thread in before else 0,
+            wakes=use.wakes - earlier.wakes,
+        )
+    return changes
+
+
+def awaited_threads(sighting: Sighting) -> list[ThreadStack]:
+    """The main thread, or the others if it waits for them. Those that wait too are left out."""
+    if not _is_parked(sighting.main):
+        return sighting.threads[-1:]
+    is_exiting = any(frame.function == "_shutdown" for frame in sighting.main.stack)
+    others = [one for one in sighting.threads[:-1] if not (is_exiting and one.is_daemon)]
+    return [one for one in others if is_exiting or not _is_parked(one)]
+
+
+def _is_parked(thread: ThreadStack) -> bool:
+    file = thread.stack[0].file if thread.stack else ""
+    return stacks.is_stdlib(file) and file.endswith(_THREAD_WAITS)
+
+
+def sign_of_life(sighting: Sighting, used: Usage, seconds: float, quiet_since: float) -> Sign:
+    """`used` covers the process and its subprocesses. `quiet_since` is a `boot_time`."""
+    signs, spinning = [Sign.NONE], set()
+    for thread in awaited_threads(sighting):
+        if use := used.get(thread.id or 0):
+            loop = looping(thread.stack)
+            file = thread.stack[0].file if thread.stack else ""
+            if loop is Looping.SPINNING:
+                spinning.add(thread.id)
+            if use.characters or (use.wakes and file.endswith(("/socket.py", "/ssl.py"))):
+                signs.append(Sign.MOVING if loop is Looping.ADVANCING else Sign.TRANSFER)
+            elif (use.wakes or use.is_running) and thread.stack and loop is Looping.ADVANCING:
+                signs.append(Sign.BUSY)
+    uses = [use for thread, use in used.items() if thread not in spinning]
+    if sum(use.seconds for use in uses) > _BUSY_SHARE_OF_A_CORE * seconds:
+        signs.append(Sign.BUSY)
+    if sum(use.characters for use in uses) > _MANY_BYTES_A_SECOND * seconds:
+        signs.append(Sign.MOVING)
+    # What was started for the present task, such as `wget`. Loggers are older.
+    if any(use.characters and use.born > quiet_since - _BIRTH_SLACK_SECONDS for use in uses):
+        signs.append(Sign.TRANSFER)
+    return max(signs)
