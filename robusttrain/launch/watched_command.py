@@ -16,7 +16,7 @@ from robusttrain.errors import EXIT_FAILED, ConfigError, TrainingFailed
 from robusttrain.process.descendants import ended_with_this_process
 from robusttrain.process.relay import SignalRelay
 from robusttrain.rundir import console
-from robusttrain.watch.command.job import Job, inject
+from robusttrain.watch.command.job import WatchedJob, inject
 from robusttrain.watch.command.monitor import POLL_SECONDS, JobMonitor
 from robusttrain.watch.command.tree import ProcessTree, command_line
 from robusttrain.watch.command.visibility import CANNOT_SEE
@@ -123,7 +123,8 @@ class CommandRun:
     def _end_all(self) -> None:
         """SIGTERM first, so that ranks that can still save do so."""
         for numbers in ([signal.SIGTERM, signal.SIGCONT], [signal.SIGKILL]):
-            deadline, sent = time.monotonic() + Waits.survivor, set()
+            deadline = time.monotonic() + Waits.survivor
+            sent: set[psutil.Process] = set()
             while (left := self.tree.refresh()) and time.monotonic() < deadline:
                 for process, number in itertools.product(set(left) - sent, numbers):
                     with contextlib.suppress(psutil.Error):
@@ -171,12 +172,12 @@ class CommandRun:
 
 
 @contextlib.contextmanager
-def _injected() -> Iterator[tuple[Job | None, dict[str, str]]]:
+def _injected() -> Iterator[tuple[WatchedJob | None, dict[str, str]]]:
     with contextlib.ExitStack() as stack:
         try:
             control = ControlDir.create()
             stack.callback(control.remove)
-            job, environment = Job(control.path), inject(control.path)
+            job, environment = WatchedJob(control.path), inject(control.path)
         except (TrainingFailed, OSError) as error:
             console.warn(f"{CANNOT_SEE} this job, which runs unwatched. {error}")
             job, environment = None, dict(os.environ)

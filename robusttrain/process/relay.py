@@ -8,10 +8,12 @@ kernel does not say which it was. So a witness, an idle process in the group, re
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import resource
 import select
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -55,10 +57,10 @@ class SignalRelay:
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
         def spawn(words: Sequence[str]) -> int:
-            ignored_by_python = signal.SIGPIPE, signal.SIGXFSZ
-            return os.posix_spawnp(
-                words[0], words, environment, setsigmask=self._mask, setsigdef=ignored_by_python
-            )
+            unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, self._mask)
+            child = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=unblock)
+            child.returncode = 0  # so that only `wait` below reaps it
+            return child.pid
 
         try:
             return spawn(command)

@@ -38,7 +38,9 @@ class ThreadUse(NamedTuple):
     wakes: int = 0
 
 
-Usage = dict[int, ThreadUse]  # by thread
+class Usage(NamedTuple):
+    threads: dict[int, ThreadUse]
+    seconds: float  # on the wall clock
 
 
 def read_usage(pids: Iterable[int]) -> Usage:
@@ -53,7 +55,7 @@ def read_usage(pids: Iterable[int]) -> Usage:
                 characters = _count(thread / "io", b"rchar", b"wchar")
                 wakes = _count(thread / "status", b"voluntary_ctxt_switches")
                 usage[int(thread.name)] = use._replace(characters=characters, wakes=wakes)
-    return usage
+    return Usage(usage, time.monotonic())
 
 
 def _count(file: Path, *names: bytes) -> int:
@@ -70,15 +72,15 @@ def boot_time() -> float:
 def spent(before: Usage, after: Usage) -> Usage:
     """What each thread has used between two readings."""
     changes = {}
-    for thread, use in after.items():
-        earlier = before.get(thread, ThreadUse(use.pid, use.born))
+    for thread, use in after.threads.items():
+        earlier = before.threads.get(thread, ThreadUse(use.pid, use.born))
         changes[thread] = use._replace(
             seconds=use.seconds - earlier.seconds,
             # A program that comes and goes, such as `nvidia-smi`, reads its libraries each time.
-            characters=use.characters - earlier.characters if thread in before else 0,
+            characters=use.characters - earlier.characters if thread in before.threads else 0,
             wakes=use.wakes - earlier.wakes,
         )
-    return changes
+    return Usage(changes, after.seconds - before.seconds)
 
 
 def awaited_threads(sighting: Sighting) -> list[ThreadStack]:
@@ -95,7 +97,9 @@ def _is_parked(thread: ThreadStack) -> bool:
     return stacks.is_stdlib(file) and file.endswith(_THREAD_WAITS)
 
 
-def sign_of_life(sighting: Sighting, used: Usage, seconds: float, quiet_since: float) -> Sign:
+def sign_of_life(
+    sighting: Sighting, used: dict[int, ThreadUse], seconds: float, quiet_since: float
+) -> Sign:
     """`used` covers the process and its subprocesses. `quiet_since` is a `boot_time`."""
     signs, spinning = [Sign.NONE], set()
     for thread in awaited_threads(sighting):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from robusttrain.watch import stacks
 from robusttrain.watch.command.injected.torch_hooks import RING_LENGTH
+from robusttrain.watch.command.raised import Raised
 
 _MOST_SUSPECTS = 64
 
@@ -19,6 +20,7 @@ class Site:
     stack: stacks.Stack = field(default_factory=list)
     label: str = ""  # of a collective that DDP calls from C++
     has_grad: bool = True
+    handling: Raised | None = None  # if it is in an `except` or `finally` block
 
     @functools.cached_property
     def lines(self) -> int:
@@ -51,13 +53,14 @@ def read_operation(text: bytes, label: str) -> Operation:
     return Operation(name or label, dtype, tuple(map(int, filter(None, sizes.split(",")))), root)
 
 
-class Call(NamedTuple):
+class Collective(NamedTuple):
     position: int  # among the collectives of its group, from 1
     operation: Operation
     site: Site
     batch: int = 0  # the last that the rank drew, from 1 in each pass over a loader
     steps: int = 0  # backward passes begun
     pass_length: int = 0  # the batches of the last loader that it has read to the end
+    group: str = ""  # its name, unless it is the default group
 
     @property
     def moment(self) -> int:
@@ -68,7 +71,7 @@ class Call(NamedTuple):
 class Parting:
     """Calls that the backend pairs with each other, although they do not belong together."""
 
-    calls: dict[int, Call]  # by rank
+    calls: dict[int, Collective]  # by rank
     strayed: tuple[int, ...] = ()  # the ranks that left the order of earlier steps, if known
 
     @property
@@ -76,7 +79,7 @@ class Parting:
         return next(iter(self.calls.values())).position
 
 
-class Comparison:
+class CallComparison:
     """Of the ranks of one process group that run on this machine.
 
     A *clash* pairs different operations, and is always a fault. But a rank that skips a call can go
@@ -87,21 +90,23 @@ class Comparison:
 
     def __init__(self) -> None:
         self.clash: Parting | None = None
-        self.latest: dict[int, Call] = {}
-        self._queues: dict[int, deque[Call]] = defaultdict(lambda: deque(maxlen=8 * RING_LENGTH))
+        self.latest: dict[int, Collective] = {}
+        self._queues: dict[int, deque[Collective]] = defaultdict(
+            lambda: deque(maxlen=8 * RING_LENGTH)
+        )
         self._seen: dict[int, set[int]] = defaultdict(set)  # the lines that each rank has been at
         self._suspects: dict[tuple[int, ...], Parting] = {}
         self._successors: dict[int, set[int]] = defaultdict(set)
-        self._agreed: list[Call] = []  # the last pair, if it agreed
+        self._agreed: list[Collective] = []  # the last pair, if it agreed
         self._run: set[tuple[int, int]] = set()  # the changes of line since the last disagreement
 
-    def add(self, rank: int, call: Call) -> None:
+    def add(self, rank: int, call: Collective) -> None:
         if rank not in self.latest or call.position > self.latest[rank].position:
             self.latest[rank] = call
             if not self.clash:
                 self._queues[rank].append(call)
 
-    def awaited(self, rank: int) -> Call | None:
+    def awaited(self, rank: int) -> Collective | None:
         """The first call of the rank that cannot finish, if there is one."""
         if self.clash:
             return self.clash.calls.get(rank)
@@ -128,7 +133,7 @@ class Comparison:
                 return parting
         return None
 
-    def _compare(self, ranks: list[int], calls: list[Call]) -> None:
+    def _compare(self, ranks: list[int], calls: list[Collective]) -> None:
         first = calls[0]
         lines, moment, operation = first.site.lines, first.moment, first.operation
         for rank, call in zip(ranks, calls, strict=True):
@@ -149,7 +154,7 @@ class Comparison:
                 self._suspects.setdefault(tuple(call.site.lines for call in calls), parting)
             self._agreed, self._run = [], set()
 
-    def _agree(self, call: Call) -> None:
+    def _agree(self, call: Collective) -> None:
         for before in self._agreed:
             change = before.site.lines, call.site.lines
             self._successors[change[0]].add(change[1])
@@ -161,13 +166,13 @@ class Comparison:
                     self._suspects.clear()
         self._agreed = [call]
 
-    def _strayed(self, ranks: list[int], calls: list[Call]) -> tuple[int, ...]:
+    def _strayed(self, ranks: list[int], calls: list[Collective]) -> tuple[int, ...]:
         usual = self._successors[self._agreed[0].site.lines] if self._agreed else set()
         strayed = [r for r, call in zip(ranks, calls, strict=True) if call.site.lines not in usual]
         return tuple(strayed) if len(strayed) < len(ranks) else ()
 
 
-def _clash(calls: list[Call]) -> bool:
+def _clash(calls: list[Collective]) -> bool:
     operations = [call.operation for call in calls]
     if all(operation.dtype for operation in operations):
         return len({operation.essence for operation in operations}) > 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from robusttrain.watch.command import injected
-from robusttrain.watch.command.calls import Comparison
+from robusttrain.watch.command.calls import CallComparison
 from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.processes import INJECTED_PACKAGE, JobProcess, Membership
 
@@ -36,7 +36,9 @@ class World:
 
     membership: Membership  # of the first to come
     ranks: dict[int, JobProcess] = field(default_factory=dict)
-    comparisons: dict[str, Comparison] = field(default_factory=lambda: defaultdict(Comparison))
+    comparisons: dict[str, CallComparison] = field(
+        default_factory=lambda: defaultdict(CallComparison)
+    )
 
     def compare(self) -> None:
         for rank, process in self.ranks.items():
@@ -61,7 +63,7 @@ class Cohort:
     world: World | None = None
 
 
-class Job:
+class WatchedJob:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.processes: dict[int, JobProcess] = {}

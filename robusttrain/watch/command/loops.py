@@ -6,7 +6,7 @@ import functools
 import linecache
 import re
 
-from robusttrain.watch.stacks import Frame, Stack
+from robusttrain.watch.stacks import Frame, Stack, is_stdlib
 
 _TIMED_WAIT = re.compile(r"\b(sleep|wait|select|poll|acquire|get|join|lock)\(")
 _CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now)\(")
@@ -30,6 +30,8 @@ def looping(stack: Stack) -> Looping:
                 return Looping.POLLING
             is_stuck = frame is stack[0] and _is_endless(statement, is_in_try)
             return Looping.SPINNING if is_stuck else Looping.ADVANCING
+        if not is_stdlib(frame.file):  # a loop further out, such as a pool's, hands out the work
+            break
     return Looping.ADVANCING
 
 
@@ -80,5 +82,5 @@ def _is_endless(loop: ast.While, is_in_try: bool) -> bool:
     if any(isinstance(node, _WAYS_OUT) for node in inside):
         return False
     if isinstance(loop.test, ast.Constant):
-        return not is_in_try or not any(isinstance(node, ast.Call) for node in inside)
+        return not is_in_try or not any(isinstance(node, ast.Collective) for node in inside)
     return all(isinstance(statement, ast.Pass | ast.Continue) for statement in loop.body)

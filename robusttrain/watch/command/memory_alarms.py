@@ -6,7 +6,7 @@ from collections import Counter
 import psutil
 
 from robusttrain.watch import memory
-from robusttrain.watch.command.job import Job
+from robusttrain.watch.command.job import WatchedJob
 from robusttrain.watch.command.tree import ProcessTree
 from robusttrain.watch.memory import Pressure
 
@@ -23,7 +23,7 @@ _RECENT_SECONDS = 30.0
 
 
 class MemoryAlarms:
-    def __init__(self, job: Job, tree: ProcessTree) -> None:
+    def __init__(self, job: WatchedJob, tree: ProcessTree) -> None:
         self.job, self.tree = job, tree
         self.gauge = memory.MemoryGauge()
         self._since_true: dict[object, float] = {}  # for each alarm that has been given

@@ -15,7 +15,7 @@ from robusttrain.watch.command import activity, crashes, partings, reports
 from robusttrain.watch.command.activity import Sign
 from robusttrain.watch.command.clock import StallClock
 from robusttrain.watch.command.injected import recorder
-from robusttrain.watch.command.job import Cohort, Job, World
+from robusttrain.watch.command.job import Cohort, WatchedJob, World
 from robusttrain.watch.command.memory_alarms import MemoryAlarms
 from robusttrain.watch.command.processes import JobProcess
 from robusttrain.watch.command.standing import Standing, standing_of
@@ -34,7 +34,12 @@ _LINGER_SECONDS = 3.0
 
 class JobMonitor:
     def __init__(
-        self, job: Job, tree: ProcessTree, pid: int, explain_after: float, kill_after: float | None
+        self,
+        job: WatchedJob,
+        tree: ProcessTree,
+        pid: int,
+        explain_after: float,
+        kill_after: float | None,
     ) -> None:
         self.job, self.tree = job, tree
         self.kill_after = kill_after
@@ -55,8 +60,8 @@ class JobMonitor:
         self.job.update()
         cohorts = self.job.cohorts()
         self._clocks = {one.world: self._clocks.get(one.world) or StallClock() for one in cohorts}
-        for cohort in cohorts:
-            self._follow(cohort, self._clocks[cohort.world], elapsed)
+        if due := [one for one in cohorts if self._advance(one, self._clocks[one.world], elapsed)]:
+            self._look_at(due)
         notices = self.memory.check(elapsed)
         if self._seconds >= self._next_listing and not self.visibility.has_spoken:
             self._next_listing = self._seconds + (1 if self._seconds < _EARLY_SECONDS else 10)
@@ -89,49 +94,49 @@ class JobMonitor:
     def live_ranks(self) -> list[JobProcess]:
         return [one for one in self.job.processes.values() if one.membership and one.is_alive]
 
-    def _follow(self, cohort: Cohort, clock: StallClock, elapsed: float) -> None:
+    def _advance(self, cohort: Cohort, clock: StallClock, elapsed: float) -> bool:
+        """Whether it is time to look at the cohort's stacks."""
         live = [process for process in cohort.members if process.is_alive]
         loading = [process for process in live if process.state[recorder.FETCHING]]
         workers = [worker for process in loading for worker in self.job.workers_of(process)]
         progress = tuple((one.pid, one.state[recorder.TICKS]) for one in live + workers)
-        steps = live[0].state[recorder.STEPS] if live else 0
-        # A rank that fails does not end the stall: it may have failed because of it.
-        if clock.advance(elapsed, progress, steps) and not any(
-            p.has_failed for p in cohort.members
-        ):
-            self._moves_again(clock)
-        limit = max(self.explain_after, 3 * clock.usual_step_seconds)
-        interval = min(limit, Waits.explain) / _LOOKS_BEFORE_A_REPORT
-        if self.job.has_seen_any and clock.quiet - clock.looked_at >= interval:
-            self._look(cohort, clock, limit)
+        if clock.advance(elapsed, progress, live[0].state[recorder.STEPS] if live else 0):
+            self._moves_again(cohort, clock)
+        interval = min(self._limit(clock), Waits.explain) / _LOOKS_BEFORE_A_REPORT
+        return self.job.has_seen_any and clock.quiet - clock.looked_at >= interval
 
-    def _moves_again(self, clock: StallClock) -> None:
-        if clock.explained:
+    def _limit(self, clock: StallClock) -> float:
+        return max(self.explain_after, 3 * clock.usual_step_seconds)
+
+    def _moves_again(self, cohort: Cohort, clock: StallClock) -> None:
+        # A rank that fails does not end the stall: it may have failed because of it.
+        if clock.explained and not any(process.has_failed for process in cohort.members):
             console.warn("The job is moving again.")
             clock.explained = self._last_stall = ""
 
-    def _look(self, cohort: Cohort, clock: StallClock, limit: float) -> None:
+    def _look_at(self, cohorts: list[Cohort]) -> None:
         everything = self.tree.refresh()
-        if not cohort.world and works_elsewhere(everything):
-            clock.restart()
+        if not cohorts[0].world and works_elsewhere(everything):
+            self._clocks[None].restart()
             return
+        members = [process for cohort in cohorts for process in cohort.members]
         pids = {process.pid for process in everything}
-        for process in cohort.members:  # under srun, they do not descend from this process
+        for process in members:  # under srun, they do not descend from this process
             pids |= {process.pid, *(child.pid for child in self.tree.below(process.pid))}
-        usage = activity.read_usage(pids)
-        workers = {one: self.job.workers_of(one) for one in cohort.members}
-        self.job.look_at([*workers, *(worker for found in workers.values() for worker in found)])
-        # Read again, because looking can itself wake a thread.
-        earlier, clock.usage = clock.usage, activity.read_usage(pids)
-        seconds, clock.looked_at = clock.quiet - clock.looked_at, clock.quiet
-        if earlier is None:
-            return
-        standings = [standing_of(one, found, cohort.world) for one, found in workers.items()]
-        used = activity.spent(earlier, usage)
-        sign = self._sign_of_life(cohort, standings, used, seconds, clock)
+        before = activity.read_usage(pids)
+        self.job.look_at(members + [one for rank in members for one in self.job.workers_of(rank)])
+        after = activity.read_usage(pids)  # looking can itself wake a thread
+        for cohort in cohorts:
+            clock = self._clocks[cohort.world]
+            earlier, clock.usage, clock.looked_at = clock.usage, after, clock.quiet
+            if earlier:
+                self._judge(cohort, clock, activity.spent(earlier, before))
+
+    def _judge(self, cohort: Cohort, clock: StallClock, used: activity.Usage) -> None:
+        standings = [standing_of(p, self.job.workers_of(p), cohort.world) for p in cohort.members]
+        sign, limit = self._sign_of_life(cohort, standings, used, clock), self._limit(clock)
         if sign:
-            if not any(process.has_failed for process in cohort.members):
-                self._moves_again(clock)
+            self._moves_again(cohort, clock)
             clock.idle = clock.explained_at = 0.0
         if sign is Sign.MOVING:
             clock.still = clock.noticed_at = 0.0
@@ -145,7 +150,9 @@ class JobMonitor:
             is_over = self.kill_after is not None and clock.idle >= max(self.kill_after, limit)
             if is_over or clock.idle >= 3 * clock.explained_at:
                 text = reports.report(stall, standings, cohort.world) if stall else ""
-                self._announce(text or _about_leftovers(everything, clock.idle), clock, is_over)
+                self._announce(
+                    text or _about_leftovers(self.tree.refresh(), clock.idle), clock, is_over
+                )
         elif sign and standings and clock.still >= max(Waits.busy, limit, 3 * clock.noticed_at):
             clock.noticed_at = clock.still
             console.warn(reports.slow_notice(standings, clock.still))
@@ -155,7 +162,6 @@ class JobMonitor:
         cohort: Cohort,
         standings: list[Standing],
         used: activity.Usage,
-        seconds: float,
         clock: StallClock,
     ) -> Sign:
         """One rank at work is enough: the others may be waiting for a file that it writes."""
@@ -166,8 +172,8 @@ class JobMonitor:
         shared = {process.pid for process in beside}
 
         def sign_of(sighting: activity.Sighting, pids: set[int]) -> Sign:
-            uses = {key: use for key, use in used.items() if use.pid in pids and key not in ours}
-            return activity.sign_of_life(sighting, uses, seconds, clock.quiet_since)
+            uses = {key: u for key, u in used.threads.items() if u.pid in pids and key not in ours}
+            return activity.sign_of_life(sighting, uses, used.seconds, clock.quiet_since)
 
         signs = [sign_of(activity.Sighting(), shared)]
         for standing in standings:

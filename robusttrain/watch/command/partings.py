@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from robusttrain.watch import messages, stacks
-from robusttrain.watch.command.calls import Call, Parting
+from robusttrain.watch.command.calls import Collective, Parting
 from robusttrain.watch.command.injected.torch_hooks import BUFFERS, GRADIENTS
 from robusttrain.watch.command.job import World
 from robusttrain.wording import counted
@@ -33,7 +33,7 @@ _FIXES = {
 }
 
 
-def name_call(call: Call) -> str:
+def name_call(call: Collective) -> str:
     """Such as `all_reduce of float32[21] (call 57)`."""
     operation = call.operation
     name = call.site.label or stacks.stray_collective(call.site.stack) or operation.name
@@ -43,12 +43,17 @@ def name_call(call: Call) -> str:
         name += f" of {operation.dtype}[{', '.join(map(str, operation.shape))}]"
     if operation.root:
         name += f" with root {operation.root}"
+    group = f" of group {call.group}" if call.group else ""
     batch = f", batch {call.batch:,}" if call.batch else ""
-    return f"{name} (call {call.position:,}{batch})"
+    return f"{name} (call {call.position:,}{group}{batch})"
 
 
-def place_of(call: Call) -> str:
+def place_of(call: Collective) -> str:
     return stacks.places(call.site.stack, 2)
+
+
+def describe(call: Collective) -> str:
+    return ", ".join(filter(None, (name_call(call), place_of(call))))
 
 
 def merged(rows: Iterable[tuple[int, str]]) -> list[tuple[str, str]]:
@@ -68,7 +73,7 @@ def find_partings(world: World | None, with_drift: bool = True) -> list[Parting]
     return []
 
 
-def explain(partings: list[Parting], shown: Iterable[Call] = ()) -> str:
+def explain(partings: list[Parting], shown: Iterable[Collective] = ()) -> str:
     """`shown` are the calls that the message already lists."""
     first, lines = partings[0], []
     said = {(call.position, call.site) for call in shown}
@@ -81,14 +86,14 @@ def explain(partings: list[Parting], shown: Iterable[Call] = ()) -> str:
         else:
             start = f"Their calls had the same sizes until call {parting.position:,}"
         if not all((call.position, call.site) in said for call in parting.calls.values()):
-            rows = merged((rank, _row(call)) for rank, call in parting.calls.items())
+            rows = merged((rank, describe(call)) for rank, call in parting.calls.items())
             lines += [f"{start}:", messages.table(rows)]
         elif parting is first:
             lines.append(f"{start}.")
     return "\n".join(lines)
 
 
-def advice(candidates: Iterable[Iterable[Call]]) -> str:
+def advice(candidates: Iterable[Iterable[Collective]]) -> str:
     """From the first set of calls that points to a cause."""
     cause = next(filter(None, (likely_cause(list(calls)) for calls in candidates)), "")
     others = ", ".join(one for one in _USUAL if one != cause)
@@ -97,13 +102,13 @@ def advice(candidates: Iterable[Iterable[Call]]) -> str:
     return f"{messages.SAME_CALLS}\nUsual causes: a call inside an `if`, {others}."
 
 
-def likely_cause(calls: list[Call]) -> str:
+def likely_cause(calls: list[Collective]) -> str:
     pairs = list(itertools.permutations(calls, 2))
     if any(other.batch != one.batch == other.pass_length + 1 > 1 for one, other in pairs):
         return _BATCHES
     if any(_is_aside(one) and not _is_aside(other) for one, other in pairs):
         return _ONE_RANK
-    if any(one.batch > other.batch > 0 and one.steps <= other.steps for one, other in pairs):
+    if any(one.batch == other.batch + 1 > 1 and one.steps <= other.steps for one, other in pairs):
         return _SKIPPED
     if any(map(_is_sync_bn, calls)):
         return _BRANCH
@@ -116,21 +121,17 @@ def likely_cause(calls: list[Call]) -> str:
     return ""
 
 
-def _row(call: Call) -> str:
-    return ", ".join(filter(None, (name_call(call), place_of(call))))
-
-
-def _is_sync_bn(call: Call) -> bool:
+def _is_sync_bn(call: Collective) -> bool:
     inner = [frame for frame in call.site.stack[:4] if "/torch/distributed/" not in frame.file]
     return bool(inner) and not call.site.label and bool(_SYNC_BN.search(inner[0].file))
 
 
-def _is_aside(call: Call) -> bool:
+def _is_aside(call: Collective) -> bool:
     """Whether it belongs to validation or saving."""
     is_named = _called_from(call, _VALIDATING) or _called_from(call, _SAVING)
     in_forward = any(frame.function == "forward" for frame in call.site.stack)
     return is_named or (call.site.label == BUFFERS and in_forward and not call.site.has_grad)
 
 
-def _called_from(call: Call, functions: re.Pattern[str]) -> bool:
+def _called_from(call: Collective, functions: re.Pattern[str]) -> bool:
     return any(functions.search(frame.function) for frame in call.site.stack)

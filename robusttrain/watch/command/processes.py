@@ -13,21 +13,17 @@ from typing import Any, NamedTuple
 import psutil
 
 from robusttrain.watch import blame, stacks
-from robusttrain.watch.command.calls import Call, Site, read_operation
+from robusttrain.watch.command.calls import Collective, Site, read_operation
 from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.injected.torch_hooks import CALL, RING_LENGTH
+from robusttrain.watch.command.raised import Raised
 from robusttrain.watch.observer import process_state, send_signal
 from robusttrain.watch.stacks import Frame, Stack
 
 INJECTED_PACKAGE = "_robusttrain_watch"
 _UNKNOWN_SITE = Site()
 _GONE = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
-
-
-class Raised(NamedTuple):
-    name: str
-    text: str
-    stack: Stack
+_EXIT_CODE = 49  # among the fields of /proc/PID/stat that follow the name
 
 
 class Membership(NamedTuple):
@@ -42,7 +38,8 @@ class Membership(NamedTuple):
 
 
 class Group(NamedTuple):
-    name: str
+    name: str  # the same on all its ranks
+    shown: str
     ranks: list[int]
     backend: str
 
@@ -53,7 +50,6 @@ class ThreadStack:
     name: str = ""
     id: int | None = None
     is_daemon: bool = True
-    handling: list[Raised] = field(default_factory=list)
     file: str = ""
 
 
@@ -96,7 +92,7 @@ class JobProcess:
         self.membership: Membership | None = None
         self.groups: dict[int, Group] = {}
         self.incomplete = ""  # why its collectives are not all recorded
-        self.error: list[Raised] = []
+        self.error: Raised | None = None
         self.exit_stack: Stack = []
         self.failed_at = self.ended_at = 0.0
         self.status: int | None = None
@@ -104,8 +100,8 @@ class JobProcess:
         self.crash: Stack = []
         self.sighting = self.earlier_sighting = Sighting()
         self.last_group: Group | None = None
-        self._last_calls: dict[int, Call] = {}
-        self._unrecorded: list[tuple[Group, Call]] = []
+        self._last_calls: dict[int, Collective] = {}
+        self._unrecorded: list[tuple[Group, Collective]] = []
         self._sites: dict[int, Site] = {}
         self._ring: mmap.mmap | None = None
         self._serial, self._events_read, self._dumps_read = 1, 0, 0
@@ -153,12 +149,14 @@ class JobProcess:
         self._read_events()
         if has_ended:
             self.ended_at = time.time()
+            if (status := _status_of_zombie(self.pid)) is not None:
+                self.reaped.append((self.pid, status, self.ended_at))
             dump = blame.crash_dump(self._read("stack", 0).decode(errors="replace"))
             self.crash = self._cleaned(stacks.working_stack(dump))
             if dump:
                 self._assume_section_has_begun()
 
-    def new_calls(self) -> Iterator[tuple[Group, Call]]:
+    def new_calls(self) -> Iterator[tuple[Group, Collective]]:
         if self._ring is None and self.groups:
             with contextlib.suppress(OSError, ValueError):
                 self._ring = self._map("calls", RING_LENGTH * CALL.size)
@@ -172,19 +170,23 @@ class JobProcess:
                 self._read_events()
             self._serial = serial + 1  # further on than expected, if the ring was overrun
             site = self._sites.get(site_number, _UNKNOWN_SITE)
-            call = Call(position, read_operation(text, site.label), site, batch, steps, length)
-            if number in self.groups:
-                self._last_calls[number], self.last_group = call, self.groups[number]
-                yield self.last_group, call
+            if group := self.groups.get(number):
+                operation = read_operation(text, site.label)
+                call = Collective(position, operation, site, batch, steps, length, group.shown)
+                self._last_calls[number], self.last_group = call, group
+                yield group, call
         unrecorded, self._unrecorded = self._unrecorded, []
         for self.last_group, call in unrecorded:
             yield self.last_group, call
 
-    def call_now(self, position: int, site: Site) -> Call:
-        counters = (
-            self.state[one] for one in (recorder.BATCH, recorder.STEPS, recorder.PASS_LENGTH)
+    def call_now(self, position: int, site: Site) -> Collective:
+        state = self.state
+        batch, steps, length = (
+            state[recorder.BATCH],
+            state[recorder.STEPS],
+            state[recorder.PASS_LENGTH],
         )
-        return Call(position, read_operation(b"", site.label), site, *counters)
+        return Collective(position, read_operation(b"", site.label), site, batch, steps, length)
 
     def ask(self) -> None:
         self.earlier_sighting, self.sighting = self.sighting, Sighting()
@@ -199,9 +201,7 @@ class JobProcess:
             answer = json.loads(self._read("snapshot", 0))
             threads = [
                 ThreadStack(
-                    self._stack(one["stack"]),
-                    *(one["name"], one["id"], one["daemon"]),
-                    *(self._chain(one["handling"]), one["file"]),
+                    self._stack(one["stack"]), *(one["name"], one["id"], one["daemon"], one["file"])
                 )
                 for one in answer["threads"]
             ]
@@ -278,11 +278,12 @@ class JobProcess:
                 stack = self._stack(event["stack"])
                 if not stacks.user_frames(stack):  # on a GPU, the backward pass has its own thread
                     stack += self._sites.get(event["section"], _UNKNOWN_SITE).stack
-                self._sites[event["number"]] = Site(stack, event["label"], event["grad"])
+                handling = self._cause(event["handling"])
+                self._sites[event["number"]] = Site(stack, event["label"], event["grad"], handling)
             case "incomplete":
                 self.incomplete = event["why"]
             case "error" if not self.error:
-                self.error, self.failed_at = self._chain(event["chain"]), event["at"]
+                self.error, self.failed_at = self._cause(event["chain"]), event["at"]
             case "exit":
                 self.exit_stack = self._stack(event["stack"])
             case "finish":
@@ -290,8 +291,10 @@ class JobProcess:
             case "reaped":
                 self.reaped.append((event["pid"], event["status"], event["at"]))
 
-    def _chain(self, errors: list[dict[str, Any]]) -> list[Raised]:
-        return [Raised(one["name"], one["text"], self._stack(one["stack"])) for one in errors]
+    def _cause(self, chain: list[dict[str, Any]]) -> Raised | None:
+        """Clean-up after an error often fails too, because the peers are gone."""
+        errors = [Raised(one["name"], one["text"], self._stack(one["stack"])) for one in chain]
+        return min(errors, key=lambda error: error.is_lost_peer, default=None)
 
     def _stack(self, frames: list[list[Any]]) -> Stack:
         return self._cleaned([Frame(*frame) for frame in frames])
@@ -317,3 +320,11 @@ class JobProcess:
     def _map(self, suffix: str, size: int = 8 * len(recorder.COUNTERS)) -> mmap.mmap:
         with open(f"{self.path}.{suffix}", "r+b") as file:
             return mmap.mmap(file.fileno(), size)
+
+
+def _status_of_zombie(pid: int) -> int | None:
+    """A launcher that waits for another rank may never ask how this one ended."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE])) or None  # 0 if it is hidden
+    return None

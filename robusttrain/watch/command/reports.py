@@ -6,7 +6,7 @@ from robusttrain.watch import messages, stacks
 from robusttrain.watch.command import partings
 from robusttrain.watch.command.calls import Site
 from robusttrain.watch.command.job import World
-from robusttrain.watch.command.standing import JOINING, Standing, name_error
+from robusttrain.watch.command.standing import JOINING, Standing
 from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.stalls import Limit, RankView, Stall, StallKind, TimeLimits, find_stall
 
@@ -52,7 +52,7 @@ def report(stall: Stall, standings: list[Standing], world: World | None) -> str:
     lines = [_headline(stall, live), _table(stall, standings)]
     if found:
         lines.append(partings.explain(found, [one.call for one in live if one.call]))
-    if cleaning_up := _cleaning_up(live):
+    if cleaning_up := stall.kind is StallKind.MISMATCH and _cleaning_up(live):
         lines.append(cleaning_up)
     elif found or (with_drift and not any(one.process.has_failed for one in standings)):
         now = [one.call or one.process.call_now(0, _site_of(one)) for one in standings]
@@ -88,7 +88,7 @@ def _headline(stall: Stall, live: list[Standing]) -> str:
 def _table(stall: Stall, standings: list[Standing]) -> str:
     culprits = [one for one in standings if any(one.view is view for view in stall.culprits)]
     failed = [one for one in standings if one not in culprits and one.process.has_failed]
-    rows = [(one, messages.activity(one.view)) for one in failed + culprits]
+    rows = [(one, messages.activity(one.view)) for one in culprits + failed]
     awaited = messages.name_ranks(one.view.rank for one in culprits)
     for one in standings:
         if one not in culprits and one.view.waiting:
@@ -159,8 +159,8 @@ def _about_absent_ranks(
 
 def _cleaning_up(live: list[Standing]) -> str:
     for one in live:
-        if one.view.waiting and (handling := one.process.sighting.main.handling):
-            error = f"{name_error(handling[0])} {stacks.place(handling[0].stack)}".rstrip()
+        if one.call and (handling := one.call.site.handling):
+            error = f"{handling} {stacks.place(handling.stack)}".rstrip()
             return (
                 f"Before that, {one.process.name} raised {error}. A collective in "
                 "`except` or `finally` turns such an error into a hang: take it out."

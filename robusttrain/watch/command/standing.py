@@ -8,12 +8,12 @@ import psutil
 from robusttrain.watch import messages, stacks
 from robusttrain.watch.command import partings
 from robusttrain.watch.command.activity import awaited_threads
-from robusttrain.watch.command.calls import Call
+from robusttrain.watch.command.calls import Collective
 from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.injected.torch_hooks import GRADIENTS
 from robusttrain.watch.command.job import World
 from robusttrain.watch.command.loops import source_line
-from robusttrain.watch.command.processes import JobProcess, Raised
+from robusttrain.watch.command.processes import JobProcess
 from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
 from robusttrain.watch.observer import process_state
 from robusttrain.watch.stalls import RankView
@@ -28,7 +28,7 @@ class Standing:
     process: JobProcess
     view: RankView
     worker: JobProcess | None = None  # the loader worker that it waits for
-    call: Call | None = None  # the collective that it waits in
+    call: Collective | None = None  # the collective that it waits in
     waits_for: str = ""  # that call's group, or a function such as `recv`
     is_inferred: bool = False  # from the counts: its stack shows some later line
 
@@ -68,13 +68,10 @@ def how_it_ended(process: JobProcess) -> tuple[str, str]:
     if not process.has_failed:
         return "has already exited", stacks.place(process.exit_stack)
     if process.error:
-        return f"raised {name_error(process.error[0])}", stacks.place(process.error[0].stack)
+        error = process.error
+        what = "lost contact with the others" if error.is_lost_peer else f"raised {error}"
+        return what, stacks.place(error.stack)
     return messages.name_exit(process.status), stacks.place(process.crash or process.exit_stack)
-
-
-def name_error(error: Raised) -> str:
-    text = error.text.strip().partition("\n")[0][:200].rstrip(".")
-    return f"{error.name} ({text})" if text else error.name
 
 
 def _is_attended(process: JobProcess) -> bool:
@@ -88,14 +85,15 @@ def _is_attended(process: JobProcess) -> bool:
 def _find_open_wait(standing: Standing, world: World | None) -> bool:
     """Whether its stack ends in a collective."""
     process, view = standing.process, standing.view
-    section, stack = process.section, stacks.outside_operators(process.sighting.stack)
-    function = stacks.stray_collective(stack)
-    in_section = section and section.label != GRADIENTS and stack[:1] == section.stack[:1]
-    if not function and not in_section:
+    section, function = process.section, stacks.stray_collective(process.sighting.stack)
+    if not function and (not section or section.label == GRADIENTS):
         return False
     group, call = process.last_group, None
     if world and group:
-        call = world.comparisons[group.name].latest.get(view.rank)
+        comparison = world.comparisons[group.name]
+        call, first = comparison.latest.get(view.rank), comparison.awaited(view.rank)
+        if first and first.site is section:  # DDP starts several at once
+            call = first
     is_in_it = call and (
         call.site is section or (function and stacks.stray_collective(call.site.stack) == function)
     )
@@ -125,7 +123,7 @@ def _find_hidden_wait(standing: Standing, world: World | None) -> None:
             return
 
 
-def _wait_in(standing: Standing, group: str, call: Call) -> None:
+def _wait_in(standing: Standing, group: str, call: Collective) -> None:
     standing.call, standing.waits_for = call, group
     standing.view.collective = partings.name_call(call)
     standing.view.place = partings.place_of(call) or standing.view.place
@@ -162,11 +160,14 @@ def _describe_own_code(standing: Standing) -> None:
     if is_exiting:
         view.phase, view.doing = Phase.EXITING, "exiting"
         if process.error:
-            view.doing = f"exiting after {name_error(process.error[0])}"
+            where = stacks.place(process.error.stack)
+            view.doing = f"exiting after it raised {process.error} {where}".rstrip()
         if any(frame.function == "join" and "multiprocessing" in frame.file for frame in stack):
             view.doing += ", and waiting for a process that it has started"
     elif any("/elastic/rendezvous/" in frame.file for frame in stack):
         view.doing, view.place = "waiting for the other machines to join", ""
+    elif view.stopped:
+        view.doing = "running"
     elif process.state[recorder.FETCHING]:
         view.doing = "waiting for a batch"
     elif process.rank is not None and not process.membership:

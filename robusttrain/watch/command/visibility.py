@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from robusttrain.watch.command.job import Job
+from robusttrain.watch.command.job import WatchedJob
 from robusttrain.watch.command.tree import command_line
 from robusttrain.watch.waits import Waits
 
@@ -23,7 +23,7 @@ _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*([IES])\w*")
 
 
 class Visibility:
-    def __init__(self, job: Job, command_pid: int) -> None:
+    def __init__(self, job: WatchedJob, command_pid: int) -> None:
         self.job, self.command_pid = job, command_pid
         self.has_spoken = False
         self._unseen_since: dict[int, float] = {}
@@ -48,7 +48,10 @@ class Visibility:
             if not _is_python(process):
                 return ""
             age = clock - self._unseen_since.setdefault(process.pid, clock)
-            is_helper = any(above.pid in self.job.processes for above in process.parents())
+            is_daemon = process.ppid() == os.getpid() and process.pid != self.command_pid
+            is_helper = is_daemon or any(
+                above.pid in self.job.processes for above in process.parents()
+            )
             if is_helper and b"libtorch" not in Path(f"/proc/{process.pid}/maps").read_bytes():
                 return ""
             reason = self._reason(process)

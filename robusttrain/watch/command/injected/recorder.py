@@ -44,7 +44,7 @@ _sleep = time.sleep  # before gevent can replace it
 _inherited: list[Any] = []  # closing these in a fork could close a descriptor that the job reuses
 
 
-class Recorder:
+class JobRecorder:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.describe_torch: Callable[[], dict[str, Any]] = dict
@@ -138,21 +138,17 @@ class Recorder:
         """The main thread comes last, as in faulthandler's dumps."""
         threading = sys.modules.get("threading")
         known = {thread.ident: thread for thread in threading.enumerate()} if threading else {}
-        errors = getattr(sys, "_current_exceptions", dict)()
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
         threads = []
         for ident in sorted(frames, key=lambda ident: ident == self.main_thread):
-            thread, error = known.get(ident), errors.get(ident)
-            error = error[1] if isinstance(error, tuple) else error
-            is_main = ident == self.main_thread
+            thread, is_main = known.get(ident), ident == self.main_thread
             threads.append(
                 {
                     "name": getattr(thread, "name", ""),
                     "id": os.getpid() if is_main else getattr(thread, "native_id", None),
                     "daemon": getattr(thread, "daemon", True),
                     "stack": describe_stack(frames[ident]),
-                    "handling": describe_error(error) if isinstance(error, Exception) else [],
                     "file": _file_being_read(frames[ident]) if is_main else "",
                 }
             )
@@ -219,12 +215,12 @@ class AfterImport:
 
     def __init__(self, hooks: dict[str, Callable[[ModuleType], None]]) -> None:
         self.hooks = hooks
-        for name in [name for name in hooks if name in sys.modules]:
-            self._run(sys.modules[name])
+        self._catch_up()
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.hooks:
+            self._catch_up()
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -232,15 +228,23 @@ class AfterImport:
                 break
         else:
             return None
+        loader: Any = spec.loader
         with contextlib.suppress(AttributeError):
-            execute = spec.loader.exec_module
+            execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 self._run(module)
 
-            spec.loader.exec_module = exec_module
+            loader.exec_module = exec_module
         return spec
+
+    def _catch_up(self) -> None:
+        """For a module that was imported before us, or through another hook."""
+        for name in list(self.hooks):
+            module = sys.modules.get(name)
+            if module and not getattr(getattr(module, "__spec__", None), "_initializing", True):
+                self._run(module)
 
     def _run(self, module: ModuleType) -> None:
         with contextlib.suppress(Exception):
@@ -253,9 +257,11 @@ def home_mark() -> str:
 
 
 def start(folder: str) -> None:
-    if not os.access(os.path.join(folder, home_mark()), os.W_OK):
+    try:
+        os.stat(os.path.join(folder, home_mark()))
+    except OSError:
         return
-    recorder = Recorder(folder)
+    recorder = JobRecorder(folder)
     os.register_at_fork(after_in_child=recorder.register)
     atexit.register(recorder.finish)
     _follow_exits(recorder)
@@ -272,7 +278,7 @@ def start(folder: str) -> None:
     )
 
 
-def _follow_exits(recorder: Recorder) -> None:
+def _follow_exits(recorder: JobRecorder) -> None:
     """Only a process's parent learns its exit status, and only the process itself knows why."""
     waitpid, sys_exit = os.waitpid, sys.exit
 
@@ -295,7 +301,7 @@ def _follow_exits(recorder: Recorder) -> None:
     os.waitpid, sys.exit = noted_waitpid, noted_exit  # type: ignore[assignment]
 
 
-def _follow_targets(recorder: Recorder, process_class: Any) -> None:
+def _follow_targets(recorder: JobRecorder, process_class: Any) -> None:
     """`multiprocessing` starts the ranks of `mp.spawn`, and the loader's workers."""
     run = process_class.run
 

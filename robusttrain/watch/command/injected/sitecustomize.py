@@ -4,14 +4,14 @@ import os
 import sys
 
 _folder = os.path.dirname(os.path.abspath(__file__))
-
+_recorder = None
 if sys.version_info >= (3, 8):  # noqa: UP036
     try:  # noqa: SIM105
-        __import__("_robusttrain_watch.recorder", fromlist=["start"]).start(_folder)
+        _recorder = __import__("_robusttrain_watch.recorder", fromlist=["start"])
     except Exception:  # the watcher sees that this process is missing, and says so
         pass
 
-# Give way to the sitecustomize that this one hides.
+# Run the sitecustomize that this one hides. It goes first, so that our import hook is in front.
 sys.path[:] = [_entry for _entry in sys.path if os.path.abspath(_entry) != _folder]
 _this = sys.modules.pop("sitecustomize")
 try:
@@ -21,3 +21,5 @@ except ImportError as _error:
         raise
 finally:
     sys.modules.setdefault("sitecustomize", _this)
+    if _recorder:
+        _recorder.start(_folder)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any
 
-    from robusttrain.watch.command.injected.recorder import Recorder
+    from robusttrain.watch.command.injected.recorder import JobRecorder
 
 # position, group, site, batch, backward passes, length of the last pass, text, serial number.
 # The serial number is written last, so a reader that sees it sees the whole record.
@@ -81,8 +81,8 @@ class _Group:
         return 0 if before is None or now is None else max(now - before, 0)
 
 
-class Hooks:
-    def __init__(self, names: Any, recorder: Recorder, torch: Any) -> None:
+class TorchHooks:
+    def __init__(self, names: Any, recorder: JobRecorder, torch: Any) -> None:
         self.names, self.recorder, self.torch = names, recorder, torch
         self.forget()
 
@@ -261,6 +261,7 @@ class Hooks:
             "group",
             number=group.number,
             name=f"{self.joins}/{names[process_group]}",
+            shown="" if process_group is c10d.GroupMember.WORLD else names[process_group][:8],
             ranks=sorted(ranks[process_group]),
             backend=str(c10d.get_backend(process_group)),
         )
@@ -268,7 +269,8 @@ class Hooks:
 
     def site(self, label: str) -> int:
         """A number for the stack that has called the hook."""
-        key: list[Any] = [label, self.section, self.torch.is_grad_enabled()]
+        error = sys.exc_info()[1]
+        key: list[Any] = [label, self.section, self.torch.is_grad_enabled(), type(error)]
         caller = sys._getframe(2)
         frame: FrameType | None = caller
         while frame:
@@ -285,6 +287,7 @@ class Hooks:
                 frame = frame.f_back
             stack = self.names.describe_stack(caller)
             facts = {"label": label, "section": self.section, "grad": key[2]}
+            facts["handling"] = self.names.describe_error(error)
             self.recorder.post("site", number=number, stack=stack, **facts)
         return number
 
@@ -363,9 +366,9 @@ def _takes_whole_batches(dataset: Any) -> bool:
     return bool(method) and not getattr(method, "__module__", "").startswith("torch.")
 
 
-def install(names: Any, recorder: Recorder, torch: Any) -> None:
+def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
     """`names` is the recorder's module, which this one cannot import by a fixed name."""
-    hooks = Hooks(names, recorder, torch)
+    hooks = TorchHooks(names, recorder, torch)
     os.register_at_fork(after_in_child=hooks.forget)
     recorder.describe_torch = hooks.describe
     recorder.post("torch")
@@ -408,7 +411,7 @@ def hide_from_compiler(eval_frame: Any) -> None:
             if hasattr(inner, "co_consts"):
                 hide(inner)
 
-    for owner in (Hooks, _Group, sys.modules[__name__]):
+    for owner in (TorchHooks, _Group, sys.modules[__name__]):
         for value in list(vars(owner).values()):
             if getattr(value, "__module__", "") == __name__ and hasattr(value, "__code__"):
                 hide(value.__code__)
