@@ -95,8 +95,17 @@ def _is_users(module: Any) -> bool:
     return not is_installed and module.__name__.split(".")[0] not in sys.stdlib_module_names
 
 
+def _statements(tree: ast.Module) -> list[ast.AST]:
+    """Like `ast.walk`, but it does not enter expressions, which are most of a tree."""
+    kinds = ast.stmt | ast.excepthandler | ast.match_case
+    found: list[ast.AST] = [tree]
+    for node in found:  # the list grows
+        found += [child for child in ast.iter_child_nodes(node) if isinstance(child, kinds)]
+    return found
+
+
 def _imports(tree: ast.Module, package: str | None) -> Iterator[str]:
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -106,8 +115,8 @@ def _imports(tree: ast.Module, package: str | None) -> Iterator[str]:
 
 def _definitions(tree: ast.Module) -> Checksums:
     """Comments, docstrings, layout and the script's `__main__` block do not count."""
-    for node in ast.walk(tree):
-        has_docstring = ast.Module | ast.ClassDef | ast.FunctionDef
+    has_docstring = ast.Module | ast.ClassDef | ast.FunctionDef
+    for node in _statements(tree):
         if isinstance(node, has_docstring) and ast.get_docstring(node) is not None:
             del node.body[0]
     texts: dict[str, str] = {}
