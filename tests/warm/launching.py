@@ -75,12 +75,15 @@ def launch_only_on_request():
 
 
 @contextlib.contextmanager
-def warm(environment=os.environ):
-    """Fork each Python that this block starts, if it has the start-up settings of `environment`."""
+def warm(environment=os.environ, optional=()):
+    """Fork each Python that this block starts, if it has the start-up settings of `environment`.
+
+    If that needs a new server, it also imports those modules of `optional` that are installed.
+    """
     global _takes_every_launch
     settings = requests.start_up_settings(environment)
     if _is_on and settings not in _servers:
-        _servers[settings] = _start_server(environment)
+        _servers[settings] = _start_server(environment, optional)
     before, _takes_every_launch = _takes_every_launch, True
     try:
         yield
@@ -104,12 +107,13 @@ def close_servers():
         _servers.popitem()[1].close()
 
 
-def _start_server(environment):
+def _start_server(environment, optional):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     own = {TAG: "-" * TAG_LENGTH, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # CUDA must not start
+    code = f"from warm.server import main; main({theirs.fileno()}, {optional!r})"
     with theirs, cold():
         process = subprocess.Popen(
-            [sys.executable, "-c", f"from warm.server import main; main({theirs.fileno()})"],
+            [sys.executable, "-c", code],
             env={**environment, **own},
             cwd="/",
             stdin=subprocess.DEVNULL,

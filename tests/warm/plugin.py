@@ -7,6 +7,9 @@ import pytest
 
 from . import launching
 
+# The slow first steps in importing onnx and transformers, which every worker does.
+HEAD_STARTS = ("ml_dtypes", "transformers.models")
+
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start every job as a new interpreter")
@@ -29,7 +32,7 @@ def pytest_sessionstart(session):
     has_a_gpu = Path("/dev/nvidiactl").exists()  # some tests then use CUDA in the worker itself
     if has_a_gpu or not session.config.pluginmanager.has_plugin("dsession"):
         return (yield)
-    with launching.warm():
+    with launching.warm(optional=HEAD_STARTS):
         return (yield)
 
 
