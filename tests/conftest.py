@@ -14,6 +14,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # Tests run side by side, and start ranks of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A Gloo thread that wakes up must not take the core from the thread whose lock it then spins on.
+with contextlib.suppress(AttributeError, OSError):  # only Linux has this policy
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # On import, albumentations would ask the internet for its newest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Under scripts/simulate.sh, the runs need the simulator's start-up code too.
