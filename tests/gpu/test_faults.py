@@ -179,6 +179,7 @@ def test_deeplab_loses_a_rank_and_resumes_with_the_same_bits(gpus, shared_data, 
     command = [*PYTHON, "fit", config, "trainer=mine:Mine", f"options.data={shared_data / 'wbc'}"]
     command += ["options.image_size=32", "options.pretrained=false", "train.steps=4"]
     command += ["train.batch_size=4", "data.workers=0", "log.every_steps=1", "log.report=false"]
+    command += ["options.backbone=test_resnet"]
     assert "over nccl" in gpus.launch([*command, "run.dir=run"]).finish()
     assert resumed_from(gpus) == [2]
     gpus.launch([*command, "run.dir=clean"]).finish()
