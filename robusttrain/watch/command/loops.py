@@ -82,5 +82,5 @@ def _is_endless(loop: ast.While, is_in_try: bool) -> bool:
     if any(isinstance(node, _WAYS_OUT) for node in inside):
         return False
     if isinstance(loop.test, ast.Constant):
-        return not is_in_try or not any(isinstance(node, ast.Collective) for node in inside)
+        return not is_in_try or not any(isinstance(node, ast.Call) for node in inside)
     return all(isinstance(statement, ast.Pass | ast.Continue) for statement in loop.body)
