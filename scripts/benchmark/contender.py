@@ -17,6 +17,7 @@ from scripts.benchmark.stamps import FOLDER_VARIABLE, Stamp, Turn, read_stamps
 
 ROOT = Path(__file__).resolve().parents[2]
 OURS = "robusttrain"
+WATCHED = "watched"  # the bare loop, under `robusttrain watch`
 _PATIENCE = 600
 
 
@@ -52,6 +53,12 @@ class Contender:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # rendezvous by file
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         environment.setdefault("OMP_NUM_THREADS", str(threads))
+        if framework == WATCHED:
+            each = [f'RANK={rank} LOCAL_RANK={rank} "$@" &' for rank in range(ranks)]
+            bare = [sys.executable, "-m", "scripts.benchmark.peers", "bare", *arguments]
+            script = ["sh", "-c", " ".join([*each, "wait"]), "sh"]
+            self.roots = [self._start([OURS, "watch", *script, *bare], environment)]
+            return
         self.roots = [
             self._start(
                 ["scripts.benchmark.peers", framework, *arguments],

@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from robusttrain.rundir.files import read_json, read_lines
-from scripts.benchmark.contender import OURS, ROOT, Contender, Entry
+from robusttrain.watch.resources import usable_cores
+from scripts.benchmark.contender import OURS, ROOT, WATCHED, Contender, Entry
 from scripts.benchmark.figures import Figure, milliseconds, ratios
 from scripts.benchmark.setting import Setting
 from scripts.benchmark.stamps import Stamp
@@ -75,6 +76,29 @@ def guards(setting: Setting) -> Iterator[Figure]:
             yield Figure(f"{ranks} rank(s): {name}", milliseconds([seconds]), "ms")
         share = 100 * sum(spent.values()) / whole
         yield Figure(f"{ranks} rank(s): all, of a step", [share], "%", at_most=1)
+
+
+def watch(setting: Setting) -> Iterator[Figure]:
+    """A bare loop under `robusttrain watch`, against the same loop alone"""
+    for ranks in setting.world_sizes:
+        names, label = ("bare", WATCHED), f"{ranks} rank(s):"
+        # The cost is far below the noise of a real step, so it is also taken on a tiny model.
+        arguments = setting.workload("Tiny", "train.precision=fp32")
+        with warmed_up({name: Entry(name, ranks, arguments) for name in names}, 100) as players:
+            tiny = take_turns(players, setting.rounds, 0.4)
+        added = [own - bare for own, bare in zip(tiny[WATCHED], tiny["bare"], strict=True)]
+        yield Figure(f"{label} added to a tiny model's step", milliseconds(added), "ms")
+        entries = {name: Entry(name, ranks, setting.segmenter(ranks)) for name in names}
+        with warmed_up(entries, setting.warm_up_steps) as players:
+            watcher = players[WATCHED].roots[0]
+            used = sum(watcher.cpu_times()[:2])
+            times = take_turns(players, setting.rounds, 0.6 if setting.gpus else 2.0)
+            share = (sum(watcher.cpu_times()[:2]) - used) / players[WATCHED].seconds_played
+        yield Figure(f"{label} DeepLabV3+, bare", milliseconds(times["bare"]), "ms")
+        yield Figure(f"{label} watched / bare", ratios(times[WATCHED], times["bare"]))
+        yield Figure(f"{label} the watcher, of one core", [100 * share], "%")
+        cost = statistics.median(added) / statistics.median(times["bare"]) + share / usable_cores()
+        yield Figure(f"{label} both, of a step", [100 * cost], "%", at_most=1)
 
 
 def files(setting: Setting) -> Iterator[Figure]:
@@ -187,4 +211,4 @@ def scaling(setting: Setting) -> Iterator[Figure]:
         )
 
 
-MEASURES = [step, overhead, guards, files, checkpoint, recovery, launch, scaling]
+MEASURES = [step, overhead, guards, watch, files, checkpoint, recovery, launch, scaling]
