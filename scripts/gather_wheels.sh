@@ -3,6 +3,6 @@
 #
 #   scripts/gather_wheels.sh DIR [PYTHON_VERSION] [--have FREEZE_FILE] [--arch aarch64]
 #
-# EXTRAS names pip extras, as for scripts/setup.sh (default: "[dev,benchmark]").
+# EXTRAS names pip extras, as for scripts/setup.sh (default: "[dev]").
 set -euo pipefail
-exec "${PYTHON:-python3}" "$(dirname "$0")/gather_wheels.py" --extras="${EXTRAS-[dev,benchmark]}" "$@"
+exec "${PYTHON:-python3}" "$(dirname "$0")/gather_wheels.py" --extras="${EXTRAS-[dev]}" "$@"

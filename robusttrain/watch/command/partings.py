@@ -14,7 +14,7 @@ from robusttrain.wording import counted
 _SYNC_BN = re.compile(r"nn/modules/(_functions|batchnorm)\.py$|sync_?b(atch_?)?n", re.IGNORECASE)
 _VALIDATING = re.compile(r"(^|_)(val|valid|validate|validation|eval|evaluate|evaluation|test)(_|$)")
 _SAVING = re.compile(r"(^|_)(save|checkpoint|state_dict)(_|$)")
-_LOGGING = re.compile(r"reduce_dict|parse_loss|(^|_)log(_|$)")
+_LOGGING = re.compile(r"reduce_dict|parse_loss")
 
 _KEYS = "loss keys that differ between ranks"
 _ONE_RANK = "validation or saving on one rank"
