@@ -43,7 +43,7 @@ def test_streams_arguments_and_the_status_pass_through(space):
     data = bytes(range(256)) * 1000
     assert job.process.communicate(data) == (data, ascii(arguments).encode())
     job.finish()
-    python(space, "raise SystemExit(42)").finish(42)
+    assert python(space, "raise SystemExit(42)").finish(42) == ""
     python(space, "import os; os.kill(os.getpid(), 15)").finish(-15)
     assert {file.suffix for file in space.folder.iterdir()} == {".yaml", ".py", ".txt"}
     assert not list(space.folder.glob("robusttrain*"))

@@ -1,6 +1,7 @@
 """After a watched job has crashed, find the rank that failed first."""
 
 import signal
+import time
 
 from robusttrain.watch import blame, messages
 from robusttrain.watch.command import partings
@@ -16,6 +17,7 @@ _UNUSED = "Expected to have finished reduction"
 _LATE_SECONDS = 0.5
 # A launcher that has seen a failure sends SIGTERM to the other ranks at once.
 _LAUNCHER_SECONDS = 0.005
+_RECENT_SECONDS = 600.0  # an older failure is one that the command has lived with
 
 
 def crash_report(job: WatchedJob, has_failed: bool, stall: str) -> str:
@@ -23,8 +25,14 @@ def crash_report(job: WatchedJob, has_failed: bool, stall: str) -> str:
     cohorts = [job.cohort_of(world) for world in job.worlds[::-1]]
     candidates = [*cohorts, job.outside_worlds(alive=False)] if has_failed else cohorts[:1]
     for cohort in candidates:
-        if cause := _first_failure(cohort.members):
-            return _explain(job, cohort, *cause, stall)
+        ends = [process.ended_at or time.time() for process in cohort.members]
+        is_recent = max(ends, default=0) > time.time() - _RECENT_SECONDS
+        if is_recent and (cause := _first_failure(cohort.members)):
+            process = cause[0]
+            has_only_exited = (
+                process.rank is None and not process.error and (process.status or 0) > 0
+            )
+            return "" if has_only_exited else _explain(job, cohort, *cause, stall)
     return ""
 
 
