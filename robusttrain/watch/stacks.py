@@ -40,7 +40,7 @@ Stack = list[Frame]  # innermost frame first
 
 def threads_in(dump: str) -> list[Stack]:
     """The stacks of a faulthandler dump. The main thread's is the last."""
-    blocks = re.split(r"(?m)^(?:Current thread|Thread) 0x.*$", dump)[1:]
+    blocks = re.split(r"(?m)^(?:Current thread 0x|Thread 0x|Stack \().*$", dump)[1:]
     return [
         [
             Frame(_unescape(file), int(line) if line.isdigit() else 0, _unescape(function))

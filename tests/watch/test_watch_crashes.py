@@ -57,6 +57,20 @@ def test_ranks_that_a_shell_script_starts_and_that_fail_before_they_join(space):
     assert line.startswith("The first to fail was rank 1: it raised ZeroDivisionError")
 
 
+def test_a_scripts_own_error_counts_and_not_a_failure_that_it_has_lived_with(space):
+    space.write("helper.py", "import torch\nraise KeyError")
+    space.write("job.py", "import os, sys\nos.system(f'{sys.executable} helper.py')\n1 / 0\n")
+    line = watch(space, sys.executable, "job.py").finish(1).splitlines()[-1]
+    assert "it raised ZeroDivisionError" in line
+
+
+def test_ranks_that_leave_through_os_exit_have_not_failed(space):
+    space.write("job.py", "import os\nos._exit(int(os.environ['RANK']))")
+    script = f"for rank in 0 3; do RANK=$rank {sys.executable} job.py; done"
+    line = watch(space, "sh", "-c", script).finish(3).splitlines()[-1]
+    assert line.startswith("The first to fail was rank 3: it exited by itself with status 3")
+
+
 def assert_points_at_the_logging(report):
     for rank, keys in ((0, 21), (1, 12)):
         text = row(report, f"rank {rank}")

@@ -98,6 +98,28 @@ def test_an_existing_sitecustomize_still_runs_and_the_import_path_is_the_same(sp
     )
 
 
+def test_the_functions_that_it_replaces_behave_as_before(space):
+    source = """
+import os, pickle, sys
+class Prompt:
+    leave = sys.exit
+assert all(pickle.loads(pickle.dumps(one)) is one for one in (sys.exit, os._exit, os.waitpid))
+Prompt().leave(5)
+"""
+    assert python(space, source).finish(5) == ""
+
+
+def test_a_job_that_is_at_work_is_never_sent_a_signal(space):
+    """C code holds the GIL, so only a signal could get its stack. That could cut the call short."""
+    source = """
+import ctypes, subprocess
+script = "for i in $(seq 50); do echo x; sleep 0.1; done > download"
+with subprocess.Popen(script, shell=True):
+    raise SystemExit(ctypes.PyDLL(None).sleep(5))
+"""
+    assert python(space, source, "--explain-after=2").finish(0) == ""
+
+
 def test_what_enters_the_job_is_python_3_8_and_its_standard_library():
     for file in Path(injected.__file__).parent.glob("*.py"):
         tree = ast.parse(file.read_text(), feature_version=(3, 8))

@@ -92,7 +92,7 @@ def test_calls_that_the_watcher_has_missed_are_no_mismatch():
         ("try:\n while True:\n  load(file)  # HERE\nexcept EOFError: pass", Looping.ADVANCING),
         ("while True:\n def work():\n  time.sleep(1)  # HERE", Looping.ADVANCING),
         ("while True:\n (  # HERE", Looping.ADVANCING),
-        ("for _ in steps:\n while not ready():\n  time.sleep(1)  # HERE", Looping.POLLING),
+        ("for _ in steps:\n while not ready():\n  time.sleep(1)  # HERE", Looping.IDLING),
         ("while not done:\n done = event.wait(1)  # HERE", Looping.POLLING),
         ("while not self.flag:  # HERE\n pass", Looping.SPINNING),
         ("with lock:\n while True:\n  count += 1  # HERE", Looping.SPINNING),

@@ -21,11 +21,13 @@ ANYWHERE = {
 ON_GLOO = (
     "skips_long_ago one_of_four_strays skips_a_batch writes_on_one_rank waits_in_other_groups "
     "cleans_up_with_a_barrier polls spins is_stopped holds_the_gil has_a_stuck_worker_init "
-    "joins_late lacks_a_rank"
+    "joins_late lacks_a_rank strays_after_a_join"
 )
-ON_GPUS = "skips_a_few_steps_ago normalises_in_a_branch passes_other_shapes"
+ON_GPUS = "skips_a_few_steps_ago normalises_in_a_branch passes_other_shapes names_no_backend"
 SCENARIOS = {
-    "cpu": ANYWHERE | {name: name for name in ON_GLOO.split()} | {"leaves_a_thread": "uploader"},
+    "cpu": ANYWHERE
+    | {name: name for name in ON_GLOO.split()}
+    | {"leaves_a_thread": "uploader", "retries_on_a_thread": "retries_on_a_thread"},
     "cuda": ANYWHERE | {name: name for name in ON_GPUS.split()} | {"is_killed": "SIGKILL"},
 }
 
@@ -110,6 +112,18 @@ def test_unequal_numbers_of_batches(either):
     assert "The likely cause is unequal numbers of batches" in report
 
 
+def test_ddps_calls_are_counted_when_the_job_names_no_backend(nccl):
+    assert "DDP's all_reduce of the gradients" in row(nccl["names_no_backend"], "rank 0")
+    assert "The likely cause is unequal numbers of batches" in nccl["names_no_backend"]
+
+
+def test_joins_sends_and_other_groups_do_not_upset_the_count(gloo):
+    report = gloo["strays_after_a_join"]
+    call = re.search(r"all_reduce of float32\[5] \(call (\d+)", row(report, "rank 0"))[1]
+    assert f"barrier (call {call}," in row(report, "rank 1")
+    assert "barrier" in report.partition("They parted")[0] and "DDP's" not in report
+
+
 def test_validation_on_one_rank(either):
     report = either["scores_on_one_rank"]
     assert "DDP's broadcast" in row(report, "rank 0") and at("SCORES") in row(report, "rank 0")
@@ -184,6 +198,10 @@ def test_a_stuck_worker_is_named_with_its_sample_and_file(either):
     assert row(either["loads_for_ever"], "rank 1") == expected
 
 
+def test_endless_retries_in_a_subset_on_a_prefetching_thread(gloo):
+    assert re.match(r"loading sample 77\b.*in read at", row(gloo["retries_on_a_thread"], "rank 1"))
+
+
 def test_a_sample_that_holds_the_gil(gloo):
     assert row(gloo["holds_the_gil"], "rank 0") == f"loading sample 5, in read at {at('HOLDS')}"
 
@@ -215,6 +233,16 @@ def test_a_hang_while_nccl_connects_gets_the_setting_to_try(gpus):
     assert at("CONNECTS") in report
 
 
+def test_gpus_that_all_wait_are_found_without_the_flight_recorder(gpus):
+    gpus.environment["TORCH_FR_BUFFER_SIZE"] = gpus.environment["TORCH_NCCL_TRACE_BUFFER_SIZE"] = (
+        "0"
+    )
+    words = ["--kill-after=4", *worlds("cuda", "stalls", ["spins_like_cuda"])]
+    report = reports_in(watch(gpus, *words).finish(1))[-1]
+    assert "the ranks cannot reach each other" in report
+    assert row(report, "ranks 0,1").startswith("waiting in DDP's all_reduce")
+
+
 def test_each_machine_reports_its_own_ranks(space):
     words = ["--explain-after=4", *worlds("cpu", "stalls", ["polls"])]
     waiting, stuck = (watch(space, *words, env={"ONLY_RANK": rank}) for rank in "01")
@@ -231,7 +259,7 @@ def test_each_machine_reports_its_own_ranks(space):
 HEALTHY = (
     "scans scans_on_threads downloads downloads_in_a_subprocess computes validates "
     "loads_one_long_batch debugs asks polls_for_a_scan takes_other_lines joins_uneven_inputs "
-    "accumulates"
+    "accumulates scans_folder_by_folder scans_before_it_joins"
 )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from robusttrain.watch import stacks
-from robusttrain.watch.command.loops import Looping, looping
+from robusttrain.watch.command.loops import Looping, is_retrying, looping
 from robusttrain.watch.command.processes import Sighting, ThreadStack
 
 _BUSY_SHARE_OF_A_CORE = 0.1
@@ -44,18 +44,34 @@ class Usage(NamedTuple):
 
 
 def read_usage(pids: Iterable[int]) -> Usage:
-    usage, hertz = {}, os.sysconf("SC_CLK_TCK")
+    threads: dict[int, ThreadUse] = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            for thread in Path(f"/proc/{pid}/task").iterdir():
-                fields = (thread / "stat").read_bytes().rpartition(b")")[2].split()
-                # The main thread also stands for the children that have ended.
-                ticks = sum(map(int, fields[11 : 15 if thread.name == str(pid) else 13]))
-                use = ThreadUse(pid, int(fields[19]) / hertz, fields[0] == b"R", ticks / hertz)
-                characters = _count(thread / "io", b"rchar", b"wchar")
-                wakes = _count(thread / "status", b"voluntary_ctxt_switches")
-                usage[int(thread.name)] = use._replace(characters=characters, wakes=wakes)
-    return Usage(usage, time.monotonic())
+            own = {}
+            for folder in Path(f"/proc/{pid}/task").iterdir():
+                with contextlib.suppress(OSError):
+                    own[int(folder.name)] = _read_use(pid, folder, with_children=False)
+            whole = _read_use(pid, Path(f"/proc/{pid}"), with_children=True)
+            # The threads and the children that have ended count as one more thread.
+            seconds = whole.seconds - sum(use.seconds for use in own.values())
+            characters = whole.characters - sum(use.characters for use in own.values())
+            threads |= {**own, -pid: ThreadUse(pid, 0, False, seconds, characters)}
+    return Usage(threads, time.monotonic())
+
+
+def _read_use(pid: int, folder: Path, with_children: bool) -> ThreadUse:
+    fields, hertz = (
+        (folder / "stat").read_bytes().rpartition(b")")[2].split(),
+        os.sysconf("SC_CLK_TCK"),
+    )
+    return ThreadUse(
+        pid,
+        born=int(fields[19]) / hertz,
+        is_running=fields[0] == b"R",
+        seconds=sum(map(int, fields[11 : 15 if with_children else 13])) / hertz,
+        characters=_count(folder / "io", b"rchar", b"wchar"),
+        wakes=_count(folder / "status", b"voluntary_ctxt_switches"),
+    )
 
 
 def _count(file: Path, *names: bytes) -> int:
@@ -84,12 +100,12 @@ def spent(before: Usage, after: Usage) -> Usage:
 
 
 def awaited_threads(sighting: Sighting) -> list[ThreadStack]:
-    """The main thread, or the others if it waits for them. Those that wait too are left out."""
+    """The main thread, and the others if it waits for them. Those that wait too are left out."""
     if not _is_parked(sighting.main):
         return sighting.threads[-1:]
     is_exiting = any(frame.function == "_shutdown" for frame in sighting.main.stack)
     others = [one for one in sighting.threads[:-1] if not (is_exiting and one.is_daemon)]
-    return [one for one in others if is_exiting or not _is_parked(one)]
+    return [one for one in others if is_exiting or not _is_parked(one)] + [sighting.main]
 
 
 def _is_parked(thread: ThreadStack) -> bool:
@@ -101,23 +117,33 @@ def sign_of_life(
     sighting: Sighting, used: dict[int, ThreadUse], seconds: float, quiet_since: float
 ) -> Sign:
     """`used` covers the process and its subprocesses. `quiet_since` is a `boot_time`."""
-    signs, spinning = [Sign.NONE], set()
+    signs, in_vain = [Sign.NONE], set()
     for thread in awaited_threads(sighting):
         if use := used.get(thread.id or 0):
             loop = looping(thread.stack)
-            file = thread.stack[0].file if thread.stack else ""
-            if loop is Looping.SPINNING:
-                spinning.add(thread.id)
-            if use.characters or (use.wakes and file.endswith(("/socket.py", "/ssl.py"))):
+            if loop in (Looping.SPINNING, Looping.IDLING):
+                in_vain.add(thread.id)
+            elif use.characters or (use.wakes and _is_receiving(thread.stack)):
                 signs.append(Sign.MOVING if loop is Looping.ADVANCING else Sign.TRANSFER)
             elif (use.wakes or use.is_running) and thread.stack and loop is Looping.ADVANCING:
                 signs.append(Sign.BUSY)
-    uses = [use for thread, use in used.items() if thread not in spinning]
+    uses = [use for thread, use in used.items() if thread not in in_vain]
     if sum(use.seconds for use in uses) > _BUSY_SHARE_OF_A_CORE * seconds:
         signs.append(Sign.BUSY)
     if sum(use.characters for use in uses) > _MANY_BYTES_A_SECOND * seconds:
         signs.append(Sign.MOVING)
     # What was started for the present task, such as `wget`. Loggers are older.
-    if any(use.characters and use.born > quiet_since - _BIRTH_SLACK_SECONDS for use in uses):
+    if any(use.characters > 0 and use.born > quiet_since - _BIRTH_SLACK_SECONDS for use in uses):
         signs.append(Sign.TRANSFER)
     return max(signs)
+
+
+def sign_in_sample(sighting: Sighting, sign: Sign) -> Sign:
+    """No sample needs that much computing, or that many tries. Its download may take long."""
+    stack = sighting.loading.stack
+    is_stuck = sign <= Sign.BUSY or (is_retrying(stack) and not _is_receiving(stack))
+    return Sign.NONE if is_stuck else Sign.TRANSFER
+
+
+def _is_receiving(stack: stacks.Stack) -> bool:
+    return bool(stack) and stack[0].file.endswith(("/socket.py", "/ssl.py"))

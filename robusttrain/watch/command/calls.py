@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -98,6 +99,7 @@ class CallComparison:
         self._suspects: dict[tuple[int, ...], Parting] = {}
         self._successors: dict[int, set[int]] = defaultdict(set)
         self._agreed: list[Collective] = []  # the last pair, if it agreed
+        self._moments: list[int] = []  # of the last pair
         self._run: set[tuple[int, int]] = set()  # the changes of line since the last disagreement
 
     def add(self, rank: int, call: Collective) -> None:
@@ -134,24 +136,21 @@ class CallComparison:
         return None
 
     def _compare(self, ranks: list[int], calls: list[Collective]) -> None:
-        first = calls[0]
-        lines, moment, operation = first.site.lines, first.moment, first.operation
-        for rank, call in zip(ranks, calls, strict=True):
-            self._seen[rank].add(call.site.lines)
-        if all(
-            call.site.lines == lines and call.moment == moment and call.operation == operation
-            for call in calls
-        ):
-            self._agree(first)
+        lines, moments = [call.site.lines for call in calls], [call.moment for call in calls]
+        for rank, line in zip(ranks, lines, strict=True):
+            self._seen[rank].add(line)
+        earlier, self._moments = self._moments, moments
+        is_one_line, clashes = len(set(lines)) == 1, _clash(calls)
+        if is_one_line and len(set(moments)) == 1 and not clashes:
+            self._agree(calls[0])
         elif not any(call.site.is_stand_in for call in calls):
             parting = Parting(dict(zip(ranks, calls, strict=True)), self._strayed(ranks, calls))
-            if _clash(calls):
+            # Batch numbers count only where every rank has just drawn one.
+            is_suspect = not is_one_line or all(map(operator.ne, moments, earlier))
+            if clashes:
                 self.clash = parting
-            elif len({(call.site.lines, call.moment) for call in calls}) == 1:
-                self._agree(first)
-                return
-            elif len(self._suspects) < _MOST_SUSPECTS:
-                self._suspects.setdefault(tuple(call.site.lines for call in calls), parting)
+            elif is_suspect and len(self._suspects) < _MOST_SUSPECTS:
+                self._suspects.setdefault(tuple(lines), parting)
             self._agreed, self._run = [], set()
 
     def _agree(self, call: Collective) -> None:
@@ -174,6 +173,8 @@ class CallComparison:
 
 def _clash(calls: list[Collective]) -> bool:
     operations = [call.operation for call in calls]
+    if len(set(operations)) == 1:
+        return False
     if all(operation.dtype for operation in operations):
         return len({operation.essence for operation in operations}) > 1
     return len({(operation.name, operation.root) for operation in operations}) > 1

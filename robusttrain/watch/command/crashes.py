@@ -12,6 +12,7 @@ from robusttrain.watch.command.processes import JobProcess
 from robusttrain.watch.command.standing import how_it_ended
 from robusttrain.watch.outcome import Ending, Outcome
 
+_RELAYED = ("CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
 _UNUSED = "Expected to have finished reduction"
 # A death is noticed late, and the peers' errors are not. So it counts as later only by this much.
 _LATE_SECONDS = 0.5
@@ -29,11 +30,19 @@ def crash_report(job: WatchedJob, has_failed: bool, stall: str) -> str:
         is_recent = max(ends, default=0) > time.time() - _RECENT_SECONDS
         if is_recent and (cause := _first_failure(cohort.members)):
             process = cause[0]
+            if process.rank is None:  # a script may live with the failure of a subprocess
+                cause = _own_failure_above(job, process) or cause
+                process = cause[0]
             has_only_exited = (
                 process.rank is None and not process.error and (process.status or 0) > 0
             )
             return "" if has_only_exited else _explain(job, cohort, *cause, stall)
     return ""
+
+
+def _own_failure_above(job: WatchedJob, process: JobProcess) -> tuple[JobProcess, Outcome] | None:
+    above = [one for one in job.ancestors(process) if one.error and one.error.name not in _RELAYED]
+    return _first_failure(above[-1:])
 
 
 def _first_failure(members: list[JobProcess]) -> tuple[JobProcess, Outcome] | None:
@@ -74,17 +83,16 @@ def _explain(
         return f"The job has failed, because of this stall:\n{stall}"
     has_peers = len(cohort.members) > 1
     summary = _summary(job, process, has_peers)
-    found = partings.find_partings(cohort.world, only_waited)
-    parted = ["The ranks' collectives did not match."] if found else []
-    if found:
-        parted += partings.explain(found), partings.advice(one.calls.values() for one in found)
-    if found and only_waited:
-        return "\n".join([summary, *parted])
+    if only_waited and (found := partings.find_partings(cohort.world)):
+        advice = partings.advice(parting.calls.values() for parting in found)
+        return (
+            f"{summary}\nThe ranks' collectives did not match.\n{partings.explain(found)}\n{advice}"
+        )
     if cause.ending is Ending.LINK:
         elsewhere = "If the job has other machines, the cause may be there."
         return _who_never_came(cohort, process) or f"{summary} {elsewhere}"
     trace = [process.error.traceback()] if process.error and has_peers else []
-    return "\n".join([*trace, *parted, summary])
+    return "\n".join([*trace, summary])
 
 
 def _summary(job: WatchedJob, process: JobProcess, has_peers: bool) -> str:

@@ -15,7 +15,7 @@ from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.processes import INJECTED_PACKAGE, JobProcess, Membership
 
 _ANSWER_SECONDS = 1.0
-_DUMP_SECONDS = 0.1
+_DUMP_SECONDS = 0.3
 _KEEP_SECONDS = 5.0  # for the parent to report how a process ended
 _MOST_ENDED = 256
 
@@ -82,8 +82,7 @@ class WatchedJob:
                 self.note_exit(*process.reaped.pop())
             if process.membership and process not in self._placed:
                 self._place(process, process.membership)
-        for world in self.worlds:
-            world.compare()
+        self._compare()
         self._apply_statuses()
         self._forget_ended()
 
@@ -100,16 +99,19 @@ class WatchedJob:
             if all(process.has_answered or not process.serving_thread for process in alive):
                 break
             time.sleep(0.02)
-        silent = [process for process in alive if not process.has_answered]
-        for process in silent:
-            process.ask_by_signal()
-        time.sleep(_DUMP_SECONDS if silent else 0)
-        for world in self.worlds:
-            world.compare()
+        self._compare()
         for process in alive:
-            process.read_dump() if process in silent else process.read_answer()
-        for world in self.worlds:
-            world.compare()
+            if process.has_answered:
+                process.read_answer()
+        self._compare()
+
+    def insist(self, processes: list[JobProcess]) -> bool:
+        """Get the stacks that `look_at` could not. Returns whether there were any."""
+        asked = [process for process in processes if process.ask_by_signal()]
+        time.sleep(_DUMP_SECONDS if asked else 0)
+        for process in asked:
+            process.read_dump()
+        return bool(asked)
 
     def cohorts(self) -> list[Cohort]:
         """Those that are still running."""
@@ -121,10 +123,10 @@ class WatchedJob:
         members = dict(world.ranks)
         if len(members) < world.membership.size:
             joined = {process.pid for process in members.values()}
-            parents = {process.parent for process in members.values()}
+            parents = {process.lineage[0] for process in members.values()}
             began = min(process.born for process in members.values()) / 1e9
             for one in sorted(self._outsiders(), key=lambda process: -process.born):
-                is_related = one.parent in parents | joined or one.pid in parents
+                is_related = one.lineage[0] in parents | joined or one.pid in parents
                 is_current = one.is_alive or one.ended_at > began
                 if one.rank is not None and is_related and is_current and self._has_own_rank(one):
                     members.setdefault(one.rank, one)
@@ -155,8 +157,16 @@ class WatchedJob:
         return [one for one in self.processes.values() if one.owner == process.pid]
 
     def ancestors(self, process: JobProcess) -> Iterator[JobProcess]:
-        while (above := self.processes.get(process.parent)) and above.born < process.born:
-            yield (process := above)
+        """The Python processes above it."""
+        for pid in process.lineage:
+            if (above := self.processes.get(pid)) and above.born < process.born:
+                yield above
+                yield from self.ancestors(above)
+                return
+
+    def _compare(self) -> None:
+        for world in self.worlds:
+            world.compare()
 
     def _outsiders(self) -> list[JobProcess]:
         return [one for one in self.processes.values() if not one.membership and not one.owner]

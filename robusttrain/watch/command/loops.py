@@ -6,9 +6,10 @@ import functools
 import linecache
 import re
 
-from robusttrain.watch.stacks import Frame, Stack, is_stdlib
+from robusttrain.watch.stacks import Frame, Stack, is_stdlib, user_frames
 
 _TIMED_WAIT = re.compile(r"\b(sleep|wait|select|poll|acquire|get|join|lock)\(")
+_TALK = re.compile(r"\b(print|sleep|debug|info|warning|flush|format|time)$")
 _CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now)\(")
 _WAYS_OUT = (ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
 
@@ -16,6 +17,7 @@ _WAYS_OUT = (ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom, ast.Awa
 class Looping(enum.Enum):
     ADVANCING = "advancing"  # or unknown
     POLLING = "polling"  # it sleeps until something else changes
+    IDLING = "idling"  # the same, and it does nothing else but say so
     SPINNING = "spinning"  # it computes in a loop that it cannot leave by itself
 
 
@@ -27,12 +29,23 @@ def looping(stack: Stack) -> Looping:
             if not isinstance(statement, ast.While) or _counts(statement):
                 return Looping.ADVANCING
             if _TIMED_WAIT.search(source_line(stack[0])):
-                return Looping.POLLING
+                return Looping.IDLING if _only_talks(statement) else Looping.POLLING
             is_stuck = frame is stack[0] and _is_endless(statement, is_in_try)
             return Looping.SPINNING if is_stuck else Looping.ADVANCING
         if not is_stdlib(frame.file):  # a loop further out, such as a pool's, hands out the work
             break
     return Looping.ADVANCING
+
+
+def is_retrying(stack: Stack) -> bool:
+    """Whether it is in a `while` loop that catches errors and does not count its tries."""
+    for frame in user_frames(stack):
+        loop, _ = _loop_around(frame) or (None, False)
+        if isinstance(loop, ast.While) and not _counts(loop):
+            return any(isinstance(statement, ast.Try) for statement in loop.body)
+        if frame.function == "__getitem__":
+            break
+    return False
 
 
 def source_line(frame: Frame) -> str:
@@ -75,6 +88,11 @@ def _counts(loop: ast.While) -> bool:
         if is_pop and ast.unparse(node.value) in tested:  # type: ignore[attr-defined]
             return True
     return bool(_CLOCK.search(ast.unparse(loop.test)))
+
+
+def _only_talks(loop: ast.While) -> bool:
+    inside = (node for statement in loop.body for node in ast.walk(statement))
+    return all(_TALK.search(ast.unparse(one.func)) for one in inside if isinstance(one, ast.Call))
 
 
 def _is_endless(loop: ast.While, is_in_try: bool) -> bool:

@@ -11,14 +11,14 @@ import psutil
 
 from robusttrain.rundir import console
 from robusttrain.watch import messages
-from robusttrain.watch.command import activity, crashes, partings, reports
+from robusttrain.watch.command import activity, crashes, reports
 from robusttrain.watch.command.activity import Sign
 from robusttrain.watch.command.clock import StallClock
 from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.job import Cohort, WatchedJob, World
 from robusttrain.watch.command.memory_alarms import MemoryAlarms
 from robusttrain.watch.command.processes import JobProcess
-from robusttrain.watch.command.standing import Standing, standing_of
+from robusttrain.watch.command.standing import Standing, standings_of
 from robusttrain.watch.command.tree import ProcessTree, command_line
 from robusttrain.watch.command.visibility import NO_PYTHON, Visibility, works_elsewhere
 from robusttrain.watch.stalls import StallKind
@@ -81,15 +81,8 @@ class JobMonitor:
             self.job.update()
         if not self.job.has_seen_any:
             return "" if self.visibility.has_spoken else NO_PYTHON
-        if crash := crashes.crash_report(self.job, status != 0, self._last_stall):
-            return "\n".join(filter(None, (self.memory.last_alarm, crash)))
-        if self.job.worlds and (found := partings.find_partings(self.job.worlds[-1], False)):
-            return (
-                "The job has exited, but the ranks' collectives did not match, so its results may "
-                f"be wrong.\n{partings.explain(found)}\n"
-                + partings.advice(parting.calls.values() for parting in found)
-            )
-        return ""
+        crash = crashes.crash_report(self.job, status != 0, self._last_stall)
+        return crash and "\n".join(filter(None, (self.memory.last_alarm, crash)))
 
     def live_ranks(self) -> list[JobProcess]:
         return [one for one in self.job.processes.values() if one.membership and one.is_alive]
@@ -133,8 +126,16 @@ class JobMonitor:
                 self._judge(cohort, clock, activity.spent(earlier, before))
 
     def _judge(self, cohort: Cohort, clock: StallClock, used: activity.Usage) -> None:
-        standings = [standing_of(p, self.job.workers_of(p), cohort.world) for p in cohort.members]
-        sign, limit = self._sign_of_life(cohort, standings, used, clock), self._limit(clock)
+        running = {thread for thread, use in used.threads.items() if use.is_running}
+        standings, limit = standings_of(cohort, self.job, running), self._limit(clock)
+        sign = self._sign_of_life(cohort, standings, used, clock)
+        is_over = self.kill_after is not None and clock.idle >= max(self.kill_after, limit)
+        is_due = is_over or clock.idle >= max(limit, 3 * clock.explained_at)
+        is_notice_due = clock.still >= max(Waits.busy, limit, 3 * clock.noticed_at)
+        will_speak = is_notice_due and sign < Sign.MOVING if sign else is_due
+        if will_speak and self.job.insist([one.worked_by for one in standings]):
+            standings = standings_of(cohort, self.job, running)
+            sign = self._sign_of_life(cohort, standings, used, clock)
         if sign:
             self._moves_again(cohort, clock)
             clock.idle = clock.explained_at = 0.0
@@ -146,14 +147,12 @@ class JobMonitor:
         stall = reports.judge(standings)
         if stall and stall.kind is StallKind.PAUSED:
             clock.restart()
-        elif clock.idle >= limit:
-            is_over = self.kill_after is not None and clock.idle >= max(self.kill_after, limit)
-            if is_over or clock.idle >= 3 * clock.explained_at:
-                text = reports.report(stall, standings, cohort.world) if stall else ""
-                self._announce(
-                    text or _about_leftovers(self.tree.refresh(), clock.idle), clock, is_over
-                )
-        elif sign and standings and clock.still >= max(Waits.busy, limit, 3 * clock.noticed_at):
+        elif is_due and not sign:
+            text = reports.report(stall, standings, cohort.world) if stall else ""
+            self._announce(
+                text or _about_leftovers(self.tree.refresh(), clock.idle), clock, is_over
+            )
+        elif is_notice_due and standings and Sign.NONE < sign < Sign.MOVING:
             clock.noticed_at = clock.still
             console.warn(reports.slow_notice(standings, clock.still))
 
@@ -183,8 +182,9 @@ class JobMonitor:
             if not view.ending and (not view.waiting or may_work):
                 below = self.tree.below(process.pid, members)
                 sign = sign_of(process.sighting, {process.pid, *(one.pid for one in below)})
-                # No sample needs that much computing. A download of one may take long.
-                signs.append(Sign.NONE if view.sample >= 0 and sign is Sign.BUSY else sign)
+                signs.append(
+                    activity.sign_in_sample(process.sighting, sign) if view.sample >= 0 else sign
+                )
         return max(signs)
 
     def _announce(self, report: str, clock: StallClock, is_over: bool) -> None:

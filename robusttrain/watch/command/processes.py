@@ -22,6 +22,8 @@ from robusttrain.watch.stacks import Frame, Stack
 
 INJECTED_PACKAGE = "_robusttrain_watch"
 _UNKNOWN_SITE = Site()
+_JOINING = Frame("site-packages/torch/distributed/distributed_c10d.py", 0, "init_process_group")
+_FETCHER = "data/_utils/fetch.py"
 _GONE = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 _EXIT_CODE = 49  # among the fields of /proc/PID/stat that follow the name
 
@@ -58,7 +60,7 @@ class Sighting:
     """A process's threads at one moment. The main thread is the last."""
 
     threads: list[ThreadStack] = field(default_factory=list)
-    gpu_waits: bool = False
+    gpu_waits: bool | None = False  # None if torch cannot tell
 
     @property
     def main(self) -> ThreadStack:
@@ -67,6 +69,12 @@ class Sighting:
     @property
     def stack(self) -> Stack:
         return stacks.working_thread([thread.stack for thread in self.threads])
+
+    @property
+    def loading(self) -> ThreadStack:
+        """The thread that reads a sample: a prefetching one, or else the main thread."""
+        fetching = (t for t in self.threads if any(f.file.endswith(_FETCHER) for f in t.stack))
+        return next(fetching, self.main)
 
     def __str__(self) -> str:
         lines = []
@@ -83,7 +91,7 @@ class JobProcess:
         self.path = path  # of its files, without the suffix
         self.pid, self.born = map(int, path.name.split("-"))
         self.state = memoryview(self._map("state")).cast("q")
-        self.parent, self.cwd = 0, ""
+        self.lineage, self.cwd = [0], ""  # its parent's pid comes first
         self.has_torch = self.has_joined = self.has_finished = False
         self.variables: dict[str, str] = {}
         self.spawn_index: int | None = None
@@ -102,6 +110,7 @@ class JobProcess:
         self.last_group: Group | None = None
         self._last_calls: dict[int, Collective] = {}
         self._unrecorded: list[tuple[Group, Collective]] = []
+        self._joining: Stack = []
         self._sites: dict[int, Site] = {}
         self._ring: mmap.mmap | None = None
         self._serial, self._events_read, self._dumps_read = 1, 0, 0
@@ -189,7 +198,7 @@ class JobProcess:
         return Collective(position, read_operation(b"", site.label), site, batch, steps, length)
 
     def ask(self) -> None:
-        self.earlier_sighting, self.sighting = self.sighting, Sighting()
+        self.earlier_sighting, self.sighting = self.sighting, self._seen_from_outside()
         self.state[recorder.ASKED] += 1
 
     @property
@@ -210,17 +219,23 @@ class JobProcess:
             for number, position in answer.get("started", {}).items():
                 self._note_started(int(number), position)
 
-    def ask_by_signal(self) -> None:
-        """Only if it does not answer: faulthandler is unsafe while Python threads run."""
+    def ask_by_signal(self) -> bool:
+        """A last resort, because a signal makes some system calls fail, such as those with which
+        old versions of torch join. Returns whether it was sent."""
+        if not self.is_alive or self.has_answered or self.sighting.stack:
+            return False
         self._dumps_read += len(self._read("stack", self._dumps_read))
         send_signal(self.pid, recorder.DUMP_SIGNAL)
+        return True
 
     def read_dump(self) -> None:
         dump = self._read("stack", self._dumps_read).decode(errors="replace")
-        found = [ThreadStack(self._cleaned(stack)) for stack in stacks.threads_in(dump)]
-        if found:
-            found[-1].id, found[-1].name = self.pid, "MainThread"
-        self.sighting = Sighting([*(one for one in found[:-1] if one.stack), *found[-1:]])
+        self.sighting.main.stack = self._cleaned(stacks.working_stack(dump))
+
+    def _seen_from_outside(self) -> Sighting:
+        """What is known of a process that does not answer, because C code holds the GIL."""
+        is_joining = self.membership and not self.has_joined and not self.error
+        return Sighting([ThreadStack(self._joining if is_joining else [], "MainThread", self.pid)])
 
     def remove_files(self) -> None:
         for suffix in ("events", "state", "calls", "snapshot", "stack"):
@@ -251,11 +266,8 @@ class JobProcess:
     def _apply(self, event: dict[str, Any]) -> None:
         match event["kind"]:
             case "start":
-                self.parent, self.cwd, self.has_torch = (
-                    event["parent"],
-                    event["cwd"],
-                    event["torch"],
-                )
+                self.lineage, self.cwd = event["lineage"], event["cwd"]
+                self.has_torch = event["torch"]
             case "torch":
                 self.has_torch = True
             case "serving":
@@ -269,6 +281,7 @@ class JobProcess:
             case "join":
                 self.membership = Membership(*(event[name] for name in Membership._fields))
                 self.has_joined = False
+                self._joining = [_JOINING, *self._stack(event["stack"])]
             case "joined" if self.membership:
                 self.membership = self.membership._replace(backend=event["backend"])
                 self.has_joined = True
@@ -285,7 +298,7 @@ class JobProcess:
             case "error" if not self.error:
                 self.error, self.failed_at = self._cause(event["chain"]), event["at"]
             case "exit":
-                self.exit_stack = self._stack(event["stack"])
+                self.exit_stack = self.exit_stack or self._stack(event["stack"])
             case "finish":
                 self.has_finished = True
             case "reaped":

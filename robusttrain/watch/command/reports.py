@@ -47,14 +47,14 @@ def report(stall: Stall, standings: list[Standing], world: World | None) -> str:
         elif absent:
             return _about_absent_ranks(stall, live, absent, world)
     is_blocked = any(one.view.waiting for one in live)
-    with_drift = stall.kind is StallKind.MISMATCH or (is_leaving and is_blocked)
-    found = partings.find_partings(world, with_drift)
+    have_parted = stall.kind is StallKind.MISMATCH or (is_leaving and is_blocked)
+    found = partings.find_partings(world) if have_parted else []
     lines = [_headline(stall, live), _table(stall, standings)]
     if found:
         lines.append(partings.explain(found, [one.call for one in live if one.call]))
     if cleaning_up := stall.kind is StallKind.MISMATCH and _cleaning_up(live):
         lines.append(cleaning_up)
-    elif found or (with_drift and not any(one.process.has_failed for one in standings)):
+    elif have_parted and (found or not any(one.process.has_failed for one in standings)):
         now = [one.call or one.process.call_now(0, _site_of(one)) for one in standings]
         lines.append(partings.advice([*(parting.calls.values() for parting in found), now]))
     else:

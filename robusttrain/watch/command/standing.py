@@ -1,6 +1,7 @@
 """Where one process of the job stands, in the terms of our own watcher."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import psutil
@@ -11,7 +12,7 @@ from robusttrain.watch.command.activity import awaited_threads
 from robusttrain.watch.command.calls import Collective
 from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.injected.torch_hooks import GRADIENTS
-from robusttrain.watch.command.job import World
+from robusttrain.watch.command.job import Cohort, WatchedJob, World
 from robusttrain.watch.command.loops import source_line
 from robusttrain.watch.command.processes import JobProcess
 from robusttrain.watch.heartbeat import NO_SAMPLE, Phase
@@ -41,7 +42,15 @@ class Standing:
         return self.view.phase == Phase.EXITING
 
 
-def standing_of(process: JobProcess, workers: list[JobProcess], world: World | None) -> Standing:
+def standings_of(cohort: Cohort, job: WatchedJob, running: Collection[int]) -> list[Standing]:
+    """`running` are the threads that compute at this moment."""
+    standings = [_standing_of(one, job.workers_of(one), cohort.world) for one in cohort.members]
+    if cohort.world and cohort.world.membership.size > 1:
+        _assume_gpus_wait(standings, cohort.world, running)
+    return standings
+
+
+def _standing_of(process: JobProcess, workers: list[JobProcess], world: World | None) -> Standing:
     rank = -1 if process.rank is None else process.rank
     view = RankView(rank, pid=process.pid, phase=Phase.COMPUTING, doing="stuck")
     standing = Standing(process, view)
@@ -106,21 +115,45 @@ def _find_open_wait(standing: Standing, world: World | None) -> bool:
 
 def _find_hidden_wait(standing: Standing, world: World | None) -> None:
     """In the backward pass, or on a GPU, where the host runs on and blocks in some later line."""
-    process, rank = standing.process, standing.view.rank
-    stack = stacks.outside_operators(process.sighting.stack)
-    if not world or stack != stacks.outside_operators(process.earlier_sighting.stack):
+    process, rank, group = standing.process, standing.view.rank, standing.process.last_group
+    if not world or not group or not _is_frozen(process):
+        return
+    stack, gpu_waits = process.sighting.stack, process.sighting.gpu_waits
+    latest, line = world.comparisons[group.name].latest.get(rank), source_line(stack[0])
+    in_backward = stacks.in_autograd_engine(stack) and latest and latest.site is process.section
+    may_block = ".wait(" in line or (gpu_waits is None and "sleep(" not in line)
+    if not (in_backward or gpu_waits or may_block):
         return
     awaited = [(name, world.comparisons[name].awaited(rank)) for name in world.groups()]
-    if group := process.last_group:
-        latest = world.comparisons[group.name].latest.get(rank)
-        in_backward = stacks.in_autograd_engine(stack) and latest and latest.site is process.section
-        if in_backward or process.sighting.gpu_waits:
-            awaited.append((group.name, latest))
+    awaited.append((group.name, latest if in_backward or gpu_waits else None))
     for name, call in awaited:
         if call:
             _wait_in(standing, name, call)
             standing.is_inferred = True
             return
+
+
+def _assume_gpus_wait(standings: list[Standing], world: World, running: Collection[int]) -> None:
+    """Without the flight recorder: if all ranks spin in one line, they wait for their GPUs."""
+    live = [one for one in standings if not one.view.ending]
+    if all(
+        one.process.sighting.gpu_waits is None
+        and one.process.state[recorder.STEPS]
+        and one.process.pid in running
+        and _is_frozen(one.process)
+        and not one.view.waiting
+        for one in live
+    ):
+        for one in live:
+            if group := one.process.last_group:
+                _wait_in(one, group.name, world.comparisons[group.name].latest[one.view.rank])
+
+
+def _is_frozen(process: JobProcess) -> bool:
+    now, before = (
+        stacks.outside_operators(s.stack) for s in (process.sighting, process.earlier_sighting)
+    )
+    return bool(now) and now == before
 
 
 def _wait_in(standing: Standing, group: str, call: Collective) -> None:
@@ -146,9 +179,9 @@ def _find_loading(standing: Standing, workers: list[JobProcess]) -> None:
         view.worker_starting = not worker.state[recorder.TICKS] and not any(
             frame.function == "fetch" for frame in worker.sighting.stack
         )
-        view.place = stacks.place(worker.sighting.stack) or view.place
-    view.sample = standing.worked_by.state[recorder.SAMPLE]
-    view.file = standing.worked_by.sighting.main.file
+    reader = standing.worked_by
+    view.place = stacks.place(reader.sighting.loading.stack) or view.place
+    view.sample, view.file = reader.state[recorder.SAMPLE], reader.sighting.loading.file
 
 
 def _describe_own_code(standing: Standing) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from parts import Samples, batches, meet, ones, step, train, wrap
+from parts import Samples, batches, having, join, meet, ones, step, train, wrap
 from torch import nn
 
 SECONDS = 12
@@ -113,6 +113,20 @@ def debugs():
 def asks():
     sys.stdin = typed_later(b"yes\n")
     assert input() == "yes"
+
+
+@on_rank_0
+def scans_folder_by_folder():
+    for _ in range(TIMES):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(look_at_file, range(2)))
+
+
+@having(joins_itself=True)
+def scans_before_it_joins(rank):
+    for number in range(TIMES if rank == 0 else 0):
+        look_at_file(number)
+    join()
 
 
 def polls_for_a_scan(rank):

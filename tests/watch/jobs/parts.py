@@ -21,12 +21,12 @@ def having(**settings):
     return decorate
 
 
-def join(**options):
+def join(names_backend=True):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if DEVICE == "cuda":
         torch.cuda.set_device(rank)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
-    dist.init_process_group(backend, ADDRESS, rank=rank, world_size=size, **options)
+    dist.init_process_group(backend if names_backend else None, ADDRESS, rank=rank, world_size=size)
 
 
 def ones(*shape):

@@ -1,5 +1,6 @@
 """Jobs that hang. A comment in capitals marks each line that the report must name."""
 
+import ctypes
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from parts import batches, having, join, meet, ones, step, train, wrap
+from parts import Samples, batches, having, join, meet, ones, step, train, wrap
 from torch import nn
 
 
@@ -136,8 +137,10 @@ def sleeps(rank):
 
 
 def polls(rank):
+    log = open(os.devnull, "w")  # noqa: SIM115
     meet()
     while rank == 1 and not os.path.exists("never"):
+        print(end=" ", file=log, flush=True)
         time.sleep(0.05)  # POLLS
     meet()
 
@@ -176,6 +179,59 @@ def loads_for_ever(rank):
     model = wrap(nn.Linear(4, 4))
     for batch in batches(8, read, num_workers=2):
         step(model, batch)
+
+
+def retries_on_a_thread(rank):
+    def read(index):
+        while rank == 1 and index == 77:
+            try:
+                with open(__file__) as file:
+                    return float(file.read())
+            except ValueError:
+                time.sleep(0.05)
+
+    samples = torch.utils.data.Subset(Samples(100, read), range(70, 90))
+    loader = torch.utils.data.DataLoader(samples, 2)
+    prefetcher = threading.Thread(target=list, args=[loader], daemon=True)
+    prefetcher.start()
+    prefetcher.join()
+    meet()
+
+
+def strays_after_a_join(rank):
+    """Before that, each rank makes calls that the other does not, all of them right."""
+    model, other = wrap(), dist.new_group()
+    with model.join():
+        train(model, 3 + 2 * rank)
+
+    def talk(gradient):
+        dist.send(ones(1), 1) if rank == 0 else dist.recv(ones(1), 0)
+        if rank == 0:
+            dist.all_reduce(ones(1), group=other)
+
+    loss = model(ones(2, 4)).sum()
+    loss.register_hook(talk)
+    if rank == 1:
+        dist.all_reduce(ones(1), group=other, async_op=True)
+    loss.backward()
+    meet() if rank else dist.all_reduce(ones(5))
+
+
+@having(joins_itself=True)
+def names_no_backend(rank):
+    join(names_backend=False)
+    train(wrap(nn.Linear(4, 4)), 5 - rank)
+    meet()
+
+
+def spins_like_cuda(rank):
+    """As in a CUDA synchronisation, the host spins in C without the GIL."""
+    train(wrap(nn.Linear(4, 4)))
+    os.nice(19)
+    lock, c = ctypes.byref(ctypes.c_int()), ctypes.CDLL(None)
+    c.pthread_spin_init(lock, 0)
+    c.pthread_spin_lock(lock)
+    c.pthread_spin_lock(lock)
 
 
 def holds_the_gil(rank):

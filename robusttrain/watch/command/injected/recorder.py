@@ -40,7 +40,6 @@ _POLL_SECONDS = 0.2
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
 _MOST_FRAMES = 200
 
-_sleep = time.sleep  # before gevent can replace it
 _inherited: list[Any] = []  # closing these in a fork could close a descriptor that the job reuses
 
 
@@ -59,14 +58,16 @@ class JobRecorder:
         self.state: Any = [0] * len(COUNTERS)  # if the files cannot be made, nobody reads it
         self.path = os.path.join(self.folder, f"{os.getpid()}-{time.time_ns()}")
         self.main_thread = _thread.get_ident()
-        self.is_serving, self.is_complete = False, True
+        self.is_complete = True
+        self.serving, self.keep_serving = _thread.allocate_lock(), _thread.allocate_lock()
+        self.keep_serving.acquire()
         self.variables: dict[str, str] = {}
         self.reported = id(getattr(sys, "last_value", None))
         with contextlib.suppress(Exception):
             self.state = memoryview(self.share("state", 8 * len(COUNTERS))).cast("q")
             self.state[SAMPLE] = NO_SAMPLE
             self._open_dumps()
-            self.post("start", parent=os.getppid(), cwd=os.getcwd(), torch="torch" in sys.modules)
+            self.post("start", lineage=_lineage(), cwd=os.getcwd(), torch="torch" in sys.modules)
             self.post_changes()
 
     def _open_dumps(self) -> None:
@@ -74,7 +75,7 @@ class JobRecorder:
         before, self.dumps_file = self.dumps_file, os.fstat(dumps)[1:3]
         if not self.dumps:
             self.dumps = dumps
-            faulthandler.register(DUMP_SIGNAL, dumps)
+            faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)
             return
         # In a fork, faulthandler keeps the job's settings, and our descriptor gets the new file.
         with contextlib.suppress(OSError):
@@ -112,19 +113,20 @@ class JobRecorder:
     def finish(self) -> None:
         self.post_changes()
         self.post("finish")
+        # A thread that wakes up while Python shuts down can abort the process.
+        self.keep_serving.release()
+        self.serving.acquire(timeout=1)
 
     def serve(self) -> None:
         """Start the thread that answers the watcher. `threading` does not list it."""
-        if not self.is_serving:
-            self.is_serving = True
+        if self.serving.acquire(blocking=False):
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self._serve, ())
 
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the job
         self.post("serving", thread=_thread.get_native_id())
-        while True:
-            _sleep(_POLL_SECONDS)
+        while not self.keep_serving.acquire(timeout=_POLL_SECONDS):
             with contextlib.suppress(Exception):
                 self.post_changes()
                 asked = self.state[ASKED]
@@ -133,6 +135,7 @@ class JobRecorder:
                     with open(self.path + ".snapshot", "w") as file:
                         json.dump(snapshot, file)
                     self.state[ANSWERED] = asked
+        self.serving.release()
 
     def _describe_threads(self) -> list[dict[str, Any]]:
         """The main thread comes last, as in faulthandler's dumps."""
@@ -149,10 +152,20 @@ class JobRecorder:
                     "id": os.getpid() if is_main else getattr(thread, "native_id", None),
                     "daemon": getattr(thread, "daemon", True),
                     "stack": describe_stack(frames[ident]),
-                    "file": _file_being_read(frames[ident]) if is_main else "",
+                    "file": _file_being_read(frames[ident]),
                 }
             )
         return threads
+
+
+def _lineage() -> list[int]:
+    """The nearest ancestors: a shell often stands between two Python processes."""
+    lineage = [os.getppid()]
+    with contextlib.suppress(OSError):
+        while len(lineage) < 4:
+            with open(f"/proc/{lineage[-1]}/stat", "rb") as file:
+                lineage.append(int(file.read().rpartition(b")")[2].split()[1]))
+    return lineage
 
 
 def describe_stack(frame: FrameType | None) -> list[tuple[str, int, str]]:
@@ -265,6 +278,7 @@ def start(folder: str) -> None:
     os.register_at_fork(after_in_child=recorder.register)
     atexit.register(recorder.finish)
     _follow_exits(recorder)
+    recorder.serve()
 
     def hooks() -> Any:
         return importlib.import_module(f"{__package__}.torch_hooks")
@@ -278,11 +292,25 @@ def start(folder: str) -> None:
     )
 
 
+class Builtin:
+    """Stands in for a built-in function: it pickles by name, and never becomes a method."""
+
+    def __init__(self, module: ModuleType, name: str, call: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, getattr(module, name))
+        self.__module__, self.name, self.call = module.__name__, name, call
+        setattr(module, name, self)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.call(*arguments, **options)
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
 def _follow_exits(recorder: JobRecorder) -> None:
     """Only a process's parent learns its exit status, and only the process itself knows why."""
-    waitpid, sys_exit = os.waitpid, sys.exit
+    waitpid, sys_exit, os_exit = os.waitpid, sys.exit, os._exit
 
-    @functools.wraps(waitpid)
     def noted_waitpid(pid: int, options: int) -> tuple[int, int]:
         child, status = waitpid(pid, options)
         with contextlib.suppress(Exception):  # such as when Python is shutting down
@@ -291,14 +319,24 @@ def _follow_exits(recorder: JobRecorder) -> None:
                 recorder.post("reaped", pid=child, status=code)
         return child, status
 
-    @functools.wraps(sys_exit)
-    def noted_exit(*status: Any) -> None:
-        if status and status[0] is not None and status[0] != 0:
-            recorder.post_error(sys.exc_info()[1])
-        recorder.post("exit", stack=describe_stack(sys._getframe(1)))
+    def note_exit(status: Any) -> None:
+        with contextlib.suppress(Exception):
+            if status:
+                recorder.post_error(sys.exc_info()[1])
+            recorder.post("exit", stack=describe_stack(sys._getframe(1)))
+
+    def noted_sys_exit(*status: Any) -> None:
+        note_exit(status and status[0])
         sys_exit(*status)
 
-    os.waitpid, sys.exit = noted_waitpid, noted_exit  # type: ignore[assignment]
+    def noted_os_exit(status: int) -> None:
+        note_exit(status)
+        recorder.post("reaped", pid=os.getpid(), status=status)
+        os_exit(status)
+
+    Builtin(os, "waitpid", noted_waitpid)
+    Builtin(os, "_exit", noted_os_exit)
+    Builtin(sys, "exit", noted_sys_exit)
 
 
 def _follow_targets(recorder: JobRecorder, process_class: Any) -> None:
@@ -314,8 +352,7 @@ def _follow_targets(recorder: JobRecorder, process_class: Any) -> None:
             recorder.post("spawned", index=self._args[1])
         elif target.endswith("._worker_loop"):
             recorder.post("worker", owner=self._parent_pid)
-        if "torch" in sys.modules:
-            recorder.serve()
+        recorder.serve()
         try:
             return run(self)
         except BaseException as error:

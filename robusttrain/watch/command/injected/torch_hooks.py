@@ -65,16 +65,25 @@ _MOST_SITES = 5000
 
 
 class _Group:
-    def __init__(self, number: int, group: Any) -> None:
+    def __init__(self, number: int, group: Any, backend: str) -> None:
         self.number, self.reference = number, weakref.ref(group)
+        self.has_several_backends = ":" in backend  # as in cpu:gloo,cuda:nccl
         self.position = 0  # collectives so far
+        self.is_ddps = False  # other groups may be in use on other threads during a section
         self.sequence: int | None = None  # torch's count at that position, during a section
 
     def read_sequence(self) -> int | None:
-        try:
-            return self.reference()._get_sequence_number_for_group()  # type: ignore[union-attr]
-        except Exception:
+        group: Any = self.reference()
+        if not self.is_ddps or group is None:
             return None
+        with contextlib.suppress(Exception):
+            if not self.has_several_backends:
+                return group._get_sequence_number_for_group()
+            backends = map(group._get_backend, group._device_types)
+            return sum(
+                {id(one): one._get_sequence_number_for_group() for one in list(backends)}.values()
+            )
+        return None
 
     def unrecorded(self) -> int:
         before, now = self.sequence, self.read_sequence()
@@ -129,8 +138,9 @@ class TorchHooks:
                 state[names.STEPS] += label == GRADIENTS
                 own = self.group_of(arguments[0]) if label in (BUFFERS, SHAPES) else None
                 if own:
+                    own.is_ddps = True
                     state[names.DDP_GROUP] = own.number
-                if self.groups:
+                if state[names.DDP_GROUP]:
                     for group in list(self.groups.values()):
                         group.sequence = group.read_sequence()
                     state[names.SECTION] = self.section = self.site(label)
@@ -160,7 +170,7 @@ class TorchHooks:
             with contextlib.suppress(Exception):
                 distributed = self.torch.distributed
                 self.join(distributed.get_rank(), distributed.get_world_size(), given)
-                self.recorder.post("joined", backend=str(distributed.get_backend()))
+                self.recorder.post("joined", backend=self.backend_of(None))
             return result
 
         return init_process_group
@@ -180,6 +190,7 @@ class TorchHooks:
             address=address.partition("?")[0],
             attempt=variables.get("TORCHELASTIC_RESTART_COUNT", ""),
             backend=str(given.get("backend") or ""),
+            stack=self.names.describe_stack(sys._getframe(1)),
         )
 
     def hook_next(self, method: Callable[..., Any]) -> Any:
@@ -208,26 +219,35 @@ class TorchHooks:
     def hook_fetch(self, method: Callable[..., Any], is_stream: bool) -> Any:
         names, recorder = self.names, self.recorder
 
-        def publish(index: Any) -> None:
-            is_number = type(index) is int or type(index).__name__ == "int64"
-            sample = index if is_number and 0 <= index < 2**63 else names.NO_SAMPLE
-            recorder.state[names.SAMPLE] = names.STREAM_SAMPLE if is_stream else int(sample)
-            recorder.state[names.TICKS] += 1
+        subset = self.torch.utils.data.Subset
+
+        def publish(dataset: Any, index: Any) -> None:
+            state = recorder.state
+            state[names.TICKS] += 1
+            try:
+                while type(dataset) is subset:
+                    dataset, index = dataset.dataset, dataset.indices[index]
+                state[names.SAMPLE] = names.STREAM_SAMPLE if is_stream else max(index, -1)
+            except Exception:  # an index may be any key
+                state[names.SAMPLE] = names.NO_SAMPLE
 
         class Indices(list):
             """Publishes each index as torch's loop takes it."""
 
+            dataset: Any = None
+
             def __iter__(self) -> Iterator[Any]:
                 for index in super().__iter__():
-                    publish(index)
+                    publish(self.dataset, index)
                     yield index
                 recorder.state[names.SAMPLE] = names.NO_SAMPLE
 
         def fetch(fetcher: Any, indices: Any) -> Any:
             if not getattr(fetcher, "auto_collation", True):
-                publish(indices)
+                publish(fetcher.dataset, indices)
             elif type(indices) is list and not _takes_whole_batches(fetcher.dataset):
                 indices = Indices(indices)
+                indices.dataset = fetcher.dataset
             try:
                 return method(fetcher, indices)
             finally:
@@ -236,12 +256,22 @@ class TorchHooks:
 
         return fetch
 
-    def hook_progress(self, method: Callable[..., Any]) -> Any:
-        def progress(*arguments: Any, **options: Any) -> Any:
-            self.tick()
-            return method(*arguments, **options)
+    def hook_point_to_point(self, method: Callable[..., Any]) -> Any:
+        """These are not compared, but some backends count them in the sequence number."""
 
-        return progress
+        def send_or_receive(process_group: Any, *arguments: Any, **options: Any) -> Any:
+            self.tick()
+            group = self.groups.get(id(process_group)) if self.section else None
+            if group:
+                with contextlib.suppress(Exception):
+                    self.record_unrecorded(group)
+            try:
+                return method(process_group, *arguments, **options)
+            finally:
+                if group:
+                    group.sequence = group.read_sequence()
+
+        return send_or_receive
 
     def group_of(self, process_group: Any) -> _Group | None:
         """None for a group that `torch.distributed` does not list, whose ranks are unknown."""
@@ -256,16 +286,23 @@ class TorchHooks:
             self.tick()
             return None
         self.groups = {key: one for key, one in self.groups.items() if one.reference() is not None}
-        group = self.groups[id(process_group)] = _Group(next(self.group_numbers), process_group)
+        backend = self.backend_of(process_group)
+        group = _Group(next(self.group_numbers), process_group, backend)
+        self.groups[id(process_group)] = group
         self.recorder.post(
             "group",
             number=group.number,
             name=f"{self.joins}/{names[process_group]}",
             shown="" if process_group is c10d.GroupMember.WORLD else names[process_group][:8],
             ranks=sorted(ranks[process_group]),
-            backend=str(c10d.get_backend(process_group)),
+            backend=backend,
         )
         return group
+
+    def backend_of(self, process_group: Any) -> str:
+        distributed = self.torch.distributed
+        name = str(distributed.get_backend(process_group))
+        return distributed.get_backend_config(process_group) if name == "undefined" else name
 
     def site(self, label: str) -> int:
         """A number for the stack that has called the hook."""
@@ -322,21 +359,22 @@ class TorchHooks:
         groups = list(self.groups.values())
         return {
             "started": {one.number: one.position + one.unrecorded() for one in groups},
-            "gpu_waits": bool(groups) and self.gpu_waits(),
+            "gpu_waits": self.gpu_waits() if groups else False,
         }
 
-    def gpu_waits(self) -> bool:
-        """Whether a collective of NCCL is unfinished. Old versions of torch cannot tell."""
+    def gpu_waits(self) -> bool | None:
+        """Whether a collective of NCCL is unfinished. None without the flight recorder."""
+        if not self.torch.cuda.is_initialized():
+            return False
         with contextlib.suppress(Exception):
-            if self.torch.cuda.is_initialized():
-                import pickle
+            import pickle
 
-                dump = self.torch._C._distributed_c10d._dump_nccl_trace(False, False, True)
-                return any(
-                    int(one["last_completed_collective"]) < int(one["last_enqueued_collective"])
-                    for one in pickle.loads(dump)["pg_status"].values()
-                )
-        return False
+            dump = self.torch._C._distributed_c10d._dump_nccl_trace(False, False, True)
+            return max(
+                int(one["last_completed_collective"]) < int(one["last_enqueued_collective"])
+                for one in pickle.loads(dump)["pg_status"].values()
+            )
+        return None
 
 
 def _describe(name: str, index: int | None, arguments: tuple[Any, ...]) -> bytes:
@@ -372,7 +410,6 @@ def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
     os.register_at_fork(after_in_child=hooks.forget)
     recorder.describe_torch = hooks.describe
     recorder.post("torch")
-    recorder.serve()
 
     def replace(owner: Any, name: str, hook: Callable[..., Any], *details: Any) -> None:
         original = getattr(owner, name)
@@ -393,11 +430,14 @@ def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
         replace(distributed, "_broadcast_coalesced", hooks.hook_section, BUFFERS)
         replace(distributed, "_verify_params_across_processes", hooks.hook_section, SHAPES)
         replace(distributed.Reducer, "_rebuild_buckets", hooks.hook_section, BUCKETS)
+        for method in ("_run_comm_hook", "_run_allreduce_hook"):  # in `model.join()`
+            if hasattr(distributed.Reducer, method):
+                replace(distributed.Reducer, method, hooks.hook_section, GRADIENTS)
         for method, details in _COLLECTIVES.items():
             if hasattr(distributed.ProcessGroup, method):
                 replace(distributed.ProcessGroup, method, hooks.hook_collective, *details)
         for method in ("send", "recv", "recv_anysource"):
-            replace(distributed.ProcessGroup, method, hooks.hook_progress)
+            replace(distributed.ProcessGroup, method, hooks.hook_point_to_point)
     except Exception as error:
         hooks.give_up(error)
 
