@@ -208,13 +208,17 @@ def test_it_says_when_it_cannot_see_into_the_job_and_then_ends_nothing(space, sc
 
 def test_the_job_survives_the_loss_of_our_folder(space):
     source = """
-import os, shutil, subprocess, sys
-shutil.rmtree(os.environ["PYTHONPATH"].split(":")[0])
+import os, shutil, subprocess, sys, time
+folder = os.environ["PYTHONPATH"].split(":")[0]
+os.rename(folder, folder + "-gone")
+shutil.rmtree(folder + "-gone")
+time.sleep(3)
 if not os.fork():
     sys.exit()
 subprocess.run([sys.executable, "-c", "print('child')"], check=True)
 """
-    assert "Traceback" not in python(space, source).finish()
+    said, child = python(space, source, "--kill-after=2").finish().splitlines()
+    assert "cannot see into this job any longer" in said and child == "child"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from robusttrain.watch.command.injected import recorder
 from robusttrain.watch.command.processes import INJECTED_PACKAGE, JobProcess, Membership
 
 _ANSWER_SECONDS = 1.0
-_DUMP_SECONDS = 0.3
+_DUMP_SECONDS = 3.0
 _KEEP_SECONDS = 5.0  # for the parent to report how a process ended
 _MOST_ENDED = 256
 
@@ -108,9 +108,11 @@ class WatchedJob:
     def insist(self, processes: list[JobProcess]) -> bool:
         """Get the stacks that `look_at` could not. Returns whether there were any."""
         asked = [process for process in processes if process.ask_by_signal()]
-        time.sleep(_DUMP_SECONDS if asked else 0)
-        for process in asked:
-            process.read_dump()
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline and not all(one.sighting.stack for one in asked):
+            time.sleep(0.05)
+            for process in asked:
+                process.read_dump()
         return bool(asked)
 
     def cohorts(self) -> list[Cohort]:
@@ -146,6 +148,10 @@ class WatchedJob:
     def name_of(self, process: JobProcess) -> str:
         owner = self.processes.get(process.owner)
         return f"{owner.name}'s loader worker" if owner else process.name
+
+    @property
+    def has_lost_files(self) -> bool:
+        return not (self.folder / "sitecustomize.py").exists()
 
     def touch_files(self) -> None:
         """Cleaners of the temporary folder delete what looks old."""

@@ -57,6 +57,10 @@ class JobMonitor:
         # Time during which the watcher itself was suspended does not count toward any limit.
         elapsed, self._last_poll = min(now - self._last_poll, 10 * POLL_SECONDS), now
         self._seconds += elapsed
+        if self.job.has_lost_files:  # without stacks, slow cannot be told from stuck
+            if notice := self.visibility.lost_files():
+                console.warn(notice)
+            return
         self.job.update()
         cohorts = self.job.cohorts()
         self._clocks = {one.world: self._clocks.get(one.world) or StallClock() for one in cohorts}

@@ -25,7 +25,7 @@ _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*([IES])\w*")
 class Visibility:
     def __init__(self, job: WatchedJob, command_pid: int) -> None:
         self.job, self.command_pid = job, command_pid
-        self.has_spoken = False
+        self.has_spoken = self._has_lost_files = False
         self._unseen_since: dict[int, float] = {}
 
     def check(self, processes: list[psutil.Process], clock: float) -> str:
@@ -37,6 +37,15 @@ class Visibility:
             message = NO_PYTHON
         self.has_spoken = bool(message)
         return message
+
+    def lost_files(self) -> str:
+        if self._has_lost_files:
+            return ""
+        self._has_lost_files = self.has_spoken = True
+        return (
+            f"{CANNOT_SEE} this job any longer: something has deleted {self.job.folder}. The job "
+            "goes on. Next time, set TMPDIR to a folder that is not cleared."
+        )
 
     def _of_process(self, process: psutil.Process, clock: float) -> str:
         with contextlib.suppress(psutil.Error, OSError):

@@ -34,7 +34,7 @@ def is_killed(rank):
 
 def exits_early(rank):
     train(wrap(nn.Linear(4, 4)), 5 - rank)
-    sys.exit()
+    sys.exit(0)
 
 
 def crashes_in_a_worker(rank):
