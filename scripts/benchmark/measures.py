@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 
 from robusttrain.rundir.files import read_json, read_lines
-from robusttrain.watch.resources import usable_cores
 from scripts.benchmark.contender import OURS, ROOT, WATCHED, Contender, Entry
 from scripts.benchmark.figures import Figure, milliseconds, ratios
 from scripts.benchmark.setting import Setting
@@ -89,6 +88,7 @@ def watch(setting: Setting) -> Iterator[Figure]:
         added = [own - bare for own, bare in zip(tiny[WATCHED], tiny["bare"], strict=True)]
         yield Figure(f"{label} added to a tiny model's step", milliseconds(added), "ms")
         entries = {name: Entry(name, ranks, setting.segmenter(ranks)) for name in names}
+        entries["again"] = entries["bare"]  # to show the noise
         with warmed_up(entries, setting.warm_up_steps) as players:
             watcher = players[WATCHED].roots[0]
             used = sum(watcher.cpu_times()[:2])
@@ -96,8 +96,10 @@ def watch(setting: Setting) -> Iterator[Figure]:
             share = (sum(watcher.cpu_times()[:2]) - used) / players[WATCHED].seconds_played
         yield Figure(f"{label} DeepLabV3+, bare", milliseconds(times["bare"]), "ms")
         yield Figure(f"{label} watched / bare", ratios(times[WATCHED], times["bare"]))
+        yield Figure(f"{label} bare / bare", ratios(times["again"], times["bare"]))
         yield Figure(f"{label} the watcher, of one core", [100 * share], "%")
-        cost = statistics.median(added) / statistics.median(times["bare"]) + share / usable_cores()
+        # At worst, the watcher takes all its time from a rank that the others wait for.
+        cost = statistics.median(added) / statistics.median(times["bare"]) + share
         yield Figure(f"{label} both, of a step", [100 * cost], "%", at_most=1)
 
 

@@ -15,7 +15,7 @@ from robusttrain.watch.outcome import Ending, Outcome
 _RELAYED = ("CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
 _UNUSED = "Expected to have finished reduction"
 # A death is noticed late, and the peers' errors are not. So it counts as later only by this much.
-_LATE_SECONDS = 0.5
+_LATE_SECONDS = 0.6
 # A launcher that has seen a failure sends SIGTERM to the other ranks at once.
 _LAUNCHER_SECONDS = 0.005
 _RECENT_SECONDS = 600.0  # an older failure is one that the command has lived with

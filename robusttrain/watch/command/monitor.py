@@ -25,9 +25,9 @@ from robusttrain.watch.stalls import StallKind
 from robusttrain.watch.waits import Waits
 from robusttrain.wording import listed
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.4
 _LOOKS_BEFORE_A_REPORT = 5
-_EARLY_SECONDS = 30.0  # while a job starts, its processes are listed more often
+_EARLY_SECONDS = 30.0  # until a job's ranks have joined, its processes are listed more often
 _TOUCH_SECONDS = 3600.0
 _LINGER_SECONDS = 3.0
 
@@ -55,7 +55,7 @@ class JobMonitor:
     def poll(self) -> None:
         now = time.monotonic()
         # Time during which the watcher itself was suspended does not count toward any limit.
-        elapsed, self._last_poll = min(now - self._last_poll, 10 * POLL_SECONDS), now
+        elapsed, self._last_poll = min(now - self._last_poll, 5 * POLL_SECONDS), now
         self._seconds += elapsed
         if self.job.has_lost_files:  # without stacks, slow cannot be told from stuck
             if notice := self.visibility.lost_files():
@@ -68,7 +68,8 @@ class JobMonitor:
             self._look_at(due)
         notices = self.memory.check(elapsed)
         if self._seconds >= self._next_listing and not self.visibility.has_spoken:
-            self._next_listing = self._seconds + (1 if self._seconds < _EARLY_SECONDS else 10)
+            is_early = self._seconds < _EARLY_SECONDS and not self.job.worlds
+            self._next_listing = self._seconds + (1 if is_early else 10)
             notices.append(self.visibility.check(self.tree.refresh(), self._seconds))
         for notice in filter(None, notices):
             console.warn(notice)
