@@ -71,6 +71,17 @@ def test_calls_clash_only_in_what_a_backend_looks_at(other, clashes):
     assert bool(compared([[(1, 0, one)], [(1, 0, other)]], random.Random(0)).clash) == clashes
 
 
+def test_a_clash_is_found_although_one_rank_was_seen_late_and_stays_a_call_behind():
+    comparison = CallComparison()
+    for position in range(1, 21):
+        comparison.add(0, Collective(position + 1, SAME, SITES[0]))
+        comparison.add(1, Collective(position, SAME, SITES[0]))
+        comparison.advance([0, 1])
+    comparison.add(1, Collective(21, Operation("barrier"), SITES[1]))
+    comparison.advance([0, 1])
+    assert comparison.clash.position == 21
+
+
 def test_calls_that_the_watcher_has_missed_are_no_mismatch():
     comparison = CallComparison()
     for rank, positions in enumerate((range(1, 50), [*range(1, 10), *range(31, 50)])):
@@ -93,6 +104,8 @@ def test_calls_that_the_watcher_has_missed_are_no_mismatch():
         ("while True:\n def work():\n  time.sleep(1)  # HERE", Looping.ADVANCING),
         ("while True:\n (  # HERE", Looping.ADVANCING),
         ("for _ in steps:\n while not ready():\n  time.sleep(1)  # HERE", Looping.IDLING),
+        ("while not ready():\n print('waiting')  # HERE\n time.sleep(1)", Looping.IDLING),
+        ("while name := take():\n os.stat(os.path.join(name))  # HERE", Looping.ADVANCING),
         ("while not done:\n done = event.wait(1)  # HERE", Looping.POLLING),
         ("while not self.flag:  # HERE\n pass", Looping.SPINNING),
         ("with lock:\n while True:\n  count += 1  # HERE", Looping.SPINNING),

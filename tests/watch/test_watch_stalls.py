@@ -121,7 +121,7 @@ def test_joins_sends_and_other_groups_do_not_upset_the_count(gloo):
     report = gloo["strays_after_a_join"]
     call = re.search(r"all_reduce of float32\[5] \(call (\d+)", row(report, "rank 0"))[1]
     assert f"barrier (call {call}," in row(report, "rank 1")
-    assert "barrier" in report.partition("They parted")[0] and "DDP's" not in report
+    assert f"They parted at call {call}." in report
 
 
 def test_validation_on_one_rank(either):

@@ -118,13 +118,11 @@ class CallComparison:
         queues = [self._queues[rank] for rank in ranks]
         while queues and all(queues) and not self.clash:
             position = max(queue[0].position for queue in queues)
-            calls = [queue.popleft() for queue in queues if queue[0].position == position]
-            if len(calls) == len(queues):
-                self._compare(ranks, calls)
-                continue
-            for queue in queues:  # the watcher has missed some calls of one rank
-                while queue and queue[0].position <= position:
-                    queue.popleft()
+            behind = [queue for queue in queues if queue[0].position < position]
+            for queue in behind:  # the watcher has missed these calls of another rank
+                queue.popleft()
+            if not behind:
+                self._compare(ranks, [queue.popleft() for queue in queues])
 
     @property
     def drift(self) -> Parting | None:

@@ -40,10 +40,12 @@ class World:
         default_factory=lambda: defaultdict(CallComparison)
     )
 
-    def compare(self) -> None:
+    def read_calls(self) -> None:
         for rank, process in self.ranks.items():
             for group, call in process.new_calls():
                 self.comparisons[group.name].add(rank, call)
+
+    def compare(self) -> None:
         for name, ranks in self.groups().items():
             self.comparisons[name].advance(ranks)
 
@@ -74,6 +76,8 @@ class WatchedJob:
         self._statuses: dict[int, tuple[int, float]] = {}
 
     def update(self) -> None:
+        # Calls first: every rank that they involve has joined by then, and is found below.
+        self._read_calls()
         self._find_new()
         for process in self.processes.values():
             if process.is_alive:
@@ -99,10 +103,11 @@ class WatchedJob:
             if all(process.has_answered or not process.serving_thread for process in alive):
                 break
             time.sleep(0.02)
-        self._compare()
+        self._read_calls()
         for process in alive:
             if process.has_answered:
                 process.read_answer()
+        self._read_calls()
         self._compare()
 
     def insist(self, processes: list[JobProcess]) -> bool:
@@ -169,6 +174,10 @@ class WatchedJob:
                 yield above
                 yield from self.ancestors(above)
                 return
+
+    def _read_calls(self) -> None:
+        for world in self.worlds:
+            world.read_calls()
 
     def _compare(self) -> None:
         for world in self.worlds:

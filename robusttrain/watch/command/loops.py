@@ -8,7 +8,7 @@ import re
 
 from robusttrain.watch.stacks import Frame, Stack, is_stdlib, user_frames
 
-_TIMED_WAIT = re.compile(r"\b(sleep|wait|select|poll|acquire|get|join|lock)\(")
+_TIMED_WAIT = re.compile(r"\b(sleep|wait|select|poll|acquire|lock)\(")
 _TALK = re.compile(r"\b(print|sleep|debug|info|warning|flush|format|time)$")
 _CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now)\(")
 _WAYS_OUT = (ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
@@ -28,8 +28,10 @@ def looping(stack: Stack) -> Looping:
             statement, is_in_try = loop
             if not isinstance(statement, ast.While) or _counts(statement):
                 return Looping.ADVANCING
+            if _only_sleeps_and_talks(statement):
+                return Looping.IDLING
             if _TIMED_WAIT.search(source_line(stack[0])):
-                return Looping.IDLING if _only_talks(statement) else Looping.POLLING
+                return Looping.POLLING
             is_stuck = frame is stack[0] and _is_endless(statement, is_in_try)
             return Looping.SPINNING if is_stuck else Looping.ADVANCING
         if not is_stdlib(frame.file):  # a loop further out, such as a pool's, hands out the work
@@ -90,9 +92,10 @@ def _counts(loop: ast.While) -> bool:
     return bool(_CLOCK.search(ast.unparse(loop.test)))
 
 
-def _only_talks(loop: ast.While) -> bool:
+def _only_sleeps_and_talks(loop: ast.While) -> bool:
     inside = (node for statement in loop.body for node in ast.walk(statement))
-    return all(_TALK.search(ast.unparse(one.func)) for one in inside if isinstance(one, ast.Call))
+    called = [ast.unparse(node.func) for node in inside if isinstance(node, ast.Call)]
+    return any(name.endswith("sleep") for name in called) and all(map(_TALK.search, called))
 
 
 def _is_endless(loop: ast.While, is_in_try: bool) -> bool:

@@ -84,6 +84,7 @@ class JobMonitor:
         while self.live_ranks() and time.monotonic() < deadline:  # they may have more to print
             time.sleep(POLL_SECONDS / 4)
             self.job.update()
+        self.job.update()  # for the last calls of the ranks that have just been found dead
         if not self.job.has_seen_any:
             return "" if self.visibility.has_spoken else NO_PYTHON
         crash = crashes.crash_report(self.job, status != 0, self._last_stall)
