@@ -102,6 +102,7 @@ def test_calls_that_the_watcher_has_missed_are_no_mismatch():
         ("while True:\n if not read():  # HERE\n  break", Looping.ADVANCING),
         ("try:\n while True:\n  load(file)  # HERE\nexcept EOFError: pass", Looping.ADVANCING),
         ("while True:\n def work():\n  time.sleep(1)  # HERE", Looping.ADVANCING),
+        ("while True:\n step()  # HERE\n if done: sys.exit()", Looping.ADVANCING),
         ("while True:\n (  # HERE", Looping.ADVANCING),
         ("for _ in steps:\n while not ready():\n  time.sleep(1)  # HERE", Looping.IDLING),
         ("while not ready():\n print('waiting')  # HERE\n time.sleep(1)", Looping.IDLING),

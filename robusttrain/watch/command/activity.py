@@ -60,10 +60,8 @@ def read_usage(pids: Iterable[int]) -> Usage:
 
 
 def _read_use(pid: int, folder: Path, with_children: bool) -> ThreadUse:
-    fields, hertz = (
-        (folder / "stat").read_bytes().rpartition(b")")[2].split(),
-        os.sysconf("SC_CLK_TCK"),
-    )
+    fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    hertz = os.sysconf("SC_CLK_TCK")
     return ThreadUse(
         pid,
         born=int(fields[19]) / hertz,

@@ -22,6 +22,7 @@ class StallClock:
         self.quiet = 0.0  # seconds without a batch, a sample or a collective
         self.still = 0.0  # of those, the latest without reading or writing in earnest
         self.idle = 0.0  # and the latest without any sign of life
+        self.working = 0.0  # or the latest with one
         self.looked_at = self.explained_at = self.noticed_at = 0.0
         self.usage: Usage | None = None
 

@@ -123,7 +123,7 @@ def _who_never_came(cohort: Cohort, waiter: JobProcess) -> str:
         is_behind = awaited and (not last or last.position < awaited.position)
         if other is not waiter and (is_behind or not other.membership):
             has_left = not other.has_failed and not other.is_alive
-            text = f"after {partings.describe(last)}" if last else "before its first collective"
+            text = f"after {partings.describe(last)}" if last else "without a call in this group"
             rows.append((other.rank or 0, f"{'exited' if has_left else 'got no further'} {text}"))
             calls += [other.call_now(0, Site())] if has_left else []
     if not rows:

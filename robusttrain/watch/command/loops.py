@@ -100,7 +100,7 @@ def _only_sleeps_and_talks(loop: ast.While) -> bool:
 
 def _is_endless(loop: ast.While, is_in_try: bool) -> bool:
     inside = [node for statement in loop.body for node in ast.walk(statement)]
-    if any(isinstance(node, _WAYS_OUT) for node in inside):
+    if any(isinstance(node, _WAYS_OUT) for node in inside) or "exit(" in ast.unparse(loop):
         return False
     if isinstance(loop.test, ast.Constant):
         return not is_in_try or not any(isinstance(node, ast.Call) for node in inside)

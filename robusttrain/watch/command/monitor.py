@@ -142,8 +142,10 @@ class JobMonitor:
         if will_speak and self.job.insist([one.worked_by for one in standings]):
             standings = standings_of(cohort, self.job, running)
             sign = self._sign_of_life(cohort, standings, used, clock)
-        if sign:
+        clock.working = clock.working + used.seconds if sign else 0.0
+        if clock.working >= limit:  # not at once: a rank that times out is busy for a moment too
             self._moves_again(cohort, clock)
+        if sign:
             clock.idle = clock.explained_at = 0.0
         if sign is Sign.MOVING:
             clock.still = clock.noticed_at = 0.0

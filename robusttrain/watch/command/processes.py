@@ -33,7 +33,6 @@ class Membership(NamedTuple):
 
     rank: int
     size: int
-    local_size: int
     address: str
     attempt: str
     backend: str

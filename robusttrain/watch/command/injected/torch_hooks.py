@@ -186,7 +186,6 @@ class TorchHooks:
             "join",
             rank=int(variables["RANK"] if rank in (-1, None) else rank),
             size=int(variables["WORLD_SIZE"] if size in (-1, None) else size),
-            local_size=int(variables.get("LOCAL_WORLD_SIZE", 0)),
             address=address.partition("?")[0],
             attempt=variables.get("TORCHELASTIC_RESTART_COUNT", ""),
             backend=str(given.get("backend") or ""),
@@ -218,7 +217,6 @@ class TorchHooks:
 
     def hook_fetch(self, method: Callable[..., Any], is_stream: bool) -> Any:
         names, recorder = self.names, self.recorder
-
         subset = self.torch.utils.data.Subset
 
         def publish(dataset: Any, index: Any) -> None:
