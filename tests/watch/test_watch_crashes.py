@@ -35,13 +35,19 @@ def test_a_rank_that_ran_out_of_batches_and_left(space):
 
 def test_a_worker_that_crashes_is_named_with_its_sample(space):
     line = crash(space, "crashes_in_a_worker").splitlines()[-1]
-    assert "was rank 1" in line and line.endswith("That worker was loading sample 5.")
+    assert "was rank 1" in line and line.endswith("Its loader worker died while loading sample 5.")
 
 
 def test_a_timeout_is_blamed_on_the_stall_and_not_on_the_rank_that_waited(space):
     output = crash(space, "times_out", "--explain-after=2")
     ending = output.partition("The job has failed, because of this stall:\n")[2]
     assert row(ending, "rank 1") == f"stuck, in times_out at {at('BLOCKS', 'crashes.py')}"
+
+
+def test_a_mismatch_that_the_backend_lets_pass_is_told_at_the_end(space):
+    output = watch(space, *worlds("cpu", "crashes", ["sums_other_types"])).finish()
+    assert "results may be wrong" in output
+    assert "float32[3]" in row(output, "rank 0") and "int32[3]" in row(output, "rank 1")
 
 
 def test_under_mp_spawn(space):

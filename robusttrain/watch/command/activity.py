@@ -18,7 +18,7 @@ from robusttrain.watch.command.processes import Sighting, ThreadStack
 
 _BUSY_SHARE_OF_A_CORE = 0.1
 _MANY_BYTES_A_SECOND = 2**17
-_BIRTH_SLACK_SECONDS = 1.0
+_BIRTH_SLACK_SECONDS = 0.02  # the kernel rounds it down
 _THREAD_WAITS = ("threading.py", "queue.py", "futures/_base.py")
 
 
@@ -79,10 +79,6 @@ def _count(file: Path, *names: bytes) -> int:
     return 0
 
 
-def boot_time() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
 def spent(before: Usage, after: Usage) -> Usage:
     """What each thread has used between two readings."""
     changes = {}
@@ -114,7 +110,7 @@ def _is_parked(thread: ThreadStack) -> bool:
 def sign_of_life(
     sighting: Sighting, used: dict[int, ThreadUse], seconds: float, quiet_since: float
 ) -> Sign:
-    """`used` covers the process and its subprocesses. `quiet_since` is a `boot_time`."""
+    """`used` covers the process and its subprocesses. `quiet_since` counts from the boot."""
     signs, in_vain = [Sign.NONE], set()
     for thread in awaited_threads(sighting):
         if use := used.get(thread.id or 0):
@@ -131,7 +127,13 @@ def sign_of_life(
     if sum(use.characters for use in uses) > _MANY_BYTES_A_SECOND * seconds:
         signs.append(Sign.MOVING)
     # What was started for the present task, such as `wget`. Loggers are older.
-    if any(use.characters > 0 and use.born > quiet_since - _BIRTH_SLACK_SECONDS for use in uses):
+    awaits_program = any(frame.file.endswith("/subprocess.py") for frame in sighting.main.stack)
+    if any(
+        use.born > quiet_since - _BIRTH_SLACK_SECONDS
+        or (awaits_program and use.pid != sighting.main.id)
+        for use in uses
+        if use.characters > 0
+    ):
         signs.append(Sign.TRANSFER)
     return max(signs)
 

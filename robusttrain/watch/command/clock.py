@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Hashable
 
-from robusttrain.watch.command.activity import Usage, boot_time
+from robusttrain.watch.command.activity import Usage
 
 _LEAST_STEPS = 3
 
@@ -18,7 +18,6 @@ class StallClock:
         self.restart()
 
     def restart(self) -> None:
-        self.quiet_since = boot_time()
         self.quiet = 0.0  # seconds without a batch, a sample or a collective
         self.still = 0.0  # of those, the latest without reading or writing in earnest
         self.idle = 0.0  # and the latest without any sign of life

@@ -105,9 +105,11 @@ def _summary(job: WatchedJob, process: JobProcess, has_peers: bool) -> str:
         what += f" while loading {messages.name_sample(sample, '')}"
     for worker in job.workers_of(process):
         sample = worker.state[recorder.SAMPLE]
-        if error and str(worker.pid) in error.text and sample != recorder.NO_SAMPLE:
-            loading = messages.name_sample(sample, "")
-            hint = f"That worker was loading {loading}."
+        # torch ends the other workers with SIGTERM. Its error does not always name the dead one.
+        has_died = (worker.status or 0) < 0 and worker.status != -signal.SIGTERM
+        is_named = error and f"{worker.pid})" in error.text
+        if (has_died or is_named) and sample != recorder.NO_SAMPLE:
+            hint = f"Its loader worker died while loading {messages.name_sample(sample, '')}."
     first = "The first to fail was" if has_peers else "The job failed in"
     return f"{f'{first} {process.name}: it {what} {place}'.rstrip()}. {hint}".rstrip()
 

@@ -146,7 +146,7 @@ class WatchedJob:
         launchers = {above for one in ranks for above in self.ancestors(one)}
         if ranks := [one for one in ranks if one not in launchers]:
             return Cohort(sorted(ranks, key=lambda process: process.rank or 0))
-        training = [one for one in others if one.state[recorder.TICKS]]
+        training = [one for one in others if one.state[recorder.MOVED_AT]]
         chosen = training or [one for one in others if one.has_torch] or others
         return Cohort([one for one in chosen if not set(self.ancestors(one)) & set(chosen)])
 

@@ -11,7 +11,7 @@ import psutil
 
 from robusttrain.rundir import console
 from robusttrain.watch import messages
-from robusttrain.watch.command import activity, crashes, reports
+from robusttrain.watch.command import activity, crashes, partings, reports
 from robusttrain.watch.command.activity import Sign
 from robusttrain.watch.command.clock import StallClock
 from robusttrain.watch.command.injected import recorder
@@ -87,8 +87,9 @@ class JobMonitor:
         self.job.update()  # for the last calls of the ranks that have just been found dead
         if not self.job.has_seen_any:
             return "" if self.visibility.has_spoken else NO_PYTHON
-        crash = crashes.crash_report(self.job, status != 0, self._last_stall)
-        return crash and "\n".join(filter(None, (self.memory.last_alarm, crash)))
+        if crash := crashes.crash_report(self.job, status != 0, self._last_stall):
+            return "\n".join(filter(None, (self.memory.last_alarm, crash)))
+        return partings.unnoticed_clash(self.job.worlds[-1]) if self.job.worlds else ""
 
     def live_ranks(self) -> list[JobProcess]:
         return [one for one in self.job.processes.values() if one.membership and one.is_alive]
@@ -98,7 +99,7 @@ class JobMonitor:
         live = [process for process in cohort.members if process.is_alive]
         loading = [process for process in live if process.state[recorder.FETCHING]]
         workers = [worker for process in loading for worker in self.job.workers_of(process)]
-        progress = tuple((one.pid, one.state[recorder.TICKS]) for one in live + workers)
+        progress = tuple((one.pid, one.state[recorder.MOVED_AT]) for one in live + workers)
         if clock.advance(elapsed, progress, live[0].state[recorder.STEPS] if live else 0):
             self._moves_again(cohort, clock)
         interval = min(self._limit(clock), Waits.explain) / _LOOKS_BEFORE_A_REPORT
@@ -134,14 +135,14 @@ class JobMonitor:
     def _judge(self, cohort: Cohort, clock: StallClock, used: activity.Usage) -> None:
         running = {thread for thread, use in used.threads.items() if use.is_running}
         standings, limit = standings_of(cohort, self.job, running), self._limit(clock)
-        sign = self._sign_of_life(cohort, standings, used, clock)
+        sign = self._sign_of_life(cohort, standings, used)
         is_over = self.kill_after is not None and clock.idle >= max(self.kill_after, limit)
         is_due = is_over or clock.idle >= max(limit, 3 * clock.explained_at)
         is_notice_due = clock.still >= max(Waits.busy, limit, 3 * clock.noticed_at)
         will_speak = is_notice_due and sign < Sign.MOVING if sign else is_due
         if will_speak and self.job.insist([one.worked_by for one in standings]):
             standings = standings_of(cohort, self.job, running)
-            sign = self._sign_of_life(cohort, standings, used, clock)
+            sign = self._sign_of_life(cohort, standings, used)
         clock.working = clock.working + used.seconds if sign else 0.0
         if clock.working >= limit:  # not at once: a rank that times out is busy for a moment too
             self._moves_again(cohort, clock)
@@ -165,11 +166,7 @@ class JobMonitor:
             console.warn(reports.slow_notice(standings, clock.still))
 
     def _sign_of_life(
-        self,
-        cohort: Cohort,
-        standings: list[Standing],
-        used: activity.Usage,
-        clock: StallClock,
+        self, cohort: Cohort, standings: list[Standing], used: activity.Usage
     ) -> Sign:
         """One rank at work is enough: the others may be waiting for a file that it writes."""
         members = {process.pid for process in cohort.members}
@@ -177,10 +174,11 @@ class JobMonitor:
         # Before and after the ranks, any process may be the one that works, such as `wget`.
         beside = [] if cohort.world else self.tree.below(os.getpid(), members | self.tree.spared)
         shared = {process.pid for process in beside}
+        quiet_since = max((one.state[recorder.MOVED_AT] for one in cohort.members), default=0) / 1e9
 
         def sign_of(sighting: activity.Sighting, pids: set[int]) -> Sign:
             uses = {key: u for key, u in used.threads.items() if u.pid in pids and key not in ours}
-            return activity.sign_of_life(sighting, uses, used.seconds, clock.quiet_since)
+            return activity.sign_of_life(sighting, uses, used.seconds, quiet_since)
 
         signs = [sign_of(activity.Sighting(), shared)]
         for standing in standings:

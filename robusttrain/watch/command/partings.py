@@ -73,6 +73,17 @@ def find_partings(world: World | None, with_drift: bool = True) -> list[Parting]
     return []
 
 
+def unnoticed_clash(world: World) -> str:
+    """NCCL can finish a collective whose sizes differ. Only a clash beyond doubt is told."""
+    for parting in find_partings(world, with_drift=False)[-1:]:
+        if len({(call.site.lines, call.moment) for call in parting.calls.values()}) == 1:
+            return (
+                "The ranks passed different tensors to one collective, so the job's results may "
+                f"be wrong.\n{explain([parting])}\n{advice([parting.calls.values()])}"
+            )
+    return ""
+
+
 def explain(partings: list[Parting], shown: Iterable[Collective] = ()) -> str:
     """`shown` are the calls that the message already lists."""
     first, lines = partings[0], []

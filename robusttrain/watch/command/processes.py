@@ -297,7 +297,9 @@ class JobProcess:
             case "error" if not self.error:
                 self.error, self.failed_at = self._cause(event["chain"]), event["at"]
             case "exit":
-                self.exit_stack = self.exit_stack or self._stack(event["stack"])
+                stack = self._stack(event["stack"])
+                if stack and not stacks.is_stdlib(stack[0].file):  # as `multiprocessing` exits
+                    self.exit_stack = stack
             case "finish":
                 self.has_finished = True
             case "reaped":

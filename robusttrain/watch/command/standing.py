@@ -176,7 +176,7 @@ def _find_loading(standing: Standing, workers: list[JobProcess]) -> None:
     if worker and any(suspicion(worker)):
         standing.worker, view.worker_pid = worker, worker.pid
         view.worker_stopped = suspicion(worker)[0]
-        view.worker_starting = not worker.state[recorder.TICKS] and not any(
+        view.worker_starting = not worker.state[recorder.MOVED_AT] and not any(
             frame.function == "fetch" for frame in worker.sighting.stack
         )
     reader = standing.worked_by

@@ -56,3 +56,8 @@ def times_out(rank):
         dist.all_reduce(ones(1), group=group)
     finally:  # as a launcher would
         os.system(f"(sleep 2; kill {peer[0]}) &")
+
+
+def sums_other_types(rank):
+    """gloo does not notice: the sizes in bytes are equal."""
+    dist.all_reduce(ones(3).int() if rank else ones(3))

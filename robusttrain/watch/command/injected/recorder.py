@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 # The counters of NAME.state
 COUNTERS = range(10)
-TICKS, STEPS, BATCH, PASS_LENGTH, FETCHING, SAMPLE, SECTION, DDP_GROUP, ASKED, ANSWERED = COUNTERS
+MOVED_AT, STEPS, BATCH, PASS_LENGTH, FETCHING, SAMPLE = COUNTERS[:6]
+SECTION, DDP_GROUP, ASKED, ANSWERED = COUNTERS[6:]
 NO_SAMPLE, STREAM_SAMPLE = -1, -2  # as in the heartbeat
 # Ignored by default, so it cannot kill a process that has lost the handler.
 DUMP_SIGNAL = getattr(signal, "SIGURG", 0)

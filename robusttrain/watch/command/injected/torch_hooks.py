@@ -15,6 +15,7 @@ import itertools
 import os
 import struct
 import sys
+import time
 import weakref
 
 TYPE_CHECKING = False
@@ -62,6 +63,8 @@ _COLLECTIVES = {
 }
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MOST_SITES = 5000
+# The clock by which the kernel dates the start of a thread
+_now = functools.partial(time.clock_gettime_ns, getattr(time, "CLOCK_BOOTTIME", 0))
 
 
 class _Group:
@@ -105,7 +108,7 @@ class TorchHooks:
         self.joins = self.section = 0
 
     def tick(self) -> None:
-        self.recorder.state[self.names.TICKS] += 1
+        self.recorder.state[self.names.MOVED_AT] = _now()
 
     def hook_collective(self, method: Callable[..., Any], name: str, index: int | None) -> Any:
         def collective(process_group: Any, *arguments: Any, **options: Any) -> Any:
@@ -134,7 +137,7 @@ class TorchHooks:
                 return function(*arguments, **options)
             state = self.recorder.state
             try:
-                state[names.TICKS] += 1
+                state[names.MOVED_AT] = _now()
                 state[names.STEPS] += label == GRADIENTS
                 own = self.group_of(arguments[0]) if label in (BUFFERS, SHAPES) else None
                 if own:
@@ -197,7 +200,7 @@ class TorchHooks:
 
         def next_batch(iterator: Any) -> Any:
             state = self.recorder.state
-            state[names.TICKS] += 1
+            state[names.MOVED_AT] = _now()
             state[names.FETCHING] += 1
             # A prefetching thread is at another batch on each rank, by chance.
             is_main = _thread.get_ident() == self.recorder.main_thread
@@ -208,7 +211,7 @@ class TorchHooks:
                     state[names.PASS_LENGTH] = getattr(iterator, "_num_yielded", 0)
                 raise
             finally:
-                state[names.TICKS] += 1
+                state[names.MOVED_AT] = _now()
                 state[names.FETCHING] -= 1
                 if is_main:
                     state[names.BATCH] = getattr(iterator, "_num_yielded", 0)
@@ -221,7 +224,7 @@ class TorchHooks:
 
         def publish(dataset: Any, index: Any) -> None:
             state = recorder.state
-            state[names.TICKS] += 1
+            state[names.MOVED_AT] = _now()
             try:
                 while type(dataset) is subset:
                     dataset, index = dataset.dataset, dataset.indices[index]
@@ -250,7 +253,7 @@ class TorchHooks:
                 return method(fetcher, indices)
             finally:
                 recorder.state[names.SAMPLE] = names.NO_SAMPLE
-                recorder.state[names.TICKS] += 1
+                recorder.state[names.MOVED_AT] = _now()
 
         return fetch
 
@@ -328,7 +331,7 @@ class TorchHooks:
 
     def record(self, group: _Group, site: int, text: bytes) -> None:
         names, state = self.names, self.recorder.state
-        state[names.TICKS] += 1
+        state[names.MOVED_AT] = _now()
         group.position += 1
         if self.ring is None:
             self.ring = bytearray(CALL.size * RING_LENGTH)  # if the file cannot be made
