@@ -18,7 +18,7 @@ from robusttrain.process.relay import SignalRelay
 from robusttrain.rundir import console
 from robusttrain.watch.command.job import WatchedJob, inject
 from robusttrain.watch.command.monitor import POLL_SECONDS, JobMonitor
-from robusttrain.watch.command.tree import ProcessTree, command_line
+from robusttrain.watch.command.tree import ProcessTree, name_process
 from robusttrain.watch.command.visibility import CANNOT_SEE
 from robusttrain.watch.control_dir import ControlDir
 from robusttrain.watch.messages import name_exit
@@ -116,7 +116,7 @@ class CommandRun:
         while (left := self.tree.refresh()) and time.monotonic() < deadline:
             self._wait(POLL_SECONDS / 4)
         if left:
-            names = [f"process {process.pid} ({command_line(process)})" for process in left]
+            names = [name_process(process) for process in left]
             console.warn(f"Ending what the command has left behind: {listed(names, 4)}.")
             self._end_all()
 

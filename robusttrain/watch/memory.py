@@ -5,7 +5,6 @@ import enum
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -104,10 +103,10 @@ class MemoryGuard:
         return state
 
     def _check_shared_memory(self) -> MemoryAlarm | None:
-        if "shm" in self.warned or not (message := full_shared_memory(dict)):
+        if "shm" in self.warned or not (state := shared_memory_if_full()):
             return None
         fix = "The loaders do not use it, but NCCL does: free it, or raise Docker's --shm-size."
-        return self._once("shm", f"{message} {fix}")
+        return self._once("shm", f"{full_shared_memory(state, {})} {fix}")
 
     def _once(self, topic: str, message: str) -> MemoryAlarm | None:
         if topic in self.warned:
@@ -127,25 +126,30 @@ def low_memory(state: MemoryState, holders: dict[str, int]) -> str:
     )
 
 
-def full_shared_memory(users: Callable[[], dict[int, str]]) -> str:
-    """Empty while there is room. `users` names the processes to ask for the files that they use."""
+def shared_memory_if_full() -> MemoryState | None:
     with contextlib.suppress(OSError):
         total, _, free = shutil.disk_usage(_SHARED_MEMORY)
         if free < 0.1 * total:
-            largest = [f"{name} {gigabytes(size)}" for name, size in _shared_files(users())]
-            return (
-                f"{_SHARED_MEMORY} is nearly full: {gigabytes(free)} free of {gigabytes(total)}. "
-                f"Held by: {', '.join(largest) or 'unlinked files'}."
-            )
-    return ""
+            return MemoryState(free, total, _SHARED_MEMORY)
+    return None
+
+
+def full_shared_memory(state: MemoryState, users: dict[int, str]) -> str:
+    """`users` names the processes to ask for the files that they use."""
+    largest = [f"{name} {gigabytes(size)}" for name, size in _shared_files(users)]
+    return (
+        f"{state.source} is nearly full: {gigabytes(state.available)} free of "
+        f"{gigabytes(state.limit)}. Held by: {', '.join(largest) or 'unlinked files'}."
+    )
 
 
 def _shared_files(users: dict[int, str]) -> list[tuple[str, int]]:
     """The largest holders. torch unlinks its files, so those are found by who has them mapped."""
     files: dict[int, tuple[str, int]] = {}  # by inode
-    for entry in os.scandir(_SHARED_MEMORY):
-        with contextlib.suppress(OSError):
-            files[entry.inode()] = entry.name, entry.stat().st_size
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(_SHARED_MEMORY):
+            with contextlib.suppress(OSError):
+                files[entry.inode()] = entry.name, entry.stat().st_size
     for pid, name in users.items():
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
             for line in maps:

@@ -50,7 +50,7 @@ class World:
             self.comparisons[name].advance(ranks)
 
     def groups(self) -> dict[str, list[int]]:
-        """Each process group's ranks on this machine. None if a rank's record has gaps."""
+        """Each process group's ranks on this machine. Empty if a rank's record has gaps."""
         if any(process.incomplete for process in self.ranks.values()):
             return {}
         groups = (group for process in self.ranks.values() for group in process.groups.values())

@@ -42,10 +42,9 @@ class MemoryAlarms:
             if level not in self._since_true:
                 alarms[level] = f"{memory.low_memory(state, self._holders())} {_FIXES[level]}"
             self._since_true[level] = 0
-        is_new = "shm" not in self._since_true
-        if full := memory.full_shared_memory(self._names if is_new else dict):
-            if is_new:
-                alarms["shm"] = f"{full} {_SHARED_FIX}"
+        if shared := memory.shared_memory_if_full():
+            if "shm" not in self._since_true:
+                alarms["shm"] = f"{memory.full_shared_memory(shared, self._names())} {_SHARED_FIX}"
             self._since_true["shm"] = 0
         self._texts |= alarms
         return list(alarms.values())

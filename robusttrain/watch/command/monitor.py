@@ -19,7 +19,7 @@ from robusttrain.watch.command.job import Cohort, WatchedJob, World
 from robusttrain.watch.command.memory_alarms import MemoryAlarms
 from robusttrain.watch.command.processes import JobProcess
 from robusttrain.watch.command.standing import Standing, standings_of
-from robusttrain.watch.command.tree import ProcessTree, command_line
+from robusttrain.watch.command.tree import ProcessTree, name_process
 from robusttrain.watch.command.visibility import NO_PYTHON, Visibility, works_elsewhere
 from robusttrain.watch.stalls import StallKind
 from robusttrain.watch.waits import Waits
@@ -139,7 +139,7 @@ class JobMonitor:
         is_over = self.kill_after is not None and clock.idle >= max(self.kill_after, limit)
         is_due = is_over or clock.idle >= max(limit, 3 * clock.explained_at)
         is_notice_due = clock.still >= max(Waits.busy, limit, 3 * clock.noticed_at)
-        will_speak = is_notice_due and sign < Sign.MOVING if sign else is_due
+        will_speak = (is_notice_due and sign < Sign.MOVING) if sign else is_due
         if will_speak and self.job.insist([one.worked_by for one in standings]):
             standings = standings_of(cohort, self.job, running)
             sign = self._sign_of_life(cohort, standings, used)
@@ -225,7 +225,7 @@ class JobMonitor:
 
 
 def _about_leftovers(processes: list[psutil.Process], seconds: float) -> str:
-    names = [f"process {process.pid} ({command_line(process)})" for process in processes[::-1]]
+    names = [name_process(process) for process in processes[::-1]]
     return (
         f"The job's Python processes have ended, but it has not exited for {seconds:.0f} s. "
         f"Still there, and idle: {listed(names, 4)}."

@@ -34,7 +34,11 @@ class ProcessTree:
                 yield from self.below(child.pid, without)
 
 
-def command_line(process: psutil.Process) -> str:
+def name_process(process: psutil.Process) -> str:
+    return f"process {process.pid} ({_command_line(process)})"
+
+
+def _command_line(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.Error):
         words = process.cmdline() or [process.name()]
         line = " ".join(" ".join([os.path.basename(words[0]), *words[1:]]).split())

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from robusttrain.watch.command.job import WatchedJob
-from robusttrain.watch.command.tree import command_line
+from robusttrain.watch.command.tree import name_process
 from robusttrain.watch.waits import Waits
 
 CANNOT_SEE = "robusttrain watch cannot see into"
@@ -66,7 +66,7 @@ class Visibility:
             reason = self._reason(process)
             if (reason and (age >= 1 or process.pid == self.command_pid)) or age >= Waits.unseen:
                 reason = reason or "it has not reported. It needs Python 3.8 or newer, and TMPDIR"
-                who = f"process {process.pid} ({command_line(process)})"
+                who = name_process(process)
                 return f"{CANNOT_SEE} {who}, and cannot explain its hangs: {reason}."
         return ""
 
