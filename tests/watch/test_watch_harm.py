@@ -140,9 +140,12 @@ time.sleep(999)
 
 def test_nothing_is_ended_without_kill_after_and_it_says_when_the_job_moves_again(space):
     source = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.05)\n"
-    job = python(space, source + "for _ in range(30):\n    time.sleep(0.1)\n", "--explain-after=1")
+    work = "for _ in range(9999):\n    time.sleep(0.1)\n    if os.path.exists('end'): break\n"
+    job = python(space, source + work, "--explain-after=1")
     job.wait_for(lambda: len(reports_in(job.output)) == 2, "a second report")
     (space.folder / "go").touch()
+    job.wait_for_text("moving again")
+    (space.folder / "end").touch()
     assert re.search(
         r"process \d+  stuck, in <module> at job.py:3.*moving again", job.finish(), re.S
     )

@@ -148,7 +148,6 @@ def polls(rank):
 def spins(rank):
     meet()
     if rank == 1:
-        os.nice(19)
         while True:
             pass
     meet()
@@ -237,7 +236,6 @@ def spins_like_cuda(rank):
 def holds_the_gil(rank):
     def read(index):
         if rank == 0 and index == 5:
-            os.nice(19)
             re.match("(a+)+b", "a" * 99)  # HOLDS
 
     for _ in batches(8, read):
