@@ -35,6 +35,7 @@ class TrainConfig:
     channels_last: bool = False
     compile: bool = False
     deterministic: bool = False
+    continue_from: str | None = None
 
 
 @dataclass(slots=True)
@@ -63,6 +64,7 @@ class OptimConfig:
 class DataConfig:
     workers: int | Literal["auto"] = bounded("auto", min=0, max=256)
     shuffle: bool = True
+    overfit_samples: int | None = bounded(None, min=1)
 
 
 @dataclass(slots=True)
@@ -74,6 +76,7 @@ class EvalConfig:
     mode: Literal["auto", "min", "max"] = "auto"
     patience: int | None = bounded(None, min=1)
     weights: str | None = None
+    split: str = "val"
 
 
 @dataclass(slots=True)
@@ -88,6 +91,8 @@ class LogConfig:
     every_steps: int = bounded(10, min=1)
     tensorboard: bool = True
     report: bool = True
+    mlflow: str | None = None
+    wandb: str | None = None
 
 
 @dataclass(slots=True)
