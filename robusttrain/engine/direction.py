@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 
 from robusttrain.config.schema import EvalConfig
 from robusttrain.errors import ConfigError
@@ -22,12 +23,29 @@ _RARER_WORDS = {
 }
 
 
-def monitored(config: EvalConfig, metrics: dict[str, float]) -> str:
-    name = f"val/{config.monitor.removeprefix('val/')}" if config.monitor else next(iter(metrics))
+class MetricName(str):
+    """A metric's full name, which knows its set: a set called `errors` says nothing of its way."""
+
+    label = "val"
+
+
+def asked_for(monitor: str, labels: Sequence[str] = ("val",)) -> MetricName:
+    """`labels` are those of the validation sets. A name without a set is the first one's."""
+    bare = monitor.removeprefix("val/")
+    label = next((one for one in labels if f"val/{bare}".startswith(f"{one}/")), None)
+    name = MetricName(f"val/{bare}" if label else f"{labels[0]}/{bare}")
+    name.label = label or labels[0]
+    return name
+
+
+def monitored(config: EvalConfig, metrics: dict[str, float], labels: Sequence[str]) -> MetricName:
+    name = asked_for(config.monitor or next(iter(metrics)), labels)
     if name not in metrics:
+        by_set = ([key for key in metrics if key.startswith(f"{one}/")] for one in labels)
+        names = [key for keys in by_set for key in keys[: max(20 // len(labels), 1)]]
         raise ConfigError(
             f"eval.monitor is '{config.monitor}', which the evaluation does not give. "
-            f"Set it to one of: {', '.join(list(metrics)[:20])}."
+            f"Set it to one of: {', '.join(names)}."
         )
     return name
 
@@ -37,6 +55,8 @@ def is_lower_better(config: EvalConfig, name: str) -> bool:
 
 
 def known_mode(name: str) -> str | None:
+    if isinstance(name, MetricName):
+        name = name.removeprefix(name.label)
     # The first part that matches decides: in `iou/error`, `error` is a class.
     for table, part in itertools.product((_COMMON_WORDS, _RARER_WORDS), name.split("/")):
         words = re.findall(r"[a-z]+\d*", re.sub(r"(?=Loss|Err|Dist)", " ", part).lower())

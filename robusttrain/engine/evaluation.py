@@ -1,4 +1,4 @@
-"""Score each validation sample exactly once, whatever the number of ranks."""
+"""Score each sample of each set exactly once, whatever the number of ranks."""
 
 import contextlib
 import math
@@ -16,6 +16,7 @@ from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import BatchPlan, Request, stream_requests, validation_requests
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
 from robusttrain.engine.metric_objects import MetricObjects
@@ -37,7 +38,7 @@ class Evaluator:
     trainer: BaseTrainer
     comm: Communicator
     events: EventLog
-    loader: Loader
+    loaders: list[Loader]  # one for each set
     precision: Precision
     batch_size: int
     set_eval_input: Callable[[Any, int], None]
@@ -45,75 +46,91 @@ class Evaluator:
     def __post_init__(self) -> None:
         self.micro_size = self.batch_size
         self.transfer = Transfer(self.comm.device)
-        self.bad_samples = BadSampleLog(self.events, "val")
+        if isinstance(self.loaders, Loader):
+            self.loaders = [self.loaders]
+        self.labels = [loader.reader.split for loader in self.loaders]
+        self._bad_samples = {label: BadSampleLog(self.events, label) for label in self.labels}
         self._first_batch = ""
         self._metric_objects = MetricObjects(self.trainer, self.comm)
         self._own_collectives = OwnCollectives(self.comm, self._announce)
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """The metrics, on every rank. Call `end` once `on_eval_end` has run."""
-        comm, beat = self.comm, heartbeat.current()
-        beat.enter(Phase.EVALUATING)
+        metrics: dict[str, float] = {}
+        objects = self._metric_objects
+        heartbeat.current().enter(Phase.EVALUATING)
         self.end()
-        with _in_eval_mode(model), torch.no_grad(), self._metric_objects.scoring():
-            with self._own_collectives.answered():
-                totals, scored, unreadable = self._score_within_memory(model)
-            own = comm.control.flags[Flag.STOP], scored, unreadable, self._first_batch
-            stops, counts, losses, first_batches = zip(
-                *comm.all_gather_object(own, _NAME), strict=True
-            )
-            if any(stops):
-                raise StopRequested(max(stops))
-            if not any(counts):
-                raise DataError(
-                    f"No validation sample could be scored ({sum(losses)} cannot be read). Fix "
-                    'the data, or return None from build_dataset("val").'
-                )
-            parts = comm.gather_object(on_host(totals), _NAME)
-            self._metric_objects.merge()
-            beat.enter(Phase.SCORING)
-            metrics = self._summarize(parts, sum(losses), first_batches) if comm.rank == 0 else {}
-        metrics = comm.broadcast_object(metrics, _NAME)
-        self._metric_objects.follow_first_rank()
+        with _in_eval_mode(model), torch.no_grad(), objects.scoring():
+            objects.begin()
+            for loader in self.loaders:
+                if metrics:
+                    objects.set_aside()
+                with set_labels.scoring(loader.reader.split):
+                    metrics |= self._evaluate_set(model, loader)
+                objects.follow_first_rank()
         return metrics
 
     def end(self) -> None:
         """On all ranks. Until now, torchmetrics' objects have held the states of all ranks."""
         self._metric_objects.release()
 
+    def _evaluate_set(self, model: nn.Module, loader: Loader) -> dict[str, float]:
+        comm, beat, label = self.comm, heartbeat.current(), loader.reader.split
+        beat.enter(Phase.EVALUATING)
+        with self._own_collectives.answered():
+            totals, scored, unreadable = self._score_within_memory(model, loader)
+        own = comm.control.flags[Flag.STOP], scored, unreadable, self._first_batch
+        stops, counts, losses, first_batches = zip(*comm.all_gather_object(own, _NAME), strict=True)
+        if any(stops):
+            raise StopRequested(max(stops))
+        if not any(counts):
+            split, _, name = label.partition("/")
+            fix = f"leave {name} out of" if name else "return None from"
+            raise DataError(
+                f"No {_in_words(label)} sample could be scored ({sum(losses)} cannot be read). Fix "
+                f'the data, or {fix} build_dataset("{split}").'
+            )
+        parts = comm.gather_object(on_host(totals), _NAME)
+        self._metric_objects.merge()
+        beat.enter(Phase.SCORING)
+        metrics = self._summarize(parts, sum(losses), first_batches) if comm.rank == 0 else {}
+        return comm.broadcast_object(metrics, _NAME)
+
     def _announce(self, kind: str, message: str) -> None:
         self.events.announce(kind, self.trainer.step, message)
 
-    def _score_within_memory(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
+    def _score_within_memory(
+        self, model: nn.Module, loader: Loader
+    ) -> tuple[dict[str, Any], int, int]:
         while True:
             try:
                 with self._metric_objects.scoring():
-                    return self._score(model)
+                    return self._score(model, loader)
             except Exception as error:
                 has_failed = device_error(error, self.comm.device)
                 if has_failed or not is_out_of_memory(error) or self.micro_size == 1:
                     raise
             finally:
-                self.loader.close()  # forking new workers is cheap, and idle ones hold memory
+                loader.close()  # forking new workers is cheap, and idle ones hold memory
             release_memory()
             self.micro_size = (self.micro_size + 1) // 2
             message = f"Rank {self.comm.rank} ran out of memory in evaluation. Scoring "
             message += f"{self.micro_size} samples at a time."
             self.events.announce("out_of_memory", self.trainer.step, message)
 
-    def _score(self, model: nn.Module) -> tuple[dict[str, Any], int, int]:
+    def _score(self, model: nn.Module, loader: Loader) -> tuple[dict[str, Any], int, int]:
         trainer, flags = self.trainer, self.comm.control.flags
         totals: dict[str, Any] = {}
-        scored = unreadable = 0
-        for fetched in self._batches():
+        scored, unreadable, self._first_batch = 0, 0, ""
+        for fetched in self._batches(loader):
             if flags[Flag.ABORT]:
                 raise PeerLost(f"Rank {self.comm.rank} lost contact with the others.")
             if flags[Flag.STOP]:
                 break
-            self.bad_samples.report(trainer.step, fetched.bad)
+            self._bad_samples[loader.reader.split].report(trainer.step, fetched.bad)
             unreadable += sum(not bad.recovered for bad in fetched.bad)
             for batch, indices in zip(fetched.batches, fetched.indices, strict=True):
-                if not scored and self.loader.reader.is_stream:
+                if not scored and loader.reader.is_stream:
                     self._first_batch = digest(batch)
                 self.set_eval_input(batch, len(indices))
                 seed = mix(trainer.config.run.seed, Purpose.EVALUATION, indices[0])
@@ -126,8 +143,8 @@ class Evaluator:
                 heartbeat.note_progress()
         return totals, scored, unreadable
 
-    def _batches(self) -> Iterator[StepBatches]:
-        loader, comm = self.loader, self.comm
+    def _batches(self, loader: Loader) -> Iterator[StepBatches]:
+        comm = self.comm
         loader.refresh_quarantine()
         if loader.reader.is_stream:
             readers, empty = max(loader.workers, 1), 0
@@ -150,18 +167,18 @@ class Evaluator:
     def _summarize(
         self, parts: list[dict[str, Any]], unreadable: int, first_batches: tuple[str, ...]
     ) -> dict[str, float]:
-        totals = parts[0]
+        totals, label = parts[0], set_labels.current()
         for part in parts[1:]:
             add_into(totals, part)
         if any(first and first_batches.count(first) > 1 for first in first_batches):
             self.trainer.notify(
-                "The validation stream gave several ranks the same first batch, so samples are "
-                "scored more than once. Shard it by self.rank and self.world_size.",
+                f"The {_in_words(label)} stream gave several ranks the same first batch, so "
+                "samples are scored more than once. Shard it by self.rank and self.world_size.",
                 "warning",
             )
         summary = self.trainer.summarize(totals)
         try:
-            values = {f"val/{str(k).removeprefix('val/')}": float(v) for k, v in summary.items()}
+            values = {_metric_name(label, str(k)): float(v) for k, v in summary.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise ConfigError(
                 f"summarize returned {summary!r:.200}. It must return {{name: number}}."
@@ -174,7 +191,18 @@ class Evaluator:
         if not math.isfinite(next(iter(values.values()))):
             name, value = next(iter(values.items()))
             self.trainer.notify(f"At step {self.trainer.step}, {name} is {value}.", "warning")
-        return {**values, "val/unreadable": unreadable} if unreadable else values
+        return {**values, f"{label}/unreadable": unreadable} if unreadable else values
+
+
+def _metric_name(label: str, key: str) -> str:
+    for prefix in (label, label.partition("/")[0], "val"):
+        if key.startswith(f"{prefix}/"):
+            return label + key.removeprefix(prefix)
+    return f"{label}/{key}"
+
+
+def _in_words(label: str) -> str:
+    return "validation" if label == "val" else label
 
 
 @contextlib.contextmanager

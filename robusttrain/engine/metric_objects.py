@@ -31,6 +31,9 @@ class MetricObjects:
         self._own: dict[str, State] = {}  # this rank's, from before the merge
         self._merged: dict[str, State] = {}
         self._is_merged = False
+        self._at_start: dict[str, State] = {}
+        self._aside: dict[str, State] | None = None  # of earlier sets
+        self._has_told = False
 
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
@@ -46,7 +49,42 @@ class MetricObjects:
                     _load(metric, before[path]) if path in before else metric.reset()
             raise
 
+    def begin(self) -> None:
+        self._at_start = {path: _copied(_state(metric)) for path, metric in self._metrics.items()}
+        self._aside = None
+
+    def set_aside(self) -> None:
+        """On all ranks, between two sets. The next must not see what the last has left behind."""
+        self.release()
+        self._find()
+        self._aside = {}
+        for path, metric in self._metrics.items():
+            start = self._at_start.get(path)
+            if metric._update_count > (start[0] if start else 0):
+                self._aside[path] = _copied(_state(metric))
+                _load(metric, _copied(start)) if start else metric.reset()
+
+    def _take_back(self, aside: dict[str, State]) -> None:
+        """An object that this set has not updated is another set's own, and `on_eval_end`'s."""
+        counts = {path: metric._update_count for path, metric in self._metrics.items()}
+        starts = {path: state[0] for path, state in self._at_start.items()}
+        updated = [path for path, count in counts.items() if count > starts.get(path, 0)]
+        ranks = self._comm.all_gather_object((updated, list(aside)), _NAME)
+        by_this_set = {path for paths, _ in ranks for path in paths}
+        for path in (aside.keys() & counts.keys()) - by_this_set:
+            _load(self._metrics[path], aside[path])
+        shared = [path for _, paths in ranks for path in paths if path in by_this_set]
+        if shared and not self._has_told:
+            self._has_told = True
+            self._trainer.notify(
+                f"Several sets update one {type(self._metrics.get(shared[0])).__name__}, and "
+                "summarize does not reset it. There it holds each set alone, but on_eval_end sees "
+                "only the last set. Reset it in summarize, or keep one for each self.eval_set."
+            )
+
     def merge(self) -> None:
+        if self._aside is not None:
+            self._take_back(self._aside)
         if self._comm.world_size == 1:
             return
         self._find()  # eval_batch may have made some

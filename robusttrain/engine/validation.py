@@ -13,6 +13,7 @@ from robusttrain.engine.post_step import FinishedStep, is_multiple
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Progress
 from robusttrain.engine.state import Components, TrainingState
+from robusttrain.engine.trends import ScoreTrend
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
 from robusttrain.watch import heartbeat
@@ -64,7 +65,8 @@ class Validation:
         with self._state.evaluated_weights() as model:
             with self._state.evaluating():
                 metrics = self._evaluator.evaluate(model)
-            name = direction.monitored(self._config, metrics)
+            name = direction.monitored(self._config, metrics, self._evaluator.labels)
+            self._drop_best_of_other_set(name, metrics)
             self._drop_reversed_best(name)
             if is_best := self._is_best(name, metrics[name]):
                 heartbeat.current().enter(Phase.SAVING)
@@ -95,6 +97,23 @@ class Validation:
                 "doubt",
             )
 
+    def _drop_best_of_other_set(self, name: direction.MetricName, now: dict[str, float]) -> None:
+        """The sets may have been renamed or reordered since the checkpoint."""
+        progress = self._progress
+        before = next(iter(progress.metrics), name)  # it lacks those that were not finite
+        is_gone = before not in now and name not in progress.metrics
+        is_displaced = not self._config.monitor and name in progress.metrics
+        has_names = name.label != "val" or before.count("/") > name.count("/")
+        is_other = not before.startswith(f"{name.label}/") or (name.label == "val" and is_gone)
+        if has_names and is_other and (is_gone or is_displaced):
+            self._trainer.notify(
+                f"The validation sets have changed, and the best weights now follow {name}. "
+                "The best score so far was on another set, and is forgotten.",
+                "warning",
+            )
+            progress.best, progress.evaluations_since_best, progress.metrics = None, 0, {}
+            progress.score_trend = ScoreTrend()
+
     def _drop_reversed_best(self, name: str) -> None:
         """An earlier release knew fewer names, and may have kept the worst score as the best."""
         progress = self._progress
@@ -106,9 +125,10 @@ class Validation:
             )
             progress.best, progress.evaluations_since_best = None, 0
 
-    def _question_mode(self, name: str, is_last: bool) -> None:
+    def _question_mode(self, name: direction.MetricName, is_last: bool) -> None:
         progress, config = self._progress, self._config
-        if config.mode != "auto" or progress.has_questioned_mode or "loss" in name.lower():
+        is_loss = "loss" in name.removeprefix(name.label).lower()
+        if config.mode != "auto" or progress.has_questioned_mode or is_loss:
             return
         # A score of a known name also gets worse by overfitting, so it takes more to doubt that.
         margin, fewest = (0.3, 4) if direction.known_mode(name) else (0.02, 2 if is_last else 3)
@@ -131,7 +151,8 @@ class Validation:
             return math.isfinite(value)
         return value < best if direction.is_lower_better(self._config, name) else value > best
 
-    def _record(self, metrics: dict[str, float], name: str, is_best: bool) -> None:
+    def _record(self, metrics: dict[str, float], name: direction.MetricName, is_best: bool) -> None:
+        assert self._evaluator
         progress, patience = self._progress, self._config.patience
         if progress.row.get("step") != progress.step:
             progress.row = {"step": progress.step, "epoch": progress.epoch}
@@ -140,9 +161,10 @@ class Validation:
         progress.best = metrics[name] if is_best else progress.best
         progress.evaluations_since_best = 0 if is_best else progress.evaluations_since_best + 1
         progress.stopped_early = progress.evaluations_since_best >= (patience or math.inf)
-        if self._comm.rank == 0:
-            line = f"step {progress.step}  {format_metrics(progress.metrics)}"
-            console.say(line + "  (best)" * is_best)
+        for label in self._evaluator.labels if self._comm.rank == 0 else ():
+            own = {k: v for k, v in progress.metrics.items() if k.startswith(f"{label}/")}
+            mark = "  (best)" * (is_best and label == name.label)
+            console.say(f"step {progress.step}  {format_metrics(own)}{mark}")
         is_last = progress.stopped_early or self._is_at_end()
         self._health.record_score(name, metrics[name], is_last)
         self._question_mode(name, is_last)

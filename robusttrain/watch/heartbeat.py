@@ -75,6 +75,7 @@ class HeartbeatReading(ctypes.Structure):
         ("seconds", ctypes.c_double * len(Phase)),
         ("raw_collective", ctypes.c_char * 96),
         ("raw_file", ctypes.c_char * 256),
+        ("raw_split", ctypes.c_char * 400),  # the set that `sample` belongs to
     )
 
     @property
@@ -84,6 +85,10 @@ class HeartbeatReading(ctypes.Structure):
     @property
     def file(self) -> str:
         return self.raw_file.decode(errors="ignore")
+
+    @property
+    def split(self) -> str:
+        return self.raw_split.decode(errors="ignore") or "train"
 
 
 def map_file(path: Path | None, size: int) -> mmap.mmap:
@@ -125,6 +130,9 @@ class Heartbeat:
         self.data.raw_file = file.encode(errors="replace")[-256:]
         self.data.sample, self.data.epoch = sample, epoch
         self.data.tick += 1
+
+    def set_split(self, split: str) -> None:
+        self.data.raw_split = split.encode(errors="replace")[:400]
 
     def await_worker(self, pid: int) -> None:
         self.data.awaited_pid = pid

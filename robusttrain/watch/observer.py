@@ -57,7 +57,7 @@ class RankObserver:
             view.pid, view.phase, view.step = reading.pid, reading.phase, reading.step
             view.warm, view.usual_step_seconds = reading.warm, reading.usual_step_seconds
             view.collective, view.collectives = reading.collective, reading.collectives
-            view.worker_pid = reading.awaited_pid
+            view.worker_pid, view.split = reading.awaited_pid, reading.split
             worker = read_heartbeat(self.control.worker_heartbeat(view.worker_pid))
             reader = worker or reading
             view.sample, view.epoch, view.file = reader.sample, reader.epoch, reader.file

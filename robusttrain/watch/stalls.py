@@ -43,6 +43,7 @@ class RankView:
     stray: str = ""  # the collective of the user's own code that it is blocked in
     ending: str = ""
     unreachable: bool = False
+    split: str = "train"  # the set that `sample` belongs to
 
     @property
     def waiting(self) -> bool:

@@ -235,8 +235,7 @@ class Watcher:
     def _blame_sample(self, view: RankView, fault: Outcome) -> None:
         """Without workers, a sample can stall or crash the rank. Store it for the next attempt."""
         if view.sample >= 0 and not view.worker_pid:
-            split = "val" if view.phase == Phase.EVALUATING else "train"
-            stalled = StalledSample(split, view.sample, view.epoch)
+            stalled = StalledSample(view.split, view.sample, view.epoch)
             if problem := self.status_writer.add_remedy(stalled):
                 fault.message += f"\nThe sample is to be replaced. {problem}"
             else:
