@@ -1,5 +1,6 @@
 """Where a run stands: the part that is checkpointed, and the part that a Trainer shows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -67,6 +68,10 @@ class Runtime:
     total_steps: int | None = None
     resuming: bool = False
     model: nn.Module | None = None
+    optimizer: torch.optim.Optimizer | None = None
+    callbacks: list[Any] = field(default_factory=list)
+    on_stop_request: Callable[[str], None] | None = None  # while this process trains
+    is_loss: dict[str, bool] = field(default_factory=dict)  # by term, as training has shown
     events: EventLog | None = None
     tensorboard: QueuedWriter | None = None
     is_quiet: bool = False  # while a restart builds again, and would repeat the same notices
@@ -77,4 +82,5 @@ class Runtime:
 
     def __getstate__(self) -> dict[str, Any]:
         """A dataset may hold its trainer, and be sent to a worker."""
-        return {**vars(self), "model": None, "tensorboard": None, "eval_input": (None, 1)}
+        left_behind = dict.fromkeys(["model", "optimizer", "on_stop_request", "tensorboard"])
+        return {**vars(self), **left_behind, "callbacks": [], "eval_input": (None, 1)}

@@ -47,6 +47,7 @@ _FREE_KEYS = (
     "eval.every_epochs",
     "eval.batch_size",
     "eval.weights",
+    "eval.split",
     "checkpoint.",
     "log.",
     "guards.",

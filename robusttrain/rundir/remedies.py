@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, get_args
 
 from robusttrain.errors import ConfigError
 from robusttrain.rundir.events import EventLog
@@ -49,8 +49,28 @@ class StalledSample:
     epoch: int
 
 
-Remedy = TypeVar("Remedy", SmallerMicroBatch, PlannedSkip, StalledSample)
-_CLASSES: dict[str, Any] = {c.kind: c for c in (SmallerMicroBatch, PlannedSkip, StalledSample)}
+@dataclass(frozen=True)
+class PlannedEnd:
+    """The user's code has called `request_stop`, so the run ends once `step` steps are finished."""
+
+    kind: ClassVar[str] = "planned_end"
+    step: int
+    reason: str
+    begins_epoch: bool  # it was called by on_epoch_start, which must therefore run first
+
+
+@dataclass(frozen=True)
+class TermRole:
+    """Whether an entry of `compute_losses` is a loss. Evaluation has no gradients to tell by."""
+
+    kind: ClassVar[str] = "term_role"
+    name: str
+    is_loss: bool
+
+
+AnyRemedy = SmallerMicroBatch | PlannedSkip | StalledSample | PlannedEnd | TermRole
+Remedy = TypeVar("Remedy", bound=AnyRemedy)
+_CLASSES: dict[str, Any] = {c.kind: c for c in get_args(AnyRemedy)}
 
 
 class Remedies:
@@ -69,7 +89,7 @@ class Remedies:
                 self._known[file.name] = _read(file)
         return [one for _, one in sorted(self._known.items()) if isinstance(one, wanted)]
 
-    def add(self, remedy: SmallerMicroBatch | PlannedSkip | StalledSample) -> str:
+    def add(self, remedy: AnyRemedy) -> str:
         """Returns a message for the user if it could not be stored, else an empty string."""
         name = f"{time.time_ns()}-{secrets.token_hex(4)}.json"
         self._known[name] = remedy
