@@ -18,10 +18,16 @@ from robusttrain.rundir.folder import RunFolder
 # Only the imported class knows its own name and its options' defaults.
 _KNOWN_WITHOUT_TORCH = ("run.", "train.", "optim.", "data.", "eval.")
 
-add_arguments = add_config_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    if parser.get_default("command") == "eval":
+        parser.add_argument("--split", metavar="NAME", help="score this split, such as test")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if split := getattr(arguments, "split", None):
+        arguments.overrides = [*arguments.overrides, f"eval.split={split}"]
     command, config = arguments.command, config_from(arguments)
     if external_launch():
         from robusttrain.launch.entry import run_here

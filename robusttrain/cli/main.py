@@ -11,7 +11,7 @@ from robusttrain.rundir import console
 
 _COMMANDS = {
     "fit": "train, or resume a run",
-    "eval": "score weights on the validation data",
+    "eval": "score weights on the validation or the test data",
     "check": "audit the data before training",
     "verify": "test that ranks, workers and restarts leave the result unchanged",
     "watch": "explain a hang in any training job, with no change to its code",

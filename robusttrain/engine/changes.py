@@ -36,7 +36,7 @@ def announce_data(trainer: BaseTrainer, folder: RunFolder, *readers: Reader | No
             names = [
                 f"the file {key.rpartition(' (')[0]}" if key in files else key for key in changed
             ]
-            which = "training" if reader.split == "train" else "validation"
+            which = {"train": "training", "val": "validation"}.get(reader.split, reader.split)
             _announce(folder, f"The {which} data (its labels or samples)", names)
 
 

@@ -345,6 +345,8 @@ def _is_experiment(stored: Any) -> bool:
 
 
 def _same(key: str, before: Any, now: Any) -> bool:
+    if isinstance(before, dict) and isinstance(now, dict) and key.startswith("options."):
+        return before.keys() == now.keys() and all(_same(key, before[k], now[k]) for k in now)
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return before == now
     if key == "trainer":  # a script is `__main__` when it is run, and has a name when imported
