@@ -132,8 +132,9 @@ def _is_same(one: Any, other: Any, by_facts: bool, split: str) -> bool:
             if all(map(os.path.isfile, files[0] + files[1])) and len(set(files[0])) > 1:
                 if all(map(os.path.samefile, *files)):
                     return True
-            elif by_facts and len(facts := dataset_facts(one, "")) > 1:
-                if facts == dataset_facts(other, ""):
+            elif by_facts:
+                facts = dataset_facts(one, "")
+                if len(facts) > 1 and facts == dataset_facts(other, ""):  # more than the length
                     return True
         first, second = (reader.read(Request(0, [places]), {}).batches for reader in readers)
         return bool(first) and _is_equal(first, second)
