@@ -61,7 +61,7 @@ class StepBatches:
 class Reader:
     dataset: Any
     collate: Callable[[list[Any], str], Any]
-    split: str
+    split: str  # "train", or the label of a set that is scored, such as "val/night" or "test"
     seed: int
     rank: int
     worker: int = 0
@@ -135,7 +135,7 @@ class Reader:
 
     def _read_without_fault(self, request: Request) -> list[Any]:
         return [
-            self.collate([self._load(request.epoch, index) for index in indices], self.split)
+            self._collate([self._load(request.epoch, index) for index in indices])
             for indices in request.micro_batches
         ]
 
@@ -155,9 +155,13 @@ class Reader:
             if len(read) < len(indices) and self.split == "train":
                 return StepBatches(left_over=len(fetched.all_indices) + len(read))
             if samples:
-                fetched.batches.append(self.collate(samples, self.split))
+                fetched.batches.append(self._collate(samples))
                 fetched.indices.append(read)
         return fetched
+
+    def _collate(self, samples: list[Any]) -> Any:
+        """Every set that is scored is "val" here: a `collate` knows no third split."""
+        return self.collate(samples, "train" if self.split == "train" else "val")
 
     def count_rest(self) -> tuple[int, bool]:
         """How many samples the stream still has, and whether the count reached its end."""

@@ -18,6 +18,7 @@ from robusttrain.engine import (
     batching,
     building,
     changes,
+    eval_sets,
     loading,
     overview,
     post_step,
@@ -67,11 +68,12 @@ class Assembly:
         trainer, comm, config, progress = self._trainer, self._comm, self._config, self._progress
         init_from = None if checkpoint else config.train.init_from
         start = starting_weights(init_from) if init_from else None
-        reader, val_reader = (building.build_reader(trainer, comm, s) for s in ("train", "val"))
+        reader = building.build_reader(trainer, comm, "train")
+        val_readers = eval_sets.for_validation(trainer, comm)
         assert reader
         workers = self._workers(reader)
         first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
-        changes.announce_data(trainer, self._folder, reader, val_reader)
+        changes.announce_data(trainer, self._folder, reader, *val_readers)
 
         self._runtime.model = model = building.build_model(trainer)
         building.prepare_for_training(trainer, model)
@@ -89,12 +91,12 @@ class Assembly:
         precision = building.agree_on_precision(trainer, comm, model)
         with announcing_unused(trainer):
             parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
-        sets = {"train_set": reader.dataset, "val_set": val_reader and val_reader.dataset}
+        sets = {"train_set": reader.dataset, **eval_sets.by_path(val_readers)}
         saved = [parts.scheduler.scheduler]
         user = UserState(trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved)
         state = TrainingState(trainer, comm, parts, user, progress, self._store)
         freezer = Freezer(model, config.train.freeze)
-        self.show(overview.training(trainer, data, val_reader, parts, precision, sync_bn, scaling))
+        self.show(overview.training(trainer, data, val_readers, parts, precision, sync_bn, scaling))
         self._restore(state, checkpoint)
         if config.train.compile:
             model.compile()
@@ -110,7 +112,7 @@ class Assembly:
         )
         hooks, reporter = Hooks(trainer, progress, state, freezer), self._reporter
         size = config.eval.batch_size or plan.largest_micro_batch
-        evaluator = self.evaluator(val_reader, precision, size) if val_reader else None
+        evaluator = self.evaluator(val_readers, precision, size) if val_readers else None
         health = Health(trainer, progress, self._events)
         validation = Validation(
             trainer,
@@ -143,10 +145,10 @@ class Assembly:
             health,
         )
 
-    def evaluator(self, reader: Reader, precision: Precision, size: int) -> Evaluator:
-        trainer, loader = self._trainer, self._loader(reader, self._workers(reader))
+    def evaluator(self, readers: list[Reader], precision: Precision, size: int) -> Evaluator:
+        trainer, loaders = self._trainer, [self._loader(one, self._workers(one)) for one in readers]
         set_input = self._runtime.set_eval_input
-        return Evaluator(trainer, self._comm, self._events, loader, precision, size, set_input)
+        return Evaluator(trainer, self._comm, self._events, loaders, precision, size, set_input)
 
     def show(self, lines: dict[str, str]) -> None:
         if self._comm.rank == 0 and not self._runtime.is_quiet:

@@ -16,6 +16,7 @@ from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.consistency import differences, weight_differences
 from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
+from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.optim.defaults import lr_scaling
@@ -24,21 +25,21 @@ from robusttrain.optim.precision import BY_SAFETY, Precision, only_emulates_bf16
 from robusttrain.watch import heartbeat, stacks
 
 _SEED_SLOTS = {"train": 0, "val": 1, "model": 2}
+_OTHER_SPLITS = 99
 
 
-def _build_dataset(trainer: BaseTrainer, comm: Communicator, split: str) -> Any:
-    seed_for(trainer, split)
-    dataset = trainer.build_dataset(split)
+def _checked(trainer: BaseTrainer, comm: Communicator, dataset: Any, split: str) -> Any:
     is_stream = isinstance(dataset, IterableDataset)
     is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    if not (is_stream or is_indexed or (dataset is None and split == "val")):
+    if not (is_stream or is_indexed) or set_labels.is_named(dataset):
         fix = "a Dataset with __len__ and __getitem__, or an IterableDataset"
         if isinstance(dataset, DataLoader):
             fix = "its .dataset; the trainer makes the loader"
-        kind = type(dataset).__name__
-        raise ConfigError(f"build_dataset('{split}') returned {kind}. Return {fix}.")
+        asked, _, name = split.partition("/")
+        kind = type(dataset).__name__ + f" for {name}" * bool(name)
+        raise ConfigError(f"build_dataset('{asked}') returned {kind}. Return {fix}.")
     facts: dict[str, Any] = {f"the {split} set": type(dataset).__name__}
-    if dataset is not None and not is_stream and comm.world_size > 1:
+    if not is_stream and comm.world_size > 1:
         facts |= dataset_facts(dataset, split)
     if found := differences(comm, facts, f"the comparison of the {split} data"):
         raise DataError(
@@ -46,12 +47,21 @@ def _build_dataset(trainer: BaseTrainer, comm: Communicator, split: str) -> Any:
             "whole set, in one order, on every rank: the trainer shards it. Sort file listings, "
             "and check that every machine has the same files."
         )
-    if dataset is not None and not is_stream and len(dataset) == 0:
+    if not is_stream and len(dataset) == 0:
         if split == "train":
             raise DataError("The training set is empty. Check the path that build_dataset reads.")
-        trainer.notify("The validation set is empty, so nothing is evaluated.", "warning")
+        which, what = ("validation", "nothing is") if split == "val" else (split, "it is not")
+        trainer.notify(f"The {which} set is empty, so {what} evaluated.", "warning")
         return None
     return dataset
+
+
+def require_same_sets(comm: Communicator, labels: list[str]) -> None:
+    if found := differences(comm, {"the sets": ", ".join(labels)}, "the comparison of the sets"):
+        raise DataError(
+            f"The ranks do not have the same data to score:{found}\nbuild_dataset must return "
+            "the same sets, in one order, on every rank."
+        )
 
 
 def build_model(trainer: BaseTrainer) -> nn.Module:
@@ -107,7 +117,13 @@ def agree_on_precision(trainer: BaseTrainer, comm: Communicator, model: nn.Modul
 
 
 def build_reader(trainer: BaseTrainer, comm: Communicator, split: str) -> Reader | None:
-    if (dataset := _build_dataset(trainer, comm, split)) is None:
+    seed_for(trainer, split)
+    return reader_of(trainer, comm, trainer.build_dataset(split), split)
+
+
+def reader_of(trainer: BaseTrainer, comm: Communicator, dataset: Any, split: str) -> Reader | None:
+    """`split` is "train" or a set's label, as in `set_labels`. None if such a set is empty."""
+    if _checked(trainer, comm, dataset, split) is None:
         return None
     static = inspect.getattr_static(trainer, "collate")
     if inspect.isfunction(static) and "collate" not in vars(trainer):
@@ -150,4 +166,5 @@ def build_optimizer(trainer: BaseTrainer, model: nn.Module, ranks: int) -> tuple
 
 def seed_for(trainer: BaseTrainer, what: str) -> None:
     heartbeat.note_progress()
-    seed_generators(mix(trainer.config.run.seed, Purpose.BUILD, _SEED_SLOTS[what]), trainer.device)
+    slot = _SEED_SLOTS.get(what, _OTHER_SPLITS)
+    seed_generators(mix(trainer.config.run.seed, Purpose.BUILD, slot), trainer.device)

@@ -35,20 +35,20 @@ def devices(comm: Communicator) -> str:
 def training(
     trainer: BaseTrainer,
     data: TrainData,
-    val: Reader | None,
+    val: list[Reader],
     components: Components,
     precision: Precision,
     sync_bn: SyncBN | None,
     scaling: str,
 ) -> dict[str, str]:
-    validation = f"{describe_size(val)} for validation" if val else "no validation data"
+    validation = describe_sets(val) if val else "no validation data"
     workers = counted(data.loader.workers, "loader worker")
     return {
         "samples": f"{describe_size(data.reader)} for training, {validation}; {workers} per rank",
         "batch": _batch(data.plan),
         "length": _length(trainer, data),
         "optimizer": _optimizer(trainer, components.optimizer, scaling),
-        **({"best": _best(trainer.config.eval)} if val else {}),
+        **({"best": _best(trainer.config.eval, val)} if val else {}),
         "precision": precision.name + ", with a loss scaler" * bool(components.scaler),
         "SyncBN": _sync_bn(trainer, components.model, sync_bn, data.plan),
         **({"kernels": _kernels(trainer)} if trainer.device.type == "cuda" else {}),
@@ -57,6 +57,13 @@ def training(
 
 def describe_size(reader: Reader) -> str:
     return "a stream" if reader.is_stream else f"{len(reader.dataset):,}"
+
+
+def describe_sets(readers: list[Reader]) -> str:
+    split = readers[0].split.partition("/")[0]
+    names = [reader.split.partition("/")[2] for reader in readers]
+    sizes = [describe_size(r) + f" ({n})" * bool(n) for r, n in zip(readers, names, strict=True)]
+    return f"{' + '.join(sizes)} for {'validation' if split == 'val' else split}"
 
 
 def _batch(plan: BatchPlan) -> str:
@@ -96,9 +103,10 @@ def _optimizer(trainer: BaseTrainer, optimizer: Optimizer, scaling: str) -> str:
     return ", ".join(parts)
 
 
-def _best(config: EvalConfig) -> str:
+def _best(config: EvalConfig, val: list[Reader]) -> str:
     if config.monitor:
-        return direction.describe(config, f"val/{config.monitor.removeprefix('val/')}")
+        labels = [reader.split for reader in val]
+        return direction.describe(config, direction.asked_for(config.monitor, labels))
     return "by the first metric; the first evaluation says which way it is taken"
 
 

@@ -13,6 +13,7 @@ from robusttrain.distributed.communicator import Communicator, choose_device
 from robusttrain.doctor.gpu import require_usable_gpus
 from robusttrain.engine import (
     building,
+    eval_sets,
     kernels,
     loading,
     overview,
@@ -24,7 +25,7 @@ from robusttrain.engine.loop import Loop
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Runtime
 from robusttrain.engine.state import Drifted, TrainingState
-from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested, TrainingFailed
+from robusttrain.errors import PeerLost, StopRequested, TrainingFailed
 from robusttrain.process.fork_server import ForkServer
 from robusttrain.report.progress import format_metrics
 from robusttrain.rundir import console
@@ -102,12 +103,7 @@ class Session:
         self._preflight("eval")
         weights = loading.weights_to_score(self._config, comm, self._store)
         self._runtime.resuming = weights is not None
-        # The model may take its shape from the training set, as in `fit`; but there may be none.
-        with contextlib.suppress(NotImplementedError, DataError):
-            building.seed_for(trainer, "train")
-            trainer.build_dataset("train")
-        if not (reader := building.build_reader(trainer, comm, "val")):
-            raise ConfigError('There is nothing to evaluate: build_dataset("val") gave no data.')
+        readers = eval_sets.for_scoring(trainer, comm)
         self._runtime.model = model = building.build_model(trainer)
         if weights:
             loading.load_weights(trainer, model, weights, whole=True)
@@ -118,12 +114,12 @@ class Session:
         precision = building.agree_on_precision(trainer, comm, model)
         local = train.batch_size_per_device or math.ceil((train.batch_size or 1) / comm.world_size)
         size = self._config.eval.batch_size or min(local, train.micro_batch_size or local)
-        samples = f"{overview.describe_size(reader)} for validation, {size} at a time"
+        samples = f"{overview.describe_sets(readers)}, {size} at a time"
         self._assembly.show({"samples": samples, "precision": precision.name})
         self._open_reporter(for_training=False)
         on_ready()
-        scores = self._assembly.evaluator(reader, precision, size).evaluate(model)
-        trainer.on_eval_end(dict(scores))
+        scores = self._assembly.evaluator(readers, precision, size).evaluate(model)
+        trainer.on_eval_end(eval_sets.HookMetrics(scores))
         metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
         self._reporter.write_scores(metrics)
         return metrics

@@ -124,7 +124,7 @@ class Verification:
     def _repeat_and_workers(self) -> dict[str, Verdict]:
         """One trial serves both checks, unless it differs."""
         trial, configured = self.base.trial, self.trial.config.data.workers
-        has_stream = None in (self.base.record.facts.get(f"{s}_size", 0) for s in ("train", "val"))
+        has_stream = bool(self.base.record.streams)
         count = 1 if has_stream else 2  # a stream's order depends on the number
         title = f"without loader workers and with {count}"
         both = self.run(replace(trial, workers=count, is_fresh=True), "again, with loader workers")
@@ -160,7 +160,7 @@ class Verification:
             return _failure(RANKS, one, f"on one rank, though it does on {ranks}")
         if found := _unsharded(RANKS, several):
             return found
-        if None in (several.record.facts.get(f"{s}_size", 0) for s in ("train", "val")):
+        if several.record.streams:
             if not one.trial.replays:
                 return Verdict(RANKS, "skipped", "the stream's samples cannot be pickled")
             self.notes.append(
@@ -286,16 +286,14 @@ def _failure(check: str, result: TrialResult, how: str) -> Verdict:
 def _unsharded(check: str, result: TrialResult) -> Verdict | None:
     """A stream must give each reader other samples. Chance may make a few alike."""
     readers = "rank" if check == RANKS else "loader worker"
-    for split in ("train", "val"):
-        if result.record.facts.get(f"{split}_size", 0) is not None:
-            continue
+    for split in result.record.streams:
         batches = [
             (step, batch)
             for (name, step), found in result.record.batches.items()
             for _, batch in found
             if name == split and not batch.epoch
         ]
-        last = batches[0][0] if split == "val" and batches else END
+        last = batches[0][0] if split != "train" and batches else END
         seen = Counter(
             (sample.index, *((one.checksum, one.shape) for one in sample.fields.values()))
             for step, batch in batches
@@ -317,14 +315,15 @@ def _unsharded(check: str, result: TrialResult) -> Verdict | None:
 def _store_streams(result: TrialResult) -> bool:
     """Keep the samples that the ranks drew, for `excerpts.Replay`. False if there are none."""
     record: TrialRecord = result.record
-    drawn: dict[str, dict[int, list[bytes | None]]] = {"train": defaultdict(list), "val": {}}
+    drawn: dict[str, dict[int, list[bytes | None]]] = {split: {} for split in record.streams}
+    drawn["train"] = defaultdict(list)
     for (split, _), found in sorted(record.batches.items()):
         samples = [sample.pickled for _, batch in found for sample in batch.samples]
         if split == "train":
             drawn[split][found[0][1].epoch] += samples
         else:
-            drawn[split].setdefault(0, samples)
-    streams = [split for split in drawn if record.facts.get(f"{split}_size", 0) is None]
+            drawn.setdefault(split, {}).setdefault(0, samples)
+    streams = record.streams
     if not streams or any(None in samples for s in streams for samples in drawn[s].values()):
         return False
     result.trial.replay_file.write_bytes(pickle.dumps(drawn))

@@ -25,6 +25,7 @@ from torch.utils.data import IterableDataset
 from robusttrain.config.schema import Config
 from robusttrain.data.sampling import split_evenly
 from robusttrain.data.seeding import mix
+from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import overrides
 from robusttrain.engine.losses import terms_of
 from robusttrain.errors import RobustTrainError, TrainingFailed
@@ -97,7 +98,13 @@ class Recorder:
         register_optimizer_step_pre_hook(self._before_update)
 
     def build_dataset(self, own: Any, split: str) -> Any:
-        dataset, trial, trainer = own(split), self.trial, self.trainer
+        built = own(split)
+        if split != "train" and set_labels.is_named(built):
+            return {name: self._excerpt(one, f"{split}/{name}") for name, one in built.items()}
+        return self._excerpt(built, split)
+
+    def _excerpt(self, dataset: Any, split: str) -> Any:
+        trial, trainer = self.trial, self.trainer
         is_stream = isinstance(dataset, IterableDataset)
         is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
         if split in self._sizes or not (is_stream or is_indexed):
@@ -162,7 +169,8 @@ class Recorder:
         with (chance := Levelled()).seeded(mix(self.trial.seed), self.trainer.device):
             result = own(model, batch.batch)
         record.is_random |= chance.is_incomplete
-        self._write("batch", ("val", record.identity), record)
+        record.split = set_labels.current()
+        self._write("batch", (record.split, record.identity), record)
         return result
 
     def compute_losses(self, own: Any, model: nn.Module, batch: Any) -> Any:

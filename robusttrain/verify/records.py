@@ -107,6 +107,12 @@ class TrialRecord:
     def steps(self) -> list[int]:
         return sorted(step for split, step in self.batches if split == "train")
 
+    @property
+    def streams(self) -> list[str]:
+        """Those of the datasets that are streams: "train", or a validation set's label."""
+        sizes = {name: size for name, size in self.facts.items() if name.endswith("_size")}
+        return [name.removesuffix("_size") for name, size in sizes.items() if size is None]
+
     def all_batches(self) -> Iterator[BatchRecord]:
         return (batch for found in self.batches.values() for _, batch in found)
 
@@ -131,7 +137,7 @@ def read_record(folder: Path, rows: list[dict[str, Any]]) -> TrialRecord:
             else:
                 record.prints |= {Key(step, identity, name): one for name, one in value.items()}
     for (split, step), found in record.batches.items():
-        merged = _merged([batch for _, batch in found], counts[step], split == "train")
+        merged = _merged([batch for _, batch in found], counts[step], split)
         record.prints |= {Key(step, item, name): one for item, name, one in merged}
     for row in rows:
         for name, value in row.items():
@@ -149,14 +155,16 @@ def _entries(file: Path) -> Iterator[Any]:
 
 
 def _merged(
-    batches: list[BatchRecord], counts: dict[str, float], is_training: bool
+    batches: list[BatchRecord], counts: dict[str, float], split: str
 ) -> Iterator[tuple[Item, str, Fingerprint]]:
     """The micro-batches of all ranks, in order, as if they had been one batch."""
     samples = [sample for batch in batches for sample in batch.samples]
+    is_training, which = split == "train", split.partition("/")[2].replace(":", " ")
     for position, sample in enumerate(samples):
+        label = sample.label + f" of {which}" * bool(which)
         for name, one in sample.fields.items():
             item = Item.SAMPLE if is_training else Item.VALIDATION_SAMPLE
-            yield item, f"{position}:{name}", replace(one, label=sample.label)
+            yield item, f"{which} {position}:{name}".lstrip(), replace(one, label=label)
     if not is_training:
         return
     parts = {
