@@ -126,6 +126,7 @@ class Source:
     folder: str | None = None
     origins: dict[str, Origin] = field(default_factory=dict)
     from_environment: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)  # with `extends`: where the trainer may be
 
 
 @dataclass(slots=True)
