@@ -21,7 +21,8 @@ from robusttrain.wording import counted
 
 
 def title(trainer: BaseTrainer, folder: RunFolder) -> str:
-    return f"robusttrain {__version__}: {type(trainer).__name__} in {folder.name}"
+    place = "in a dry run" if folder.is_dry_run else f"in {folder.name}"
+    return f"robusttrain {__version__}: {type(trainer).__name__} {place}"
 
 
 def devices(comm: Communicator) -> str:

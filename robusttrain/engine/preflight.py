@@ -14,8 +14,9 @@ from robusttrain.engine import changes, run_record
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.process.fork_server import CAN_FORK
-from robusttrain.rundir import ownership, rescue
-from robusttrain.rundir.folder import RunFolder, config_text, experiment
+from robusttrain.rundir import going_on, ownership, rescue
+from robusttrain.rundir.experiment import experiment
+from robusttrain.rundir.folder import RunFolder, config_text
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -41,10 +42,12 @@ def check(config: Config, comm: Communicator, folder: RunFolder, command: str) -
     _require_one_config(config, comm)
     if comm.rank == 0:
         run_record.repair(folder)
+        if command == "fit":
+            going_on.require_another_folder(config)
         if command == "fit" or not folder.has_work():
             folder.adopt(config)
         elif not config.eval.weights:
-            folder.check_same_experiment(config, only=("trainer", "options."))
+            folder.check_same_experiment(config, ("trainer", "options."), for_training=False)
     comm.barrier("the check of the run folder")
 
 

@@ -5,8 +5,9 @@ from typing import Any
 from robusttrain.checkpoint.store import stored_record
 from robusttrain.config.loading import load_config
 from robusttrain.errors import ConfigError
+from robusttrain.rundir.experiment import experiment, is_complete
 from robusttrain.rundir.files import read_json
-from robusttrain.rundir.folder import FORMAT_VERSION, RunFolder, experiment, is_complete
+from robusttrain.rundir.folder import FORMAT_VERSION, RunFolder
 
 
 def repair(folder: RunFolder) -> None:

@@ -13,6 +13,7 @@ from robusttrain.distributed.communicator import Communicator, choose_device
 from robusttrain.doctor.gpu import require_usable_gpus
 from robusttrain.engine import (
     building,
+    dry_run,
     eval_sets,
     kernels,
     loading,
@@ -28,7 +29,7 @@ from robusttrain.engine.state import Drifted, TrainingState
 from robusttrain.errors import PeerLost, StopRequested, TrainingFailed
 from robusttrain.process.fork_server import ForkServer
 from robusttrain.report.progress import format_metrics
-from robusttrain.rundir import console
+from robusttrain.rundir import console, going_on
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.heartbeat import Phase
@@ -85,6 +86,9 @@ class Session:
         self._state = state = loop.state
         if has_final_weights and self._progress.finished:
             return self._already_finished()
+        first_step = 0
+        if self._folder.is_dry_run:
+            loop = dry_run.shortened(loop, first_step)
         self._open_reporter(for_training=True)
         on_ready()
         try:
@@ -95,8 +99,14 @@ class Session:
                 self._reporter.write_weights(file, model, self._progress.metrics)
             self._comm.barrier("the wait for rank 0's weights")
             kept = f"No checkpoint holds them. Rank 0's are in {self._folder.shown(file)}."
-            raise TrainingFailed(f"{error}\n{kept}") from None
-        return self._finish(state)
+            raise TrainingFailed(f"{error}\n{kept * (not self._folder.is_dry_run)}") from None
+        metrics = self._finish(state)
+        if self._comm.rank == 0 and self._folder.is_dry_run:
+            console.say(dry_run.summary(loop, first_step, self._comm.world_size))
+        elif self._comm.rank == 0:
+            weights = self._folder.shown(self._folder.final_weights)
+            console.say(f"Finished at step {self._progress.step}. Weights: {weights}")
+        return metrics
 
     def evaluate(self, on_ready: Callable[[], None]) -> dict[str, float]:
         trainer, comm, train = self._trainer, self._comm, self._config.train
@@ -157,6 +167,8 @@ class Session:
         except PeerLost:
             raise
         except TrainingFailed as error:
+            if self._folder.is_dry_run:
+                raise
             self._events.announce("checkpoint_failed", progress.step, str(error))
         trained = {name: value for name, value in progress.row.items() if name.startswith("train/")}
         metrics, file = {**progress.metrics, **trained}, self._folder.final_weights
@@ -164,17 +176,18 @@ class Session:
             self._reporter.write_weights(file, model, metrics)
         self._comm.barrier("the wait for the final weights")
         self._close_reporter()
-        if self._comm.rank == 0:
-            console.say(f"Finished at step {progress.step}. Weights: {self._folder.shown(file)}")
         return metrics
 
     def _already_finished(self) -> dict[str, float]:
-        weights = read_weights(self._folder.final_weights)
+        folder = self._folder
+        weights = read_weights(folder.final_weights)
         self._progress.step = weights.step
         if self._comm.rank == 0:
             console.say(
                 f"The run in {self._folder.name} has already finished, at step {weights.step}: "
                 f"{format_metrics(weights.metrics)}\nTo train again, set run.dir to a new folder."
+                + f"\n{going_on.advice(self._config, folder.name, [])}"
+                * bool(folder.saved_steps())
             )
         return weights.metrics
 

@@ -205,10 +205,9 @@ def _explained(
         return stopped
     if outcome.ending is Ending.PROBE and PEER_TO_PEER_FIX not in outcome.message:
         outcome.message += f" {PEER_TO_PEER_FIX}"
-    if outcome.ending is not Ending.REFUSED:
+    if outcome.ending is not Ending.REFUSED and not folder.is_dry_run:
         resumer = "with --max-restarts, torchrun" if is_torchrun else "a new start"
-        details = folder.shown(folder.diagnosis)
         resumes = bool(folder.saved_steps()) and folder.name == folder.given_name  # not if moved
         saved = saved_words(folder) + f"; {resumer} resumes it" * resumes
-        outcome.message += f"\n{saved}. Details: {details}"
+        outcome.message += f"\n{saved}.{folder.diagnosis_pointer()}"
     return outcome

@@ -71,6 +71,7 @@ def saved_words(folder: RunFolder) -> str:
 
 def stopped_outcome(folder: RunFolder, reason: int, step: int) -> Outcome:
     cause = _STOP_WORDS[StopReason(reason)]
-    message = f"Stopped {cause}. {saved_words(folder)}; the same command resumes."
+    resumes = f" {saved_words(folder)}; the same command resumes."
+    message = f"Stopped {cause}." + resumes * (not folder.is_dry_run)
     status = EXIT_INTERRUPTED if reason == StopReason.CTRL_C else EXIT_STOPPED
     return Outcome(Ending.STOPPED, message, step, exit_status=status)

@@ -215,15 +215,16 @@ class Supervisor:
             wait([c.sentinel for rank, c in children.items() if rank not in gone], POLL_SECONDS)
 
     def _action(self, decision: Decision) -> str:
+        if self.folder.is_dry_run:
+            return f"{decision.reason[:1].upper()}{decision.reason[1:]}." * bool(decision.reason)
         saved = saved_words(self.folder)
         if decision.restart:
             return f"{saved}; {decision.reason}."
         return f"{decision.reason}. {saved}." if decision.reason else f"{saved}."
 
     def _announce_restart(self, fault: Outcome, action: str) -> None:
-        pointer = f"Details: {self.folder.shown(self.folder.diagnosis)}"
         details = {"cause": fault.ending, "rank": fault.rank}
-        message = f"{fault.message}\n{action} {pointer}"
+        message = f"{fault.message}\n{action}{self.folder.diagnosis_pointer()}"
         self.folder.events().announce("restart", fault.step, message, **details)
 
     def _give_up(self, fault: Outcome, action: str) -> Outcome:
@@ -232,7 +233,7 @@ class Supervisor:
         if self.stop.reason and not is_users and fault.ending is not Ending.FAILED:
             self.folder.events().announce("warning", fault.step, fault.message, rank=fault.rank)
             return self._stopped(fault.step)
-        fault.message += f"\n{action} Details: {self.folder.shown(self.folder.diagnosis)}"
+        fault.message += f"\n{action}{self.folder.diagnosis_pointer()}".rstrip()
         return fault
 
     def _stopped(self, step: int) -> Outcome:

@@ -36,9 +36,10 @@ _QUOTED_KINDS = ("fallback", "dropped", "doubt")
 
 
 class EventLog:
-    def __init__(self, path: Path, rank: int | None = None) -> None:
+    def __init__(self, path: Path, rank: int | None = None, is_kept: bool = True) -> None:
         self.path = path
         self.rank = rank
+        self._is_kept = is_kept
 
     def record(self, kind: str, step: int, message: str, **details: Any) -> None:
         event = {"kind": kind, "step": step, "rank": self.rank, "message": message, **details}
@@ -77,4 +78,5 @@ class EventLog:
         for kind, title in _SUMMARY_TITLES.items():
             if labels := list(by_kind[kind].values()):
                 lines.append(f"  {title}: {len(labels)} ({listed(labels, 10)})")
-        return [f"Incidents (see {self.path}):", *lines] if lines else []
+        title = f"Incidents (see {self.path}):" if self._is_kept else "Incidents:"
+        return [title, *lines] if lines else []

@@ -1,7 +1,6 @@
 """The run folder: what is where, who may use it, and which experiment it belongs to."""
 
 import contextlib
-import hashlib
 import json
 import os
 import secrets
@@ -12,12 +11,13 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from robusttrain.config.loading import plain, storable, to_yaml
+from robusttrain.config.loading import to_yaml
 from robusttrain.config.locate import is_run_folder
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
-from robusttrain.rundir import console, ownership
+from robusttrain.rundir import console, going_on, ownership
 from robusttrain.rundir.events import EventLog
+from robusttrain.rundir.experiment import changed_keys, experiment, is_experiment
 from robusttrain.rundir.files import (
     DISK_FULL,
     PARTIAL_SUFFIX,
@@ -31,27 +31,8 @@ from robusttrain.rundir.remedies import Remedies
 
 FORMAT_VERSION = 1
 STATUS_VERSION = 1
+DRY_RUN_PREFIX = ".robusttrain-dry-run-"
 _PROBE_BYTES = 2**14
-
-# Keys, or whole sections, that may change on a resume: they do not affect what a run computes.
-_FREE_KEYS = (
-    "run.dir",
-    "run.devices",
-    "run.max_restarts",
-    "train.micro_batch_size",
-    "train.channels_last",
-    "train.compile",
-    "train.deterministic",
-    "data.workers",
-    "eval.every_steps",
-    "eval.every_epochs",
-    "eval.batch_size",
-    "eval.weights",
-    "eval.split",
-    "checkpoint.",
-    "log.",
-    "guards.",
-)
 
 
 def _inside(name: str) -> Any:
@@ -94,13 +75,21 @@ class RunFolder:
     def name(self) -> str:
         return self.given_name if self.path == self._given_path else str(self.path)
 
+    @property
+    def is_dry_run(self) -> bool:
+        """The folder goes when the command ends, so no message may point into it."""
+        return self._given_path.name.startswith(DRY_RUN_PREFIX)
+
+    def diagnosis_pointer(self, label: str = " Details") -> str:
+        return "" if self.is_dry_run else f"{label}: {self.shown(self.diagnosis)}"
+
     def shown(self, path: Path) -> str:
         """A path inside the folder, written the way the user wrote the folder."""
         root = self.path if path.is_relative_to(self.path) else self._given_path
         return os.path.join(self.name, path.relative_to(root))
 
     def events(self, rank: int | None = None) -> EventLog:
-        return EventLog(self.path / "events.jsonl", rank)
+        return EventLog(self.path / "events.jsonl", rank, is_kept=not self.is_dry_run)
 
     def remedies(self) -> Remedies:
         return Remedies(self.path / "remedies", self.events())
@@ -184,21 +173,20 @@ class RunFolder:
     def has_work(self) -> bool:
         return self.final_weights.exists() or any(self.checkpoints.glob("step-*"))
 
-    def check_same_experiment(self, config: Config, only: tuple[str, ...] = ("",)) -> None:
+    def check_same_experiment(
+        self, config: Config, only: tuple[str, ...] = ("",), for_training: bool = True
+    ) -> None:
         before: Any = read_json(self.marker).get("experiment")
-        if not _is_experiment(before) or not (self.has_work() or self.best_weights.exists()):
+        if not is_experiment(before) or not (self.has_work() or self.best_weights.exists()):
             return
-        now = {key: value for key, value in experiment(config).items() if key.startswith(only)}
-        # A key that only one side has was added or removed with the code, at its default.
-        shared = [key for key in now if key in before or key in config.source.origins]
-        changed = [key for key in shared if not _same(key, before.get(key), now[key])]
-        if changed:
-            lines = "".join(f"\n  {k}: was {before.get(k)!r}, is now {now[k]!r}" for k in changed)
+        if changed := {k: v for k, v in changed_keys(before, config).items() if k.startswith(only)}:
+            lines = "".join(f"\n  {k}: was {a!r}, is now {b!r}" for k, (a, b) in changed.items())
+            advice = f"\n{going_on.advice(config, self.name, list(changed))}" * for_training
             raise ConfigError(
                 f"{self.name} holds a run of another experiment:{lines}\nNothing was changed. To "
-                "resume it, put those values back. For a new run, set run.dir to a new folder; "
-                f"add train.init_from={self.name} to start from this run's weights, or "
-                f"eval.weights={self.name} to score them."
+                "resume it, put those values back. With run.dir set to a new folder, "
+                f"train.init_from={self.name} starts from only its weights, and "
+                f"eval.weights={self.name} scores them.{advice}"
             )
 
     def adopt(self, config: Config) -> None:
@@ -281,6 +269,8 @@ class RunFolder:
                 )
             time.sleep(0.1)
         claim = ownership.new_claim(self.path, file.fileno())
+        if self.is_dry_run:  # its work is not worth a spare folder
+            claim.spare_parents.clear()
         with contextlib.suppress(OSError):
             os.ftruncate(file.fileno(), 0)
             holder = {"pid": os.getpid(), "host": socket.gethostname(), "token": claim.token}
@@ -303,59 +293,8 @@ class RunFolder:
         )
 
 
-def experiment(config: Config, also: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The keys that decide what the run computes, flat, with secrets as digests."""
-
-    def flat(tree: dict[str, Any]) -> dict[str, Any]:
-        sections = {name: keys for name, keys in tree.items() if name != "trainer"}
-        values = {f"{s}.{k}": value for s, keys in sections.items() for k, value in keys.items()}
-        return {"trainer": tree["trainer"], **values}
-
-    values, resolved = flat(storable(config)), flat(plain(config))
-    for key in values:
-        if any(f"{name}.".startswith(f"{key}.") for name in config.source.from_environment):
-            digest = hashlib.sha256(repr(resolved[key]).encode()).hexdigest()[:6]
-            values[key] = f"(from the environment, digest {digest})"
-    kept = {
-        key: value
-        for key, value in values.items()
-        if key.startswith(also) or not key.startswith(_FREE_KEYS)
-    }
-    return json.loads(json.dumps(kept))
-
-
 def config_text(config: Config) -> bytes:
     return to_yaml(config).encode(errors="backslashreplace")
-
-
-def is_complete(record: dict[str, Any]) -> bool:
-    """Whether this is the whole run.json of a run that has trained."""
-    first = record.get("first_start")
-    has_first = isinstance(first, dict) and first.keys() >= {
-        "batch_size",
-        "samples",
-        "world_size",
-        "workers",
-    }
-    return has_first and _is_experiment(record.get("experiment"))
-
-
-def _is_experiment(stored: Any) -> bool:
-    return isinstance(stored, dict) and stored.keys() >= {"trainer", "run.seed", "optim.lr"}
-
-
-def _same(key: str, before: Any, now: Any) -> bool:
-    if isinstance(before, dict) and isinstance(now, dict) and key.startswith("options."):
-        return before.keys() == now.keys() and all(_same(key, before[k], now[k]) for k in now)
-    if before == now or not (isinstance(before, str) and isinstance(now, str)):
-        return before == now
-    if key == "trainer":  # a script is `__main__` when it is run, and has a name when imported
-        return before.rpartition(":")[2] == now.rpartition(":")[2]
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isdir(now) and not os.path.exists(before):
-            return Path(before).name == Path(now).name  # moved data: its content is compared later
-        return os.path.samefile(before, now)
-    return False
 
 
 def _is_harmless(name: str) -> bool:
