@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from robusttrain.data.identity import dataset_facts, digest
+from robusttrain.data.objects import attributes, reachable
 from robusttrain.data.reading import Reader
+from robusttrain.data.references import is_trainer
 from robusttrain.data.sampling import Request
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine import building, set_labels
@@ -81,9 +83,9 @@ def _other_split(trainer: BaseTrainer, split: str, known: dict[str, Any]) -> dic
         if is_named or isinstance(error, RobustTrainError):
             raise
         raise ConfigError(f'build_dataset("{split}") raised {error!r}. {fix}.') from error
-    own = [getattr(one, "split_notices", None) for one in sets.values()]
-    if None not in own:  # vision's datasets know their files, and what other splits have of them
-        for message, kind in (notice for notices in own if notices for notice in notices):
+    own = [_own_notices(one) for one in sets.values()]
+    if all(own):
+        for message, kind in dict.fromkeys(notice for notices in own for notice in notices):
             trainer.notify(message, kind)
         return sets
     with contextlib.suppress(Exception):  # this machine may have only the test data
@@ -101,6 +103,12 @@ def _other_split(trainer: BaseTrainer, split: str, known: dict[str, Any]) -> dic
             trainer.notify(f"{problem}, so this is not a score on unseen data.", "warning")
             break
     return _build(trainer, split)  # last, as it may set attributes; and a stream has been read
+
+
+def _own_notices(dataset: Any) -> list[tuple[str, str]]:
+    """Vision's datasets know which of their files the other splits have, and say so themselves."""
+    inside = (attributes(value) for _, value in reachable(dataset, "", is_trainer))
+    return [notice for found in inside for notice in found.get("split_notices") or ()]
 
 
 def _texts_in(trainer: BaseTrainer) -> Iterator[str]:
@@ -123,7 +131,7 @@ def _is_same(one: Any, other: Any, by_facts: bool, split: str) -> bool:
     """By their files or, `by_facts`, their lists too: only one of the two may be augmented."""
     if (size := _length(one)) != _length(other):
         return False
-    with contextlib.suppress(Exception), set_labels.scoring(split):
+    with contextlib.suppress(Exception), set_labels.scoring(split, one):
         readers = [Reader(each, _as_list, split, 0, 0) for each in (one, other)]
         places = list(range(_COMPARED_SAMPLES))
         if not readers[0].is_stream and size:

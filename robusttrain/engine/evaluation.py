@@ -1,6 +1,7 @@
 """Score each sample of each set exactly once, whatever the number of ranks."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,12 +43,11 @@ class Evaluator:
     precision: Precision
     batch_size: int
     set_eval_input: Callable[[Any, int], None]
+    most_batches: int | None = None  # for each rank and set, in a dry run
 
     def __post_init__(self) -> None:
         self.micro_size = self.batch_size
         self.transfer = Transfer(self.comm.device)
-        if isinstance(self.loaders, Loader):
-            self.loaders = [self.loaders]
         self.labels = [loader.reader.split for loader in self.loaders]
         self._bad_samples = {label: BadSampleLog(self.events, label) for label in self.labels}
         self._first_batch = ""
@@ -65,7 +65,7 @@ class Evaluator:
             for loader in self.loaders:
                 if metrics:
                     objects.set_aside()
-                with set_labels.scoring(loader.reader.split):
+                with set_labels.scoring(loader.reader.split, loader.reader.dataset):
                     metrics |= self._evaluate_set(model, loader)
                 objects.follow_first_rank()
         return metrics
@@ -122,7 +122,7 @@ class Evaluator:
         trainer, flags = self.trainer, self.comm.control.flags
         totals: dict[str, Any] = {}
         scored, unreadable, self._first_batch = 0, 0, ""
-        for fetched in self._batches(loader):
+        for fetched in itertools.islice(self._batches(loader), self.most_batches):
             if flags[Flag.ABORT]:
                 raise PeerLost(f"Rank {self.comm.rank} lost contact with the others.")
             if flags[Flag.STOP]:

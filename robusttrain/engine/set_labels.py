@@ -5,15 +5,19 @@ It begins the names of the set's metrics, and keeps its samples apart from those
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
+from robusttrain.data.objects import reachable
+from robusttrain.data.references import is_trainer
 from robusttrain.errors import ConfigError
 from robusttrain.watch import heartbeat
 
+Part = TypeVar("Part")
+
 _LONGEST_NAME = 48
-_current: list[str] = []
+_current: list[tuple[str, Any]] = []
 
 
 def labelled(built: Any, split: str) -> dict[str, Any]:
@@ -48,9 +52,9 @@ def require_name(name: Any, subject: str) -> None:
 
 
 @contextlib.contextmanager
-def scoring(label: str) -> Iterator[None]:
+def scoring(label: str, dataset: Any) -> Iterator[None]:
     """The watcher needs the label too, to blame a sample that crashes the rank."""
-    _current.append(label)
+    _current.append((label, dataset))
     heartbeat.current().set_split(label)
     try:
         yield
@@ -60,7 +64,13 @@ def scoring(label: str) -> Iterator[None]:
 
 
 def current() -> str:
-    return _current[-1] if _current else "val"
+    return _current[-1][0] if _current else "val"
+
+
+def current_parts(kind: type[Part]) -> list[Part]:
+    """The datasets of this class in the set that is being scored, however it wraps them."""
+    inside = reachable(_current[-1][1], "", is_trainer) if _current else ()
+    return [value for _, value in inside if isinstance(value, kind)]
 
 
 class CurrentLabel:
