@@ -144,7 +144,9 @@ def _outline(options: ast.ClassDef) -> type:
             kind = Literal[tuple(ast.literal_eval(choices[1]))]
         folder = "'folder': True" in ast.unparse(node)
         field = dataclasses.field(default=None, metadata={"folder": folder})
-        fields.append((ast.unparse(node.target), str if folder else kind, field))
+        if folder:
+            kind = str | dict[str, str] if "dict[" in written else str
+        fields.append((ast.unparse(node.target), kind, field))
     return dataclasses.make_dataclass(options.name, fields)
 
 

@@ -37,7 +37,8 @@ def _validation_images(run_dir: Path) -> list[np.ndarray]:
     """The evaluation's best examples: the model is sure to find something in those."""
     pictures = []
     with contextlib.suppress(LookupError, TypeError, ValueError, OSError):
-        for example in read_json(run_dir / "evaluation.json")["examples"]:
+        files = [*run_dir.glob("evaluation.json"), *sorted(run_dir.glob("evaluation-val-*.json"))]
+        for example in read_json(files[0])["examples"]:
             if example["group"] == "best":
                 jpeg = io.BytesIO(base64.b64decode(example["image"]))
                 pictures.append(np.array(Image.open(jpeg, formats=["JPEG"]).convert("RGB")))
