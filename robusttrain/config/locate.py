@@ -160,9 +160,14 @@ def _split(config: Config) -> tuple[str, str]:
 
 def _folders(config: Config) -> tuple[list[str], list[str]]:
     """Those to search before Python's own path, and the run folders, which come after it."""
-    folders = list(dict.fromkeys(filter(None, [os.getcwd(), config.source.folder])))
+    folders = list(dict.fromkeys([os.getcwd(), *_config_folders(config)]))
     runs = list(filter(_is_untrusted, folders))
     return [folder for folder in folders if folder not in runs], runs
+
+
+def _config_folders(config: Config) -> list[str]:
+    """The config's folder, and those of the configs that it extends."""
+    return list(filter(None, [*config.source.folders, config.source.folder]))
 
 
 def _require_module(config: Config, module_name: str) -> str | None:
@@ -193,10 +198,11 @@ def _require_module(config: Config, module_name: str) -> str | None:
 
 def _refuse_unasked_import(config: Config, file: str | None) -> None:
     """A run folder may be downloaded, so its own config cannot vouch for the code in it."""
-    origin, folder = config.source.origins.get("trainer"), config.source.folder
-    if not (file and folder and origin and origin.place != COMMAND_LINE):
+    origin = config.source.origins.get("trainer")
+    if not (file and origin and origin.place != COMMAND_LINE):
         return
-    if Path(file).parent.resolve().is_relative_to(folder) and _is_untrusted(folder):
+    runs = filter(_is_untrusted, _config_folders(config))
+    if any(map(Path(file).parent.resolve().is_relative_to, runs)):
         name = config.trainer if re.fullmatch(r"[\w.:]+", str(config.trainer)) else "module:Class"
         problem = (
             f"names code inside the run folder ({file}), which is never imported unasked. If you "
