@@ -20,6 +20,7 @@ class Agreement:
     save: bool = False
     bad_samples: int = 0
     refrozen: bool = False  # parameters were frozen or thawed since the last step
+    ends: bool = False  # the user's code has called request_stop
 
 
 class AgreementReducer:
@@ -34,11 +35,12 @@ class AgreementReducer:
             return own
         has_new_names = any(name not in self.names for name in own.counts)
         numbers = [has_new_names, own.exhausted, own.save, own.bad_samples, own.refrozen]
+        numbers += [own.ends]
         numbers += [own.stop == reason for reason in _REASONS]
         counts = [own.counts.get(name, 0) for name in self.names]
         tensor = torch.tensor([*numbers, *counts], dtype=torch.float64, device="cpu")
         self.comm.all_reduce(tensor, _NAME)
-        any_new_names, exhausted, save, bad_samples, refrozen, *rest = tensor.tolist()
+        any_new_names, exhausted, save, bad_samples, refrozen, ends, *rest = tensor.tolist()
         if any_new_names:
             offered = self.comm.all_gather_object(list(own.counts), _NAME)
             self.names = sorted({*self.names, *(name for names in offered for name in names)})
@@ -51,4 +53,5 @@ class AgreementReducer:
             bool(save),
             int(bad_samples),
             bool(refrozen),
+            bool(ends),
         )

@@ -1,6 +1,8 @@
 """The methods that users fill in, and the properties that they read. `Trainer` adds launching."""
 
+import copy
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from robusttrain.config.loading import load_config, with_options
 from robusttrain.config.schema import Config
-from robusttrain.engine import subclass_checks, validation_losses
+from robusttrain.engine import set_labels, subclass_checks, validation_losses
+from robusttrain.engine.callback import Callback, defines
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
 from robusttrain.optim import defaults
@@ -34,19 +36,35 @@ class _CurrentModel:
         return trainer._runtime.model
 
 
+class _CurrentOptimizer:
+    """The same for `self.optimizer`."""
+
+    def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
+        if trainer is None:
+            return self
+        if trainer._runtime.optimizer is None:
+            raise AttributeError(
+                "self.optimizer exists once build_optimizer has run in this process, so in the "
+                "hooks of a fit(). An evaluate() has none."
+            )
+        return trainer._runtime.optimizer
+
+
 class BaseTrainer:
     @dataclass
     class Options:
         """The config's `options` section. A subclass declares its own."""
 
     model = _CurrentModel()
+    optimizer = _CurrentOptimizer()
+    eval_set = set_labels.CurrentLabel()  # "val", "val/NAME" or "test", while that is scored
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         subclass_checks.check_names(cls, BaseTrainer)
 
     def __init__(self, config: Config | Mapping[str, Any] | str | Path | None = None) -> None:
-        subclass_checks.check_complete(type(self), BaseTrainer)
+        subclass_checks.check_complete(self, BaseTrainer)
         loaded = config if isinstance(config, Config) else load_config(config)
         self._config = with_options(loaded, self.Options, _name_of(type(self)))
         self._runtime = Runtime()
@@ -58,7 +76,10 @@ class BaseTrainer:
         raise NotImplementedError
 
     def build_dataset(self, split: str) -> Any:
-        """A Dataset or IterableDataset for "train" or "val". None means no validation."""
+        """A Dataset or IterableDataset for "train", "val" or `eval.split`.
+
+        For "val", None means no validation, and {name: dataset} gives several sets.
+        """
         raise NotImplementedError
 
     def compute_losses(self, model: Any, batch: Any) -> Any:
@@ -79,36 +100,56 @@ class BaseTrainer:
 
     def summarize(self, totals: Any) -> Mapping[str, float]:
         """The metrics, from what `eval_batch` added up to. Runs on rank 0."""
-        return validation_losses.summarize(totals)
+        return validation_losses.summarize(totals, self._runtime.is_loss)
 
     @staticmethod
     def collate(samples: list[Any], split: str) -> Any:
         """One batch from its samples. Runs in the loader workers."""
         return default_collate(samples)
 
-    def build_optimizer(self, model: Any) -> Optimizer:
+    def build_optimizer(self, model: Any) -> Any:
+        """One optimizer, or a list or dict of them over separate parameters, stepped together."""
         return defaults.default_optimizer(model, self.config.optim)
 
-    def build_scheduler(self, optimizer: Optimizer, total_steps: int | None) -> Any:
-        """Stepped once for each training step. None keeps the rate constant."""
+    def build_scheduler(self, optimizer: Any, total_steps: int | None) -> Any:
+        """Stepped once for each training step. None keeps the rate constant.
+
+        For several optimizers: one scheduler for them all, or a list or dict with one for each.
+        """
         return defaults.default_scheduler(optimizer, self.config.optim, total_steps)
 
     def build_writers(self) -> Sequence[Callable[[dict[str, Any]], object]]:
         """More places for metrics. On rank 0, each is called with every row, on its own thread."""
         return []
 
+    def build_callbacks(self) -> Sequence[Callback]:
+        """Their hooks run after the trainer's own, in this order."""
+        return []
+
     def describe(self) -> Mapping[str, Any]:
         """Facts to store in the weights files, as JSON: classes, preprocessing."""
         return {}
 
+    def on_train_start(self) -> None:
+        """Before the first step. A resume calls it again; its effects count once."""
+
     def on_epoch_start(self, epoch: int) -> None:
         """Before an epoch's first step. A resume may call it again; its effects count once."""
+
+    def on_before_optimizer_step(self) -> None:
+        """It may change the gradients, which are the global batch's. Not for a skipped step."""
 
     def on_step_end(self) -> None:
         """After each step, skipped ones included."""
 
+    def on_eval_start(self) -> None:
+        """Before each evaluation."""
+
     def on_eval_end(self, metrics: dict[str, float]) -> None:
         """After each evaluation, with its `val/` metrics."""
+
+    def on_train_end(self) -> None:
+        """When the run has finished. The model is then written as the final weights."""
 
     def on_save_state(self) -> Mapping[str, Any]:
         """Extra state for checkpoints: tensors and plain values. Each rank gets its own back."""
@@ -118,6 +159,14 @@ class BaseTrainer:
         """Restore what `on_save_state` returned."""
 
     # What it can call
+
+    def request_stop(self, reason: str = "no reason was given") -> None:
+        """Finish the run after the step that is under way, if one is. Any one rank may ask."""
+        if self._runtime.on_stop_request:
+            self._runtime.on_stop_request(str(reason))
+        else:
+            message = "request_stop has no effect here. Call it during a fit(), from a hook, "
+            warnings.warn(f"{message}compute_losses or eval_batch.", stacklevel=2)
 
     def notify(self, message: str, kind: str = "notice", every_rank: bool = False) -> None:
         """Print a line, and record it in events.jsonl."""
@@ -185,7 +234,21 @@ def attach(trainer: BaseTrainer, runtime: Runtime) -> None:
 
 
 def overrides(trainer: BaseTrainer, method: str) -> bool:
-    return getattr(type(trainer), method) is not getattr(BaseTrainer, method)
+    """Whether the user has written this method: in the trainer or, if a hook, in a callback."""
+    if getattr(type(trainer), method) is not getattr(BaseTrainer, method):
+        return True
+    return method in vars(Callback) and any(defines(one, method) for one in callbacks_of(trainer))
+
+
+def call_hook(trainer: BaseTrainer, name: str, *arguments: Any) -> None:
+    """The trainer's, then each callback's. Each gets its own copy of the metrics."""
+    getattr(trainer, name)(*map(copy.copy, arguments))
+    for callback in callbacks_of(trainer):
+        getattr(callback, name)(trainer, *map(copy.copy, arguments))
+
+
+def callbacks_of(trainer: BaseTrainer) -> list[Callback]:
+    return trainer._runtime.callbacks
 
 
 def _name_of(trainer_class: type) -> str:
@@ -193,3 +256,8 @@ def _name_of(trainer_class: type) -> str:
     if module in ("__main__", "__mp_main__"):
         module = Path(getattr(sys.modules[module], "__file__", None) or "__main__").stem
     return f"{module}:{trainer_class.__qualname__}"
+
+
+def optimizer_of(trainer: BaseTrainer) -> Any:
+    """The engine's, even if the subclass has a `self.optimizer` of its own."""
+    return trainer._runtime.optimizer

@@ -1,10 +1,12 @@
 """The training loop: fetch, agree, compute, commit or skip, then report, evaluate and save."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from robusttrain.data.reading import StepBatches
 from robusttrain.distributed.agreement import Agreement
+from robusttrain.engine.ending import EarlyEnd
 from robusttrain.engine.health import Health
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.post_step import EVALUATE, LOG, FinishedStep, PostStepTasks
@@ -19,6 +21,13 @@ from robusttrain.engine.validation import Validation
 from robusttrain.optim.freezing import Freezer
 from robusttrain.optim.schedule import Schedule
 from robusttrain.watch import heartbeat
+
+
+class _NoEnd:  # until the assembly passes an EarlyEnd
+    def is_agreed(self, before_epoch: bool = False) -> bool:
+        return False
+
+    is_due_here = is_agreed
 
 
 @dataclass(frozen=True)
@@ -36,22 +45,27 @@ class Loop:
     tasks: PostStepTasks
     schedule: Schedule
     health: Health
+    early_end: EarlyEnd = _NoEnd()  # type: ignore[assignment]  # noqa: RUF009
 
-    def run(self) -> None:
-        """Returns after the last step. On a stop request, all ranks raise `StopRequested`."""
-        self.state.resume(self.hooks.replaying_epoch_start)
+    def run(self, after_resume: Callable[[], None] = lambda: None) -> None:
+        """Returns after the last step. On a stop signal, all ranks raise `StopRequested`."""
+        self.hooks.resume()
+        after_resume()
         if self.progress.epoch_has_begun:
             self.data.start_epoch()
         self.tasks.run_pending()
         while not (self.progress.stopped_early or self.data.is_finished()):
-            if self.progress.batch == self.data.steps_per_epoch:
-                self.progress.next_epoch()
-            if not self.progress.epoch_has_begun:
-                self._begin_epoch()
+            ends_epoch = self.progress.batch == self.data.steps_per_epoch
+            if ends_epoch or not self.progress.epoch_has_begun:
+                if self._end_if_requested(before_epoch=True):
+                    break
+                self._begin_epoch(ends_epoch)
             self._update_workers()
             started = time.perf_counter()
             fetched = self.data.fetch()
-            agreement = self.pre_step.agree(fetched)
+            agreement = self.pre_step.agree(fetched, self.early_end.is_due_here)
+            if agreement.ends and self._end_if_requested():
+                break
             self.data.enforce_budget(agreement.bad_samples)
             if agreement.exhausted:
                 self._end_stream_epoch(fetched)
@@ -60,10 +74,21 @@ class Loop:
             else:
                 self.recovery.prepare_retry()
             self.tasks.run_pending()
-        if not self.freezer.parameters:  # frozen parameters would explain a run with no update
+        # Frozen parameters would explain a run with no update, and so would a request to stop.
+        if not self.freezer.parameters and (self.progress.step or not self.progress.stopped_early):
             self.recovery.require_an_update()
 
-    def _begin_epoch(self) -> None:
+    def _end_if_requested(self, before_epoch: bool = False) -> bool:
+        if is_agreed := self.early_end.is_agreed(before_epoch):
+            if self.validation.is_due_after_stream(is_last=True):
+                self.progress.owed = [EVALUATE, LOG]
+                self.tasks.run_pending()
+            self.progress.stopped_early = True
+        return is_agreed
+
+    def _begin_epoch(self, follows_another: bool) -> None:
+        if follows_another:
+            self.progress.next_epoch()
         self.schedule.start_epoch(self.progress.epoch)
         self.hooks.epoch_start()
         self.progress.epoch_has_begun = True
@@ -92,6 +117,10 @@ class Loop:
             checkpoint_timer_expired=agreement.save,
         )
         self.recovery.review(result, fetched)
+        if result.is_taken and self.hooks.has_gradient_hook:
+            self.train_step.revise(result, self.hooks.before_optimizer_step)
+            if not result.is_taken:
+                self.recovery.review(result, fetched)
         pending, row = self.tasks.due_after(step), None
         if LOG in pending:
             values = self.train_step.logged_values(result, agreement.counts)

@@ -1,6 +1,9 @@
 """What `compute_losses` may return, and how each term is weighted within the global batch."""
 
+import enum
+import functools
 import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from robusttrain.errors import ConfigError
 
 SAMPLES = "samples"
 TOTAL = "loss"
+_METRIC_WORDS = {"acc", "accuracy", "macc", "aacc", "miou", "precision", "recall", "num", "count"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,17 @@ class Logged:
     value: Tensor | float | Summed
 
 
+class Role(enum.IntEnum):
+    """What the way in which an entry is written says about it."""
+
+    LOSS = enum.auto()  # it is `Summed`, or has "loss" in its name
+    LOGGED = enum.auto()
+    # It is named like a metric, or others beside it have "loss" in their names, which is how
+    # mmengine marks losses. It is a loss if it has a gradient.
+    UNSURE = enum.auto()
+    PLAIN = enum.auto()  # any other: a loss, such as "ce" beside "dice"
+
+
 class Term(NamedTuple):
     """Every kind of term in one form: `value * factor`, divided by the global count `per`.
 
@@ -43,13 +58,19 @@ class Term(NamedTuple):
     value: Tensor
     factor: int
     per: str | None
-    is_trained: bool
+    role: Role
+    has_gradient: bool
+
+    @property
+    def is_trained(self) -> bool:
+        return self.has_gradient if self.role is Role.UNSURE else self.role is not Role.LOGGED
 
 
 def terms_of(result: Any, samples: int) -> list[Term]:
     if not isinstance(result, Mapping):
-        return [_term(TOTAL, result, samples)]
-    terms = [_term(str(name), value, samples) for name, value in result.items()]
+        return [_term(TOTAL, result, samples, Role.LOSS, may_reduce=False)]
+    entries = zip(map(str, result), result.values(), _roles(tuple(map(str, result))), strict=True)
+    terms = [_term(name, value, samples, role) for name, value, role in entries]
     if TOTAL in result and [term.name for term in terms if term.is_trained] != [TOTAL]:
         others = ", ".join(term.name for term in terms if term.name != TOTAL)
         raise ConfigError(
@@ -79,20 +100,45 @@ def checked_counts(counts: Any) -> dict[str, float]:
         ) from None
 
 
-def _term(name: str, value: Any, samples: int) -> Term:
-    is_trained = not isinstance(value, Logged)
-    value = value if is_trained else value.value
-    factor, per = samples, SAMPLES if is_trained else None
+@functools.lru_cache(maxsize=256)
+def names_a_metric(name: str) -> bool:
+    return not _METRIC_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))
+
+
+@functools.lru_cache(maxsize=256)
+def _roles(names: tuple[str, ...]) -> list[Role]:
+    losses = [name for name in names if TOTAL in name.lower()]
+    others = {name: Role.UNSURE if losses or names_a_metric(name) else Role.PLAIN for name in names}
+    return [Role.LOSS if name in losses else others[name] for name in names]
+
+
+def _term(name: str, value: Any, samples: int, role: Role, may_reduce: bool = True) -> Term:
+    if isinstance(value, Logged):
+        value, role = value.value, Role.LOGGED
+    factor, per = samples, None if role is Role.LOGGED else SAMPLES
+    # The mean of a tensor of another name, such as "logits", would be trained on by mistake.
+    takes_mean = may_reduce and (TOTAL in name.lower() or names_a_metric(name) or not per)
     if isinstance(value, Summed):
-        value, factor, per = value.value, 1, value.per
+        value, factor, per, takes_mean = value.value, 1, value.per, False
+        role = role if role is Role.LOGGED else Role.LOSS
+    if may_reduce and isinstance(value, list | tuple):  # one for each level or layer
+        parts = [_scalar(name, part, takes_mean) for part in value or [0]]
+        value = sum(parts[1:], parts[0])
+    else:
+        value = _scalar(name, value, takes_mean)
+    return Term(name, value, factor, per, role, value.requires_grad)
+
+
+def _scalar(name: str, value: Any, takes_mean: bool) -> Tensor:
     if not isinstance(value, Tensor) and isinstance(value, numbers.Real):
-        value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    if not isinstance(value, Tensor) or value.numel() != 1:
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    if not isinstance(value, Tensor) or not (value.numel() == 1 or takes_mean):
         found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else value
         raise ConfigError(
             f"compute_losses gave {found!s:.80} for '{name}'. Return one number as a tensor, or a "
             "mapping of them: take .mean(), or wrap a .sum() in Summed(value, per=...)."
         )
-    if value.dim():
-        value = value.reshape(())
-    return Term(name, value.float() if value.element_size() < 4 else value, factor, per, is_trained)
+    value = value.float() if value.element_size() < 4 else value
+    if value.numel() != 1:
+        return value.sum() / max(value.numel(), 1)  # the mean of no element would be NaN
+    return value.reshape(()) if value.dim() else value

@@ -62,6 +62,8 @@ def own_finding(
     reader: Reader,
 ) -> tuple[bool, str]:
     """Whether this rank's batch holds NaN or infinity, and what is not finite here, if anything."""
+    if result.spoilt:
+        return True, result.spoilt
     indices, bad_input = fetched.all_indices, not _is_finite(fetched.batches)
     for term, number, value in result.terms:
         if term.is_trained and not math.isfinite(value):

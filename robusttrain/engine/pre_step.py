@@ -30,7 +30,7 @@ class PreStep:
     def __post_init__(self) -> None:
         self._agreements = AgreementReducer(self._comm)
 
-    def agree(self, fetched: StepBatches) -> Agreement:
+    def agree(self, fetched: StepBatches, wants_to_end: Callable[[], bool]) -> Agreement:
         heartbeat.current().enter(Phase.COMPUTING)
         own = Agreement(
             counts=self._counts(fetched),
@@ -39,6 +39,7 @@ class PreStep:
             save=self._wants_checkpoint(),
             bad_samples=sum(not sample.recovered for sample in fetched.bad),
             refrozen=self._reducer is not None and self._reducer.freezing_has_changed(),
+            ends=wants_to_end(),
         )
         agreement = self._agreements.agree(own)
         if agreement.stop:

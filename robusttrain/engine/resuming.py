@@ -11,6 +11,7 @@ from robusttrain.engine.user_state import (
     BYTES_EACH_EPOCH,
     EPOCH_START,
     EXTRA,
+    TRAIN_START,
     UserState,
     attributes_in,
 )
@@ -29,7 +30,8 @@ from robusttrain.state.tracker import Key
 
 _ALIKE = (bool, str, type(None))
 
-# Calls on_epoch_start for an epoch and a step, and stays at that position during the block.
+# Calls on_epoch_start for an epoch and a step, or on_train_start for `replay.BEFORE_EPOCHS`, and
+# stays at that position during the block.
 Replay = Callable[[int, int], contextlib.AbstractContextManager[None]]
 
 
@@ -43,16 +45,17 @@ class Resumer:
     def restore(
         self, stored: list[dict[Key, Any]], call_again: Replay, current: dict[int, int]
     ) -> Callable[[], None]:
-        """Repeat calls of `on_epoch_start`. Returns what then overwrites their effects.
+        """Repeat calls of hooks. Returns what then overwrites their effects.
 
-        `current` maps the epoch that is under way, if one is, to its first step.
+        `current` maps the epochs whose calls are always repeated to their first steps.
         """
         attributes, steps = self._user.attributes, dict(current)
         self._announce_world_size(stored)
         for rank in range(len(stored)):  # the same calls on all ranks: a hook may have a barrier
             for epoch, call in replay.calls_in(stored_for(stored, rank)).items():
                 steps |= {epoch: call.step} if call.is_needed else {}
-        entries = stored_for(stored, self._comm.rank % len(stored))
+        own = stored_for(stored, self._comm.rank % len(stored))
+        entries = {k: entry for k, entry in own.items() if not self._user.is_of_removed_callback(k)}
         final, calls = attributes_in(entries), replay.calls_in(entries)
         built = attributes.as_built(final if steps else ())
         again: dict[Key, Entry] = {}
@@ -60,7 +63,8 @@ class Resumer:
             seen = calls[epoch].before if epoch in calls else {key: [] for key in final}
             before = {key: built[key] for key in built.keys() - seen} | stored_for([seen], 0)
             attributes.write(final | attributes_in(before))
-            self._user.load_extra(entries | before)
+            if epoch != replay.BEFORE_EPOCHS:  # on_load_state may need what on_train_start makes
+                self._user.load_extra(entries | before)
             attributes.forget_changes({*final, *before})
             may_fail = epoch in calls and not calls[epoch].is_needed
             again |= self._repeat(call_again, epoch, steps[epoch], may_fail)
@@ -81,13 +85,15 @@ class Resumer:
     def _repeat(
         self, call_again: Replay, epoch: int, step: int, may_fail: bool
     ) -> dict[Key, Entry]:
+        hook = TRAIN_START if epoch == replay.BEFORE_EPOCHS else EPOCH_START
         try:
             with call_again(epoch, step):
-                updates = self._user.record(EPOCH_START, deep=True, is_frequent=False).updates
+                updates = self._user.record(hook, deep=True, is_frequent=False).updates
         except Exception as error:
             if not may_fail or isinstance(error, RobustTrainError):
                 raise
-            message = f"Called again for the resume, on_epoch_start({epoch}) raised {error!r:.200}."
+            call = hook + f"({epoch})" * (hook == EPOCH_START)
+            message = f"Called again for the resume, {call} raised {error!r:.200}."
             self._trainer.notify(f"{message} The checkpoint has its effects.", every_rank=True)
             return {}
         return {key: (record,) for key, record in updates.items() if record and key[0] != EXTRA}
@@ -107,7 +113,7 @@ class Resumer:
             findings.left_out: [key for key in final if final[key][0].action == LEAVE_OUT],
         }
         for words, keys in causes.items():
-            if keys:
+            if keys := [key for key in keys if not self._user.is_of_removed_callback(key)]:
                 self._trainer.notify(words(keys), "warning")
 
     def _announce_world_size(self, stored: list[dict[Key, Any]]) -> None:

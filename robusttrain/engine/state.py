@@ -15,16 +15,19 @@ from robusttrain.checkpoint.snapshot import Snapshotter, not_finite, revive
 from robusttrain.checkpoint.store import CheckpointStore
 from robusttrain.distributed.buffers import Buffers, shape_buffers
 from robusttrain.distributed.communicator import Communicator
-from robusttrain.distributed.consistency import checksums, weight_differences
+from robusttrain.distributed.consistency import weight_differences
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.resuming import Replay, Resumer, changes_structure, from_extra
 from robusttrain.engine.runtime import Progress
-from robusttrain.engine.user_state import STEP, UserState
+from robusttrain.engine.undo import BeforeHook, Undo, full_backup
+from robusttrain.engine.user_state import EPOCH_START, STEP, TRAIN_START, UserState
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.optim.defaults import align_state
 from robusttrain.optim.ema import EMA
 from robusttrain.optim.schedule import Schedule
 from robusttrain.state.records import Updates
+from robusttrain.state.replay import BEFORE_EPOCHS
+from robusttrain.state.values import arrays_in
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 
@@ -53,8 +56,8 @@ class Components:
 
 class _Stage(enum.Enum):
     BETWEEN_STEPS = enum.auto()  # can be saved
-    COMPUTING = enum.auto()  # can be saved after a rollback
-    IN_HOOK = enum.auto()  # the same, unless the hook has changed the weights
+    COMPUTING = enum.auto()  # can be saved after a rollback, unless a hook has changed the weights
+    IN_HOOK = enum.auto()  # the same
     INCONSISTENT = enum.auto()  # is being restored or updated, or the ranks differ
 
 
@@ -71,10 +74,11 @@ class TrainingState:
         self._stage = _Stage.INCONSISTENT
         self._stored: dict[str, Any] | None = None
         self._staged: list[Updates] | None = None
-        self._undo_hook: Callable[[], bool] = lambda: True
-        self._running: str | None = None  # the user's code that has begun and not finished
+        self._undo_hook: Undo | None = None
+        self._undo_eval_hooks: Undo | None = None  # from on_eval_start until on_eval_end returns
+        self.running: str | None = None  # the user's code that has begun and not finished
         self._steps = 0  # begun in this process
-        self._step_hook_writes_weights = False
+        self._writing_hooks: set[str] = set()  # those of every step that write weights unseen
 
     def restore(self, stored: dict[str, Any]) -> None:
         """The position, and whatever fits the model as it is built. `resume` does the rest."""
@@ -86,26 +90,30 @@ class TrainingState:
             own = self._components.model.state_dict()
             fitting = {k: v for k, v in stored["model"].items() if _fits(own.get(k), v)}
             self._components.model.load_state_dict(fitting, strict=False)
-        elif overrides(self._trainer, "on_epoch_start"):
+        elif self._repeats_hooks:
             # The optimizer would keep these tensors, and the repeated hook might write to them.
             self._load(stored | {"optimizer": copy.deepcopy(stored["optimizer"])})
         else:
             self._load(stored)
 
-    def resume(self, replay: Replay) -> None:
+    def resume(self, replay: Replay, train_start: Callable[[], None]) -> None:
         """Call it once, on all ranks, before the first step."""
         stored, self._stored, progress = self._stored, None, self._progress
-        self._user.watch()
+        self._user.watch(stored and stored.get("callbacks", {}))
+        has_start_hook = overrides(self._trainer, TRAIN_START)
         if stored:
-            has_hook = overrides(self._trainer, "on_epoch_start")
-            begun = {progress.epoch: progress.step - progress.batch}
+            calls = {BEFORE_EPOCHS: 0} if has_start_hook else {}
+            if progress.epoch_has_begun:
+                calls[progress.epoch] = progress.step - progress.batch
             resumer = Resumer(self._trainer, self._comm, self._store.events, self._user)
-            finish = resumer.restore(
-                stored["ranks"], replay, begun if progress.epoch_has_begun else {}
-            )
-            if has_hook or changes_structure(stored["ranks"]):
+            finish = resumer.restore(stored["ranks"], replay, calls)
+            if self._repeats_hooks or changes_structure(stored["ranks"]):
                 self._load(stored)
             finish()
+        elif has_start_hook:  # before the first on_save_state, which may need what it makes
+            self.run_hook(TRAIN_START, train_start)
+            if self._components.ema:
+                self._components.ema.restart()
         self._user.begin()
         self._follow_model()
         self._settle()
@@ -121,12 +129,18 @@ class TrainingState:
         self._steps += 1
         self._components.buffers.snapshot()
         self._user.ignore_reading(self._is_deep)
-        self._stage, self._running = _Stage.COMPUTING, STEP
+        self._stage, self.running = _Stage.COMPUTING, STEP
         yield
         if self._stage is _Stage.COMPUTING:
             self._user.roll_back(self._components.buffers.layout_has_changed())
             self._components.buffers.roll_back()
             self._settle()
+
+    def run_in_step(self, name: str, hook: Callable[[], None]) -> None:
+        """A hook inside the transaction. Its changes count as the step's."""
+        note_writes = self._guard_hook(name, self._is_deep, is_frequent=True)
+        hook()
+        note_writes()
 
     def has_changed(self) -> bool:
         """After the last forward pass: whether this rank has state that the others must learn."""
@@ -179,18 +193,15 @@ class TrainingState:
         `mark_done` is given for the hook of every step, which is looked at less closely.
         """
         user, buffers, is_frequent = self._user, self._components.buffers, mark_done is not None
-        deep = overrides(self._trainer, name) and (self._is_deep or not is_frequent)
+        is_written = overrides(self._trainer, name) or self._undo_eval_hooks is not None
+        deep = is_written and (self._is_deep or not is_frequent)
         buffers.snapshot()
         user.ignore_reading(deep)
-        self._undo_hook, weights = self._prepare_undo(deep, is_frequent)
-        self._stage, self._running = (
-            _Stage.IN_HOOK,
-            name if overrides(self._trainer, name) else None,
-        )
+        note_writes = self._guard_hook(name, deep, is_frequent)
+        self._stage, self.running = _Stage.IN_HOOK, name if is_written else None
         hook()
         own = user.record(name, deep, is_frequent)
-        if deep and is_frequent:
-            self._step_hook_writes_weights |= weights != self._weight_checksums()
+        note_writes()
         buffers_differ = not is_frequent or buffers.were_written()
         try:
             updates, has_agreed = user.exchange(own, buffers_differ)
@@ -203,6 +214,29 @@ class TrainingState:
         if has_agreed or deep:
             self._follow_model()
         self._settle()
+
+    def begin_evaluation(self, hook: Callable[[], None]) -> None:
+        """`on_eval_start` is recorded together with `on_eval_end`, which often reverses it.
+
+        If the evaluation between them is interrupted, both run again, from the state before.
+        """
+        parts, large = self._components, list(self._user.attributes.large.settled.values())
+        self._undo_eval_hooks = full_backup(parts.model, parts.optimizer, arrays_in(large))
+        self._user.ignore_reading(deep=True)
+        hook()
+        self._user.note_evaluation(deep=True)
+
+    def run_last_hook(self, hook: Callable[[], None]) -> None:
+        """After the last checkpoint, which holds none of its effects: it may have to run again."""
+        self._comm.barrier("the wait for the last checkpoint")
+        self._stage = _Stage.INCONSISTENT
+        hook()
+        self._comm.barrier("the wait for on_train_end")
+        if bad := next(not_finite(dict(self._components.model.named_parameters())), None):
+            raise TrainingFailed(
+                f"on_train_end has left NaN or infinity in {bad}, so the final weights were not "
+                "written. Mend the hook, and run the same command again: no step is lost."
+            )
 
     @contextlib.contextmanager
     def evaluated_weights(self) -> Iterator[nn.Module]:
@@ -222,6 +256,11 @@ class TrainingState:
         """On all ranks, between steps."""
         assert self._stage is _Stage.BETWEEN_STEPS
         heartbeat.current().enter(Phase.SAVING)
+        if not self._undo_evaluation():
+            raise TrainingFailed(
+                "The evaluation was stopped after on_eval_start had changed the model's layers, "
+                "so this step was not saved. The run goes on from its last checkpoint."
+            )
         self._require_equal_replicas()
         self._user.prepare_save()
         if self._comm.rank == 0:
@@ -234,14 +273,16 @@ class TrainingState:
         if self._stage is not _Stage.INCONSISTENT and step:
             self._comm.free_device()
             heartbeat.current().enter(Phase.SAVING)
-            if self._stage is _Stage.IN_HOOK and not self._undo_hook():
+            if self._undo_hook and not (self._undo_eval_hooks or self._undo_hook()):
                 return
             if self._stage is not _Stage.BETWEEN_STEPS:
                 self._components.buffers.roll_back()
+            if not self._undo_evaluation():
+                return
             self._store.finish()
             with FileLock(self._comm.control.path / "rescue.lock"):  # one rank's copy is enough
                 if max(self._store.folder.saved_steps(), default=0) < step:
-                    self._user.prepare_rescue(self._running)
+                    self._user.prepare_rescue(self.running)
                     names = self._parameter_names()
                     self._store.save(step, self._state_dict(), names, verify=False)
 
@@ -261,9 +302,14 @@ class TrainingState:
     def _is_deep(self) -> bool:
         return self._steps in _DEEP_STEPS or self._steps % _DEEP_STEPS[-1] == 0
 
+    @property
+    def _repeats_hooks(self) -> bool:
+        return overrides(self._trainer, TRAIN_START) or overrides(self._trainer, EPOCH_START)
+
     def _settle(self) -> None:
         self._user.settle()
-        self._stage, self._running = _Stage.BETWEEN_STEPS, None
+        self._stage, self.running = _Stage.BETWEEN_STEPS, None
+        self._undo_hook = self._undo_eval_hooks = None
 
     def _load(self, stored: dict[str, Any]) -> None:
         parts, device = self._components, self._comm.device
@@ -300,25 +346,21 @@ class TrainingState:
                 "a rank's own batch; if there is none, run `robusttrain doctor`."
             )
 
-    def _prepare_undo(self, deep: bool, is_frequent: bool) -> tuple[Callable[[], bool], Any]:
-        """A function that undoes a hook's changes to the optimizer's groups, if that is enough."""
-        optimizer = self._components.optimizer
-        groups = [dict(group) for group in optimizer.param_groups]
-        versions = [parameter._version for parameter in self._components.parameters]
-        weights = self._weight_checksums() if deep else None
+    def _guard_hook(self, name: str, deep: bool, is_frequent: bool) -> Callable[[], None]:
+        """Be ready to undo the hook. Call the result once it has returned."""
+        parts = self._components
+        before = BeforeHook(parts.model, parts.parameters, parts.optimizer, deep)
+        self._undo_hook = lambda: name not in self._writing_hooks and before.undo()
 
-        def undo() -> bool:
-            now = [parameter._version for parameter in self._components.model.parameters()]
-            if now != versions or (is_frequent and self._step_hook_writes_weights):
-                return False
-            optimizer.param_groups[:] = groups
-            return weights is None or weights == self._weight_checksums()
+        def note_writes() -> None:
+            if is_frequent and before.content_has_changed():
+                self._writing_hooks.add(name)
 
-        return undo, weights
+        return note_writes
 
-    def _weight_checksums(self) -> dict[str, int]:
-        """A write through `.data` leaves a tensor's version as it is."""
-        return checksums(dict(self._components.model.named_parameters()), self._comm.device)
+    def _undo_evaluation(self) -> bool:
+        undo, self._undo_eval_hooks = self._undo_eval_hooks, None
+        return undo is None or undo()
 
     def _parameter_names(self) -> list[str]:
         return [name for name, _ in self._components.model.named_parameters()]
@@ -334,6 +376,7 @@ class TrainingState:
             "average": parts.ema and parts.ema.state_dict(),
             "extra": {},  # older checkpoints hold `on_save_state` here, for all ranks
             "ranks": self._user.records.stored(),
+            "callbacks": self._user.roster.stored,
         }
 
 

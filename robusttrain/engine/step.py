@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robusttrain.checkpoint.snapshot import not_finite
 from robusttrain.data.reading import StepBatches
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.distributed.communicator import Communicator
@@ -18,11 +19,15 @@ from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.kernels import autotuning
-from robusttrain.engine.losses import TOTAL, Term, denominator, terms_of
+from robusttrain.engine.loss_log import LossLog
+from robusttrain.engine.losses import Term, denominator, terms_of
 from robusttrain.engine.state import Components
 from robusttrain.engine.transfer import Transfer
+from robusttrain.errors import ConfigError
 from robusttrain.optim.gradient_norm import gradient_norm
 from robusttrain.optim.precision import Precision
+from robusttrain.optim.several import learning_rates, parameters_of
+from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
 
 _ZERO = torch.zeros((), device="cpu")
@@ -40,6 +45,7 @@ class StepResult:
     variance: float = 0.0  # the largest running variance of a BatchNorm that all ranks share
     is_spike: bool = False  # finite but wild, as `Recovery.review` decides
     state_has_changed: bool = False  # the user's own, on any rank
+    spoilt: str = ""  # how a hook has made this rank's gradients not finite, if it has
 
     @property
     def is_finite(self) -> bool:
@@ -60,12 +66,17 @@ class TrainStep:
     _reducer: GradientReducer | None
     _peek_next_batch: Callable[[], Any]
     _state_has_changed: Callable[[], bool]
+    _loss_log: LossLog = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        if not self._loss_log:  # until the assembly passes one
+            remedies = RunFolder(self._trainer.run_dir).remedies()
+            self._loss_log = LossLog(self._trainer, self._comm, remedies, {})
         self._transfer = Transfer(self._comm.device)
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
         self._is_tuned = False
+        self._norm_on_host = 0.0  # of the gradients as the optimizer will get them
         self._norms = list(self._sync_bn.layers.values()) if self._sync_bn else []
         if self._comm.world_size == 1:
             self._norms = list(batch_norm_layers(self._components.model, True, []).values())
@@ -93,10 +104,43 @@ class TrainStep:
         self._comm.wait_for_pending()
         return self._result()
 
+    def revise(self, result: StepResult, hook: Callable[[], None]) -> None:
+        """On all ranks: let `hook` change the gradients, and bring `result` up to date."""
+        parts, comm = self._components, self._comm
+        if parts.scaler:  # it has unscaled only the optimizer's
+            for parameter in set(parts.parameters).difference(self._optimized()):
+                if parameter.grad is not None:
+                    parameter.grad /= parts.scaler.get_scale()
+        hook()
+        has_changed = self._state_has_changed()
+        parts.buffers.start_broadcast()  # again, or the commit would overwrite the hook's writes
+        comm.wait_for_pending()
+        gradients = [p.grad for p in self._optimized() if p.grad is not None]
+        self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(self._norm)
+        (self._norm_on_host,) = self._read([self._norm])
+        name = "the comparison of the gradients after on_before_optimizer_step"
+        ranks = comm.all_gather_object((self._norm_on_host, has_changed), name)
+        norms = [norm for norm, _ in ranks]
+        result.state_has_changed |= any(changed for _, changed in ranks)
+        if not all(map(math.isfinite, norms)):
+            result.forward_is_finite = False  # so that it does not count as an overflow of fp16
+            if not math.isfinite(self._norm_on_host):
+                named = {name: p.grad for name, p in parts.model.named_parameters()}
+                where = next(not_finite(named), "the model")
+                result.spoilt = f"on_before_optimizer_step made the gradient of {where} not finite"
+        elif not math.isclose(min(norms), max(norms), rel_tol=1e-5):
+            low, high = norms.index(min(norms)), norms.index(max(norms))
+            raise ConfigError(
+                f"At step {self._trainer.step}, on_before_optimizer_step left other gradients on "
+                f"rank {low} (norm {norms[low]:.6g}) than on rank {high} ({norms[high]:.6g}), so "
+                "the weights would drift apart. Change them alike on all ranks: do not use the "
+                "rank, or anything from a rank's own batch."
+            )
+
     def update(self, result: StepResult) -> None:
         """`compute` has returned, so the host has seen the reduction succeed."""
         parts, limit = self._components, self._trainer.config.optim.clip_norm
-        if limit and result.gradient_norm + 1e-6 > limit:
+        if limit and self._norm_on_host + 1e-6 > limit:
             torch.nn.utils.clip_grads_with_norm_(self._optimized(), limit, self._norm)
         parts.optimizer.step()
         if parts.scaler and result.has_gradients:
@@ -118,25 +162,12 @@ class TrainStep:
             parameter.grad = None
 
     def logged_values(self, result: StepResult, counts: Mapping[str, float]) -> dict[str, float]:
-        """The learning rate, and the step's losses over all ranks, merged by name."""
-        rate = {"lr": float(self._components.optimizer.param_groups[0]["lr"])}
+        """The learning rates, and the step's losses over all ranks, merged by name."""
+        rates = learning_rates(self._components.optimizer)
         if not result.is_taken:
-            return {**rate, "skipped": 1}
-        own = [
-            (term.name, value * term.factor, term.per and denominator(term, counts), term[2:])
-            for term, _, value in result.terms
-        ]
-        values: dict[str, float] = {}
-        reporters: dict[str, int] = {}
-        total = 0.0
-        for terms in self._comm.all_gather_object(own, "the exchange of logged values"):
-            for name, value, count, (factor, _, is_trained) in terms:
-                values[name] = values.get(name, 0.0) + value / (count or 1)
-                total += value / count if is_trained and count else 0.0
-                if not count:
-                    reporters[name] = reporters.get(name, 0) + factor
-        merged = {f"train/{name}": values[name] / reporters.get(name, 1) for name in sorted(values)}
-        return {**rate, f"train/{TOTAL}": total, **merged, "grad_norm": result.gradient_norm}
+            return {**rates, "skipped": 1}
+        losses = self._loss_log.merged([(term, value) for term, _, value in result.terms], counts)
+        return {**rates, **losses, "grad_norm": result.gradient_norm}
 
     def _forward(
         self, fetched: StepBatches, number: int, counts: Mapping[str, float]
@@ -171,7 +202,7 @@ class TrainStep:
 
     def _optimized(self) -> list[Tensor]:
         """The gradients of parameters that the optimizer leaves out are ignored."""
-        return [p for group in self._components.optimizer.param_groups for p in group["params"]]
+        return parameters_of(self._components.optimizer)
 
     def _result(self) -> StepResult:
         gradients = [p.grad for p in self._optimized() if p.grad is not None]
@@ -185,7 +216,7 @@ class TrainStep:
             [*shared, *(t.value for t, _ in self._terms)]
         )
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
-        has_changed = self._has_changed or asked > 0
+        has_changed, self._norm_on_host = self._has_changed or asked > 0, norm
         return StepResult(
             math.isfinite(loss),
             norm,

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
-from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.engine.base_trainer import BaseTrainer, callbacks_of, overrides
 from robusttrain.errors import ConfigError, TrainingFailed
+from robusttrain.optim.several import members
 from robusttrain.rundir.events import EventLog
 from robusttrain.state import findings, replay, values
-from robusttrain.state.attributes import Attributes, Unsaved, address
+from robusttrain.state.attributes import Attributes, Unsaved, address, callback_of_extra
 from robusttrain.state.records import (
     SET,
     Entry,
@@ -27,9 +28,10 @@ from robusttrain.state.records import (
     StateRecord,
     Updates,
 )
+from robusttrain.state.roster import StoredRoster, name_callbacks
 from robusttrain.state.tracker import Key
 
-EPOCH_START, STEP = "on_epoch_start", "a training step"
+TRAIN_START, EPOCH_START, STEP = "on_train_start", "on_epoch_start", "a training step"
 EXTRA, _BUFFERS = "on_save_state", "buffers"  # paths in checkpoints
 _BYTES_EACH_STEP, BYTES_EACH_EPOCH = 2**18, 2**25
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -59,15 +61,26 @@ class UserState:
         self.records = RankRecords(self._comm)
         self._has_extra = overrides(self._trainer, "on_save_state")
         self._told = {event.get("name") for event in self._events.read("state")}
+        self.roster = name_callbacks([], self._model, None)
         self._is_active = False  # whether the last step changed anything
         self._changed_in_evaluation: set[Key] = set()
         self._equal_step_hooks = 0.0  # calls that changed the state, all of them alike on all ranks
 
-    def watch(self) -> None:
+    def watch(self, stored: StoredRoster | None) -> None:
         """Call it once all is built, and before anything is restored."""
-        ignored = [self._optimizer, *self._saved_elsewhere]
-        self.attributes = Attributes(self._trainer, self._model, self._datasets, ignored)
+        trainer, callbacks = self._trainer, callbacks_of(self._trainer)
+        self.roster = name_callbacks(callbacks, self._model, stored)
+        if callbacks:  # their settings may differ by rank
+            self.roster = self._comm.broadcast_object(self.roster, "the naming of the callbacks")
+        if self.roster.notice:
+            trainer.notify(self.roster.notice, "changed")
+        self._callbacks = dict(zip(self.roster.stored, callbacks, strict=False))
+        ignored = [self._optimizer, *members(self._optimizer), *self._saved_elsewhere]
+        self.attributes = Attributes(trainer, self._model, self._datasets, ignored, self._callbacks)
         self._structure = self._read_structure()
+
+    def is_of_removed_callback(self, key: Key) -> bool:
+        return self.roster.is_gone(callback_of_extra(key) or key[0])
 
     def ignore_reading(self, deep: bool) -> None:
         self.attributes.ignore_reading(deep)
@@ -77,9 +90,9 @@ class UserState:
         is_live = self._has_extra or self._is_active or bool(self._buffers.local)
         return self.attributes.scan(deep=False) or is_live
 
-    def note_evaluation(self) -> None:
+    def note_evaluation(self, deep: bool = False) -> None:
         """Its evaluators and meters are made anew each time, and no step reads them."""
-        self.attributes.scan(deep=False)
+        self.attributes.scan(deep)
         self._changed_in_evaluation.update(self.attributes.changes)
 
     def take_dataset_change(self) -> bool:
@@ -95,13 +108,14 @@ class UserState:
         attributes.scan(deep)
         attributes.dataset_has_changed |= deep and not is_frequent  # then compare all of it
         found = self._kept_on_the_side() | self._observe_large(where) if deep else {}
-        extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
+        extra, is_replayed = self._extra(), where in (TRAIN_START, EPOCH_START)
         covered = {address(array) or -1 for array in values.arrays_in(extra)}
-        updates, unsaved = attributes.record(covered, is_frequent, where == EPOCH_START)
+        updates, unsaved = attributes.record(covered, is_frequent, is_replayed)
         if where == STEP:
             self._is_active = bool(updates)
-        if where == EPOCH_START:
-            position = self._trainer.epoch, self._trainer.step
+        if is_replayed:
+            epoch = self._trainer.epoch if where == EPOCH_START else replay.BEFORE_EPOCHS
+            position = epoch, self._trainer.step
             updates |= replay.record_call(own, updates, unsaved, position, has_new_structure)
         elif unsaved or has_new_structure:
             updates |= dict.fromkeys(self._guards(where, updates, unsaved))
@@ -145,8 +159,7 @@ class UserState:
         """Whether the step that is being skipped has left NaN behind."""
         self.attributes.scan(deep=False)
         changed = list(map(self.attributes.value, self.attributes.pending()))
-        extra = dict(self._trainer.on_save_state()) if self._has_extra else {}
-        return not values.is_finite([changed, extra])
+        return not values.is_finite([changed, self._extra()])
 
     def roll_back(self, first_changes_too: bool) -> None:
         self.attributes.scan(deep=False)
@@ -238,9 +251,25 @@ class UserState:
         own = {key[1]: entry[0].value for key, entry in entries.items() if key[0] == path}
         return {name: values.decode(value, {}, self._comm.device) for name, value in own.items()}
 
+    def _extra(self) -> dict[Any, Any]:
+        """What `on_save_state` gives: the trainer's, and each callback's."""
+        if not self._has_extra:
+            return {}
+        extra: dict[Any, Any] = dict(self._trainer.on_save_state())
+        for path, callback in self._callbacks.items():
+            extra |= {(path, k): v for k, v in dict(callback.on_save_state(self._trainer)).items()}
+        return extra
+
     def load_extra(self, entries: Mapping[Key, Entry]) -> None:
-        if extra := self._decoded(entries, EXTRA):
-            self._trainer.on_load_state(extra)
+        by_owner: dict[str | None, dict[Any, Any]] = {}
+        for name, value in self._decoded(entries, EXTRA).items():
+            owner = callback_of_extra((EXTRA, name))
+            by_owner.setdefault(owner, {})[name[1] if owner else name] = value
+        if None in by_owner:
+            self._trainer.on_load_state(by_owner[None])
+        for path, callback in self._callbacks.items():
+            if path in by_owner:
+                callback.on_load_state(self._trainer, by_owner[path])
 
     def load_local_buffers(self, entries: Mapping[Key, Entry]) -> None:
         for name, tensor in self._decoded(entries, _BUFFERS).items():
@@ -255,7 +284,8 @@ class UserState:
         return [*map(id, itertools.chain(modules, self._model.parameters())), hooks, groups]
 
     def _kept_on_the_side(self) -> findings.Findings:
-        methods: Any = (vars(kind).get("on_save_state") for kind in type(self._trainer).__mro__)
+        kinds = (k for one in (self._trainer, *self._callbacks.values()) for k in type(one).__mro__)
+        methods: Any = (vars(kind).get("on_save_state") for kind in kinds)
         named = {name for m in methods if hasattr(m, "__code__") for name in m.__code__.co_names}
         finder = self.attributes.finder
         return findings.kept_on_the_side(finder.objects, finder.holds_state, named)

@@ -37,6 +37,12 @@ class EMA:
         torch._foreach_lerp_(self.averages, live, 1 - decay)
         self.updates += 1
 
+    @torch.no_grad()
+    def restart(self) -> None:
+        """From the weights as they are now."""
+        for average, tensor in zip(self.averages, self._live(), strict=True):
+            average.copy_(tensor)
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Swap the averages into the model for the duration of the block."""

@@ -23,6 +23,11 @@ class Schedule:
         inner = getattr(scheduler, "lr_scheduler", None) if self.is_timm else scheduler
         self.plateau: Any = inner if isinstance(inner, ReduceLROnPlateau) else None
 
+    @property
+    def parts(self) -> list["Schedule"]:
+        """One for each scheduler."""
+        return [self]
+
     def start_epoch(self, epoch: int) -> None:
         """Repeating it changes nothing."""
         if self.is_timm and epoch:
@@ -54,3 +59,41 @@ class Schedule:
         if self.plateau and self.is_timm:
             self.plateau.load_state_dict(state["plateau"])
             self.scheduler.restore_lr = state["restore_lr"]
+
+
+class Schedules(Schedule):
+    """The schedules of several optimizers."""
+
+    def __init__(self, parts: list[Schedule], steps_per_epoch: int | None) -> None:
+        super().__init__(None, steps_per_epoch)
+        self._parts = parts
+        self.scheduler = tuple(part.scheduler for part in parts)
+        self.plateau = next((part.plateau for part in parts if part.plateau), None)
+
+    @property
+    def parts(self) -> list[Schedule]:
+        return self._parts
+
+    def start_epoch(self, epoch: int) -> None:
+        for part in self.parts:
+            part.start_epoch(epoch)
+
+    def after_step(self, finished_steps: int) -> None:
+        for part in self.parts:
+            part.after_step(finished_steps)
+
+    def after_evaluation(self, score: float, finished_steps: int, epoch: int) -> None:
+        for part in self.parts:
+            part.after_evaluation(score, finished_steps, epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state.get("parts", ())) != len(self.parts):
+            raise ConfigError(
+                "build_scheduler returns another number of schedulers than the checkpoint holds. "
+                "Put the code back, or set run.dir to a new folder."
+            )
+        for part, own in zip(self.parts, state["parts"], strict=True):
+            part.load_state_dict(own)

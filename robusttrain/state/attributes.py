@@ -26,6 +26,7 @@ from robusttrain.state.records import (
     StateRecord,
     Updates,
 )
+from robusttrain.state.roster import PREFIX
 from robusttrain.state.tracker import Change, Key, Tracker
 
 ALIASES: Key = ("", "aliases")
@@ -52,13 +53,15 @@ class Attributes:
         model: nn.Module,
         datasets: Mapping[str, Any],
         ignored: Iterable[Any],
+        callbacks: Mapping[str, Any],
     ) -> None:
         self._model, self._device = model, trainer.device
-        self.finder = finder = Finder(trainer, model, ignored)
+        self.finder = finder = Finder(trainer, model, ignored, callbacks.values())
         in_data = [h for path, one in datasets.items() for h in finder.find(one, path, True)]
         rest = finder.find(model, "model") + finder.find(trainer, "self")
         rest += finder.find(trainer.options, "self.options", only_new=True)
         rest += finder.find(trainer.config.optim, "self.config.optim")
+        rest += [holder for path, one in callbacks.items() for holder in finder.find(one, path)]
         tensors = {f"model.{name}": value for name, value in model.named_parameters()}
         self.built = {**finder.objects, **tensors}
         self._paths = {id(value): path for path, value in self.built.items()}
@@ -322,11 +325,20 @@ def address(value: Any) -> int | None:
     return value.data_ptr() if is_plain else None
 
 
+def callback_of_extra(key: Key) -> str | None:
+    """What a callback's `on_save_state` gives is stored under the pair of its path and the name."""
+    path, name = key
+    is_pair = path == "on_save_state" and type(name) is tuple and len(name) == 2
+    return name[0] if is_pair and str(name[0]).startswith(PREFIX) else None
+
+
 def name_of(key: Key) -> str:
     """As the user would write it: `self.teacher.0.weight`."""
     path, name = key
     if path.startswith("global "):
         return path
+    if owner := callback_of_extra(key):
+        return f"{owner}.on_save_state()[{name[1]!r}]"
     if path == "on_save_state":
         return f"on_save_state()[{name!r}]"
     if path.endswith(".requires_grad"):

@@ -10,12 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from robusttrain.state.attributes import Unsaved, name_of
+from robusttrain.state.roster import PREFIX
 from robusttrain.state.tracker import Key
 from robusttrain.wording import listed
 
 Findings = dict[str, str]  # a name, and the message that it gets once in a run
 
 _SAVE_IT = "Return its state from on_save_state, and put it back in on_load_state."
+_STEP_IT = " If it trains a part of the model, return it from build_optimizer with the first."
 _REPORTERS: tuple[str, ...] = (
     "matplotlib",
     "PIL",
@@ -35,7 +37,8 @@ def kept_on_the_side(
     findings = {}
     for path, value in objects.items():
         words = set(path.replace("[", ".").split("."))
-        if path.startswith(("self.", "model.", "+self.")) and not words & saved_by_user:
+        is_users = path.startswith(("self.", "model.", "+self.", PREFIX, f"+{PREFIX}"))
+        if is_users and not words & saved_by_user:
             name, kind = path.replace("+", ""), type(value).__name__
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
                 findings[name] = (
@@ -46,7 +49,7 @@ def kept_on_the_side(
                 what = "a second optimizer" if isinstance(value, Optimizer) else f"a {kind}"
                 findings[name] = (
                     f"{name} is {what}, which checkpoints do not hold: after a restart it begins "
-                    f"again. {_SAVE_IT}"
+                    f"again. {_SAVE_IT}{_STEP_IT * isinstance(value, Optimizer)}"
                 )
     return findings
 
@@ -115,7 +118,7 @@ def left_out(keys: list[Key]) -> str:
 
 def made_differently(keys: list[Key]) -> str:
     return (
-        f"on_epoch_start has made {names(keys)} again, but from other numbers, so this resume is "
+        f"A hook has made {names(keys)} again, but from other numbers, so this resume is "
         "not exact. Keep those numbers in an attribute, which the function then reads."
     )
 

@@ -75,11 +75,15 @@ class _View(Mapping[str, Any]):
 class Finder:
     """Finds each holder once, under a path that is the same at every start."""
 
-    def __init__(self, trainer: Any, model: nn.Module, ignored: Iterable[Any]) -> None:
+    def __init__(
+        self, trainer: Any, model: nn.Module, ignored: Iterable[Any], callbacks: Iterable[Any]
+    ) -> None:
         self._trainer, self._model = trainer, model
+        self._callbacks = {id(one): one for one in callbacks}
         self._package = type(trainer).__module__.partition(".")[0]
         self._seen: dict[Any, Any] = {id(value): value for value in (trainer, model, *ignored)}
         self._seen |= {id(v): v for v in map(vars(trainer).get, _TRAINER_INTERNALS)}
+        self._seen |= self._callbacks  # each is found under its own path, whoever else holds it
         self._own_modules: set[nn.Module] = set()
         self.objects: dict[str, Any] = {}  # all that was found, opaque objects too
 
@@ -120,6 +124,8 @@ class Finder:
         """A library's writers, pools and files are left alone: their insides cannot be put back."""
         if value is self._trainer or isinstance(value, nn.Module | Dataset | types.SimpleNamespace):
             return True
+        if id(value) in self._callbacks:  # it may come from a library
+            return True
         if isinstance(value, (*_FUNCTIONS, *_RUNNING, Optimizer)):
             return False
         home = type(value).__module__
@@ -132,7 +138,7 @@ class Finder:
     def names_in_steps(self) -> set[str]:
         """The attributes that the code of a step mentions, through the user's own methods."""
         kinds = [kind for kind in self._seen.values() if isinstance(kind, type)]
-        names = ["compute_losses", "count_items", "on_step_end"]
+        names = ["compute_losses", "count_items", "on_before_optimizer_step", "on_step_end"]
         for name in names:
             for method in (vars(kind).get(name) for kind in kinds):
                 if isinstance(method, types.FunctionType):

@@ -1,4 +1,4 @@
-"""Calls of `on_epoch_start` that a resume repeats, to build again what no checkpoint can hold."""
+"""Calls of hooks that a resume repeats, to build again what no checkpoint can hold."""
 
 import dataclasses
 import functools
@@ -18,6 +18,7 @@ from robusttrain.state.records import SET, Entry, StateRecord, Updates
 from robusttrain.state.tracker import Key
 
 CALLS = "on_epoch_start"  # the path under which checkpoints hold them
+BEFORE_EPOCHS = -1  # in place of an epoch, for the call of `on_train_start`
 _NUMBERS = (int, float, np.ndarray, Tensor)
 _BYTES_IF_UNCHANGED, _BYTES_IF_CHANGED = 2**12, 2**23
 
@@ -48,7 +49,7 @@ def record_call(
     position: tuple[int, int],
     changes_structure: bool,
 ) -> Updates:
-    """Keep the latest call, and each earlier one that made something which is still in use."""
+    """Keep the latest call, `on_train_start`'s, and each that made something still in use."""
     epoch, step = position
     calls = calls_in(entries)
     before = {
@@ -66,7 +67,7 @@ def record_call(
     changed: Updates = {(CALLS, epoch): _record(latest)}
     for earlier, call in calls.items():
         makes = [key for key in call.makes if key not in replaced]
-        if earlier != epoch and not (makes or call.changes_structure):
+        if earlier not in (epoch, BEFORE_EPOCHS) and not (makes or call.changes_structure):
             changed[CALLS, earlier] = None
         elif earlier != epoch and makes != call.makes:
             changed[CALLS, earlier] = _record(dataclasses.replace(call, makes=makes))
