@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from robusttrain.config.file_names import blame_locale
-from robusttrain.config.parsing import guess_scalar
+from robusttrain.config.parsing import COMMAND_LINE, guess_scalar
 from robusttrain.config.schema import Config, Origin, Source
 from robusttrain.errors import ConfigError
 
@@ -46,7 +46,7 @@ class _WrongType(Exception):
 def refuse(source: Source, key: str, problem: str) -> NoReturn:
     """Raise a `ConfigError` that gives the place, the key, and then the cause and the fix."""
     place = source.origins.get(key, Origin(source.name)).place
-    if source.name not in place:
+    if place == COMMAND_LINE:
         place = f"{source.name}, as set on {place}"
     raise ConfigError(f"{place}: {key} {problem}")
 
@@ -102,10 +102,14 @@ def _refuse_unknown(prefix: str, name: str, value: Any, valid: list[str], source
     key = prefix + name
     if isinstance(value, Mapping) and key not in source.origins:
         key = next((known for known in source.origins if known.startswith(f"{key}.")), key)
+    if not prefix:
+        valid = [*valid, "extends"]
     close = [prefix + match for match in difflib.get_close_matches(name, valid, 1, 0.7)]
     close += [known for known in everywhere if known.endswith(f".{name}")]
     close += difflib.get_close_matches(key, everywhere, 1, 0.75)
-    if "." in name and name in everywhere:
+    if name == "extends":
+        fix = "Write `extends: base.yaml` in a config file, on a line that is not indented."
+    elif "." in name and name in everywhere:
         fix = "In a file, write the section on one line and its key indented on the next."
     elif ":" in name or "：" in name:
         fix = "Write a plain colon and a space after the key."

@@ -40,7 +40,7 @@ def resolve(tree: dict[str, Any], defaults: dict[str, Any], source: Source) -> N
                 "that is set."
             ) from None
         source.origins[key] = Origin(origin.place)
-        source.origins.update({f"${{{name}}}": origin for name in _references(written)})
+        source.origins.update({f"${{{name}}}": origin for name in references(written)})
         if from_environment:
             source.from_environment[key] = written
 
@@ -62,14 +62,14 @@ def _has_expression(value: Any) -> bool:
     return isinstance(value, str) and "${" in value
 
 
-def _references(value: Any) -> list[str]:
+def references(value: Any) -> list[str]:
     return [text.strip() for text in _EXPRESSION.findall(str(value))]
 
 
 def _closure(key: str, known: dict[str, Any]) -> list[str]:
     found = [key]
     for name in found:
-        found += [new for new in _references(known[name]) if new in known and new not in found]
+        found += [new for new in references(known[name]) if new in known and new not in found]
     return found
 
 
@@ -85,7 +85,7 @@ def _measure(
         if "${" in _EXPRESSION.sub("", str(known[key])).replace("\\${", ""):
             raise ValueError("an expression is nested or not closed")
         size, from_environment = len(str(known[key])), False
-        for name in _references(known[key]):
+        for name in references(known[key]):
             is_variable = name.startswith("oc.env:")
             part = (0, True) if is_variable else _measure(name, known, sizes, (*trail, key))
             size, from_environment = size + part[0], from_environment or part[1]

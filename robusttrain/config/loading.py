@@ -11,17 +11,14 @@ from typing import Any
 
 import yaml
 
-from robusttrain.config import interpolation
+from robusttrain.config import extending, interpolation
 from robusttrain.config.binding import bind, refuse, stable_repr
+from robusttrain.config.extending import ALTERNATIVES, ConfigFile
 from robusttrain.config.locate import find_config, is_run_folder, is_shared_weights, started_in
-from robusttrain.config.parsing import guess_scalar, parse_override, parse_yaml
+from robusttrain.config.parsing import guess_scalar, parse_override
 from robusttrain.config.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Config, Source
-from robusttrain.config.text import read_text
-from robusttrain.errors import ConfigError, DataError
 
 FORMAT_VERSION = 1
-MAX_CONFIG_BYTES = 2**20
-_ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_size_per_device"))
 
 
 class _LooseOptions(dict[str, Any]):
@@ -42,15 +39,16 @@ def load_config(
 ) -> Config:
     """Read a YAML file (or take a mapping, or the defaults) and apply `key=value` overrides.
 
+    The configs that it names under `extends` are merged below it.
+
     Raises `ConfigError`, with the place, the key and the fix. The `options` section is checked
     when a trainer is made from the result.
     """
     source = Source()
-    tree = _read(path, source)
-    version = tree.pop("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        refuse(source, "version", f"is {version!r}; this robusttrain reads {FORMAT_VERSION}.")
+    files = _read(path, source)
+    tree = plain(extending.merged(files, source.origins))  # a copy
     _apply_overrides(tree, [overrides] if isinstance(overrides, str) else overrides, source)
+    extending.leave_base_run_dir(tree, files, source)
     interpolation.resolve(tree, plain(Config()), source)
     return _build(tree, source)
 
@@ -115,30 +113,53 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _read(path: Any, source: Source) -> dict[str, Any]:
+def _read(path: Any, source: Source) -> list[ConfigFile]:
+    """The config's bases, and then the config itself."""
     if path is None or isinstance(path, Mapping):
-        return plain(path or {})
-    file = find_config(path)
-    source.name, source.folder = os.fspath(path), str(file.resolve().parent)
-    try:
-        tree = parse_yaml(read_text(file, MAX_CONFIG_BYTES), source.name, source.origins)
-    except DataError as error:
-        raise ConfigError(str(error)) from None
-    if file.name == "config.yaml" and is_run_folder(file.parent):
-        source.folder = str(file.parent.resolve())
-        _point_at(file.parent, tree)
-    elif file.name == "config.yaml" and is_shared_weights(file.parent):
-        source.folder = str(file.parent.resolve())
-        if isinstance(section := tree.get("eval") or {}, dict) and not section.get("weights"):
-            tree["eval"] = {**section, "weights": str(file.parent).replace("${", "\\${")}
-    return tree
+        child = ConfigFile(source.name, None, plain(path or {}))
+    else:
+        child = ConfigFile.read(find_config(path), os.fspath(path))
+        source.name, source.folder = child.name, str(child.folder)
+    files = extending.with_bases(child)
+    for file in files:
+        version = file.tree.pop("version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            file.refuse("version", f"is {version!r}; this robusttrain reads {FORMAT_VERSION}.")
+        if file.path and file.path.name == "config.yaml":
+            if file is child:
+                _point_at(file.path.parent, file.tree, source)
+            elif file.run:
+                _find_data(file.run, file.tree)
+                _forget_defaults(file)
+    if len(files) > 1:
+        source.folders = extending.import_folders(files)
+    return files
 
 
-def _point_at(run: Path, tree: dict[str, Any]) -> None:
+def _point_at(folder: Path, tree: dict[str, Any], source: Source) -> None:
     """A run's own config means the folder that it lies in, and the data that it was run on."""
-    section, options = tree.get("run") or {}, tree.get("options")
-    if isinstance(section, dict):
-        tree["run"] = {**section, "dir": str(run).replace("${", "\\${")}
+    escaped = str(folder).replace("${", "\\${")
+    if is_run_folder(folder):
+        source.folder = str(folder.resolve())
+        if isinstance(section := tree.get("run") or {}, dict):
+            tree["run"] = {**section, "dir": escaped}
+        _find_data(folder, tree)
+    elif is_shared_weights(folder):
+        source.folder = str(folder.resolve())
+        if isinstance(section := tree.get("eval") or {}, dict) and not section.get("weights"):
+            tree["eval"] = {**section, "weights": escaped}
+
+
+def _forget_defaults(file: ConfigFile) -> None:
+    """A run's config lists every key. The user has not set those that are at their default."""
+    section = file.tree.get("optim")
+    for name, default in plain(Config().optim).items():
+        if isinstance(section, dict) and section.get(name) == default:
+            file.origins.pop(f"optim.{name}", None)
+
+
+def _find_data(run: Path, tree: dict[str, Any]) -> None:
+    options = tree.get("options")
     for key in ("data", "val_data"):
         given = options.get(key) if isinstance(options, dict) else None
         if options and given and isinstance(given, str) and not os.path.exists(given):
@@ -149,10 +170,9 @@ def _point_at(run: Path, tree: dict[str, Any]) -> None:
 def _apply_overrides(tree: dict[str, Any], overrides: Iterable[str], source: Source) -> None:
     settings = [parse_override(text, source.origins) for text in overrides]
     given = {key for key, value in settings if value is not None}
-    if isinstance(tree.get("train"), dict):
-        for pair in _ALTERNATIVES:
-            if any(f"train.{name}" in given for name in pair):
-                tree["train"] = {k: v for k, v in tree["train"].items() if k not in pair}
+    for section, *pair in ALTERNATIVES:
+        if any(f"{section}.{name}" in given for name in pair):
+            tree.update(extending.without(tree, section, pair))
     for key, value in settings:
         *sections, name = key.split(".")
         holder = tree
@@ -171,11 +191,13 @@ def _build(tree: dict[str, Any], source: Source) -> Config:
     if not isinstance(config.options or {}, dict):
         refuse(source, "options", "is a section. Put its keys on indented lines below it.")
     config.options = _LooseOptions(config.options or {})
-    for first, second in _ALTERNATIVES:
-        if getattr(config.train, first) and getattr(config.train, second):
-            refuse(source, f"train.{first}", f"and train.{second} are both set. Keep one of them.")
-    if config.eval.every_steps and config.eval.every_epochs:
-        refuse(source, "eval.every_steps", "and eval.every_epochs are both set. Keep one of them.")
+    for section, first, second in ALTERNATIVES:
+        if all(getattr(getattr(config, section), name) for name in (first, second)):
+            problem = f"and {section}.{second} are both set. Keep one of them."
+            refuse(source, f"{section}.{first}", problem)
+    for tracker in ("mlflow", "wandb"):
+        if str(getattr(config.log, tracker)).lower() in ("false", "no", "off"):
+            setattr(config.log, tracker, None)
     if config.optim.nesterov and not config.optim.momentum:
         refuse(source, "optim.nesterov", "needs momentum. Set optim.momentum above 0.")
     if config.trainer is not None and not re.fullmatch(r".+:[\w.<>]+", config.trainer):
