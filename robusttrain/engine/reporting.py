@@ -14,6 +14,7 @@ from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.report.metrics import MetricsLog
 from robusttrain.report.progress import ProgressDisplay, format_metrics
+from robusttrain.report.trackers.history import mark_ready
 from robusttrain.report.writers import QueuedWriter, TensorBoardWriter
 from robusttrain.rundir import console, rescue
 from robusttrain.rundir.events import EventLog
@@ -60,6 +61,8 @@ class Reporter:
             self._facts()  # fails now, rather than when the first weights are written
             self.metrics.resume(self.progress.row)
             self.display = ProgressDisplay(trainer.step, trainer.total_steps)
+        if trainer.config.log.mlflow or trainer.config.log.wandb:
+            mark_ready(self.folder)
 
     def write_row(self) -> None:
         if self.is_active:

@@ -33,6 +33,7 @@ class Waits:
     silent = _Wait(4.0)  # before a machine that sends nothing counts as lost
     shared_disk = _Wait(5.0)  # for a new file to appear on another machine
     writer = _Wait(3.0)  # for a metrics writer to take its next row, at the end of a run
+    tracker = _Wait(20.0)  # for MLflow or W&B to answer
     exit_handlers = _Wait(20.0)  # for the user's threads and atexit handlers
     exit = _Wait(45.0)  # for a finished rank's process to end
     orphan = _Wait(25.0)  # for ranks to save after their supervisor has died
