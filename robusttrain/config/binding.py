@@ -139,6 +139,10 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
             limit = field.metadata.get(bound)
             if limit is not None and type(number) in (int, float) and not holds(number, limit):
                 refuse(source, key, f"must be {words} {limit}, but is {number}. Change it.")
+    if field.metadata.get("folder") and isinstance(result, dict):
+        return {
+            n: type(v)(_existing_folder(str(v), f"{key}.{n}", source)) for n, v in result.items()
+        }
     if field.metadata.get("folder") and result is not None:
         return type(result)(_existing_folder(str(result), key, source))
     return result

@@ -162,9 +162,17 @@ def _find_data(run: Path, tree: dict[str, Any]) -> None:
     options = tree.get("options")
     for key in ("data", "val_data"):
         given = options.get(key) if isinstance(options, dict) else None
-        if options and given and isinstance(given, str) and not os.path.exists(given):
-            there = os.path.join(started_in(run), given)
-            options[key] = there if os.path.isdir(there) else given
+        if options and isinstance(given, dict):
+            options[key] = {name: _as_found_by(run, folder) for name, folder in given.items()}
+        elif options and given:
+            options[key] = _as_found_by(run, given)
+
+
+def _as_found_by(run: Path, given: Any) -> Any:
+    if not given or not isinstance(given, str) or os.path.exists(given):
+        return given
+    there = os.path.join(started_in(run), given)
+    return there if os.path.isdir(there) else given
 
 
 def _apply_overrides(tree: dict[str, Any], overrides: Iterable[str], source: Source) -> None:
