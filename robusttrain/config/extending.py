@@ -116,8 +116,8 @@ def leave_base_run_dir(tree: dict[str, Any], files: list[ConfigFile], source: So
 
 def import_folders(files: list[ConfigFile]) -> list[str]:
     """Where to look for the trainer's module: first beside the file that names it."""
-    nearest_first = sorted(files[::-1], key=lambda file: "trainer" not in file.tree)
-    return [str(file.run or file.folder) for file in nearest_first]
+    by_priority = sorted(files, key=lambda file: "trainer" in file.tree)
+    return [str(file.run or file.folder) for file in reversed(by_priority)]
 
 
 def _merge(
