@@ -13,6 +13,7 @@ from robusttrain.vision import (
     SegmentationData,
     SegmentationDataset,
     SegmentationLoss,
+    balanced_sampler,
     describe_segmenter,
     score_masks,
     summarize_masks,
@@ -26,7 +27,7 @@ class DeepLab(Trainer):
     class Options:
         # Where the images and masks are. Without `data`, a generated demo set is used.
         data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | None = field(default=None, metadata={"folder": True})
+        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
         images: str | None = None
         masks: str | None = None
         val_fraction: float = field(default=0.2, metadata={"min": 0, "below": 1})
@@ -59,6 +60,9 @@ class DeepLab(Trainer):
         )
         focal_gamma: float = field(default=2.0, metadata={"min": 0})
 
+        # Draw the images of rare classes more often.
+        balance_classes: bool = False
+
         def __post_init__(self) -> None:
             if self.scale_range[0] > self.scale_range[1]:
                 raise ValueError("options.scale_range: put the smaller scale first.")
@@ -79,13 +83,18 @@ class DeepLab(Trainer):
         weights = self.data.class_weights(self.options.class_weights)
         return SegmentationLoss(self.options.loss, weights, self.options.focal_gamma)
 
-    def build_dataset(self, split: str) -> SegmentationDataset | None:
+    def build_dataset(self, split: str) -> Any:
         options = self.options
+        if split == "val" and self.data.val_names:
+            return {name: self.data.dataset(f"val/{name}") for name in self.data.val_names}
         if split != "train":
             return self.data.dataset(split)
         self.data.class_weights(options.class_weights)  # checks their number before any step
         augmentation = MaskAugmentation(options.scale_range, options.flip, options.color_jitter)
         return self.data.dataset(split, augmentation)
+
+    def build_sampler(self, dataset: Any) -> Any:
+        return balanced_sampler(dataset, self.options, self.notify)
 
     def build_model(self) -> nn.Module:
         options = self.options

@@ -14,6 +14,7 @@ from robusttrain.vision import (
     DetectionDataset,
     DetectionModel,
     Sizing,
+    balanced_sampler,
     build_torchvision_detector,
     collate_boxes,
     score_detections,
@@ -38,7 +39,7 @@ class Detector(Trainer):
             strong_until: float = field(default=0.75, metadata={"min": 0, "max": 1})
 
         data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | None = field(default=None, metadata={"folder": True})
+        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
         format: Literal["auto", "coco", "voc", "yolo", "labelme"] = "auto"
         classes: list[str] | None = None
         train_split: Literal["train", "val", "trainval", "test"] | None = None
@@ -57,6 +58,7 @@ class Detector(Trainer):
         image_size: int | None = field(default=None, metadata={"min": 32, "max": 8192})
         max_detections: int = field(default=100, metadata={"min": 1, "max": 10_000})
         augment: Augment = field(default_factory=Augment)
+        balance_classes: bool = False
 
         def __post_init__(self) -> None:
             if self.width % 32:
@@ -75,11 +77,16 @@ class Detector(Trainer):
         limit = 1024 if self.options.pretrained == "coco" else 512
         return Sizing(self.options.image_size or self.data.natural_size(limit))
 
-    def build_dataset(self, split: str) -> DetectionDataset | None:
+    def build_dataset(self, split: str) -> Any:
+        if split == "val" and (names := self.data.val_names):
+            return {n: DetectionDataset(self.data, f"val/{n}", self.sizing) for n in names}
         if not self.data.split(split):
             return None
         augmentation = BoxAugmentation(**asdict(self.options.augment))
         return DetectionDataset(self.data, split, self.sizing, augmentation)
+
+    def build_sampler(self, dataset: Any) -> Any:
+        return balanced_sampler(dataset, self.options, self.notify)
 
     def build_model(self) -> nn.Module:
         options = self.options

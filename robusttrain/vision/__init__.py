@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # ruff: noqa: F401
 if TYPE_CHECKING:
+    from robusttrain.vision.balancing import balanced_sampler
     from robusttrain.vision.boxes import Boxes
     from robusttrain.vision.datasets.audit import Audit, Finding
     from robusttrain.vision.deploy.predictor import BoxPredictor, MaskPredictor, Predictor
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that one task does not wait for the other's libraries to load.
 _EXPORTS = {
+    "balancing": ["balanced_sampler"],
     "boxes": ["Boxes"],
     "datasets.audit": ["Audit", "Finding"],
     "deploy.predictor": ["BoxPredictor", "MaskPredictor", "Predictor"],

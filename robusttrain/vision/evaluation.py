@@ -4,13 +4,17 @@ import base64
 import io
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
 from PIL import Image
 
+from robusttrain.engine import set_labels
 from robusttrain.rundir.files import write_atomically
 from robusttrain.vision.boxes import as_array
 from robusttrain.vision.drawing import Colors, class_colors, draw_labels, shrink
@@ -31,7 +35,7 @@ def record_evaluation(
     example: Callable[[int], tuple[Any, Any, Any, Any]] | None = None,
     colors: Colors | None = None,
 ) -> None:
-    """Write evaluation.json. Call it from `summarize`.
+    """Write evaluation.json, or its like for the set being scored. Call it from `summarize`.
 
     `class_scores` maps a column's name to one score per class. `confusion` has the truth in rows
     and predictions in columns; an extra row and column stand for the background. `image_scores`
@@ -48,6 +52,7 @@ def record_evaluation(
     record = {
         "version": FORMAT_VERSION,
         "step": trainer.step,
+        "set": set_labels.current(),
         "classes": [str(name) for name in classes],
         "colors": class_colors(len(classes), colors).tolist(),
         "class_scores": {name: _numbers(row) for name, row in (class_scores or {}).items()},
@@ -55,10 +60,18 @@ def record_evaluation(
         "image_score_name": image_score_name,
         "examples": examples,
     }
+    file = file_of_set(trainer, "evaluation")
     try:
-        write_atomically(trainer.run_dir / "evaluation.json", json.dumps(record).encode())
+        write_atomically(file, json.dumps(record).encode())
     except OSError as error:
-        trainer.notify(f"evaluation.json could not be written: {error}", kind="warning")
+        trainer.notify(f"{file.name} could not be written: {error}", kind="warning")
+
+
+def file_of_set(trainer: Any, stem: str) -> Path:
+    """STEM.json for plain validation, else STEM-val-NAME.json or STEM-test.json."""
+    label = set_labels.current()
+    safe = re.sub(r"[^\w.-]", lambda found: quote(found[0], safe=""), label.replace("/", "-"))
+    return Path(trainer.run_dir, f"{stem}.json" if label == "val" else f"{stem}-{safe}.json")
 
 
 def nanmean(values: np.ndarray) -> float:
@@ -90,7 +103,9 @@ def _draw_examples(
             panels = {"image": shrink(image, None, _IMAGE_SIDE)[0]}
             for title, labels in (("truth", truth), ("prediction", prediction)):
                 panels[title] = draw_labels(*shrink(image, labels, _IMAGE_SIDE), classes, colors)
-            trainer.log_image(f"val/{group}_{place}", np.hstack(list(panels.values())))
+            trainer.log_image(
+                f"{set_labels.current()}/{group}_{place}", np.hstack(list(panels.values()))
+            )
             pictures = {title: _jpeg(panel) for title, panel in panels.items()}
             drawn.append({"group": group, "name": str(name), "score": score, **pictures})
     return drawn

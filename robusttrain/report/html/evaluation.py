@@ -1,6 +1,7 @@
 """The sections made from evaluation.json: classes, the confusion matrix and sample predictions."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from robusttrain.report.html.markup import Markup, bar, is_number, number, table, tag
@@ -14,25 +15,36 @@ _MOST_IN_LEGEND = 60
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 
 
-def class_scores(record: RunRecord) -> list[Markup]:
-    evaluation = record.evaluation
+Section = Callable[[dict[str, Any]], list[Markup]]
+
+
+def for_each_set(section: Section, record: RunRecord, of_validation: bool = True) -> list[Markup]:
+    parts = []
+    for evaluation in record.evaluations:
+        label = str(evaluation.get("set", "val"))
+        if (label.partition("/")[0] == "val") == of_validation and (body := section(evaluation)):
+            parts += body if label == "val" else [tag("h3", label), *body]
+    return parts
+
+
+def class_scores(evaluation: dict[str, Any]) -> list[Markup]:
     if evaluation and evaluation.get("version") != _READABLE_VERSION:
         text = "evaluation.json is from another version of robusttrain. Upgrade to see it."
         return [tag("p", text)]
     columns = evaluation.get("class_scores")
     if not columns:
         return []
-    rows = []
+    rows, data = [], evaluation.get("set", "val")
+    data = "validation" if data == "val" else data
     for index in range(len(evaluation["classes"])):
         scores = [column[index] for column in columns.values()]
-        first = bar(scores[0]) if is_number(scores[0]) else "not in the validation data"
+        first = bar(scores[0]) if is_number(scores[0]) else f"not in the {data} data"
         shown = [f"{score:.3f}" if is_number(score) else "–" for score in scores]
         rows.append([_class_label(evaluation, index), *shown, first])
     return [_when(evaluation), table(["Class", *columns, ""], rows, "figures")]
 
 
-def confusion(record: RunRecord) -> list[Markup]:
-    evaluation = record.evaluation
+def confusion(evaluation: dict[str, Any]) -> list[Markup]:
     if evaluation.get("version") != _READABLE_VERSION or not evaluation.get("confusion"):
         return []
     matrix = evaluation["confusion"]
@@ -80,8 +92,7 @@ def _commonest_confusions(matrix: list[list[float]], names: list[str]) -> list[M
     return [tag("p", note, class_="note"), table(head, rows, "figures")]
 
 
-def predictions(record: RunRecord) -> list[Markup]:
-    evaluation = record.evaluation
+def predictions(evaluation: dict[str, Any]) -> list[Markup]:
     if evaluation.get("version") != _READABLE_VERSION or not evaluation.get("examples"):
         return []
     shown = range(min(len(evaluation["classes"]), _MOST_IN_LEGEND))

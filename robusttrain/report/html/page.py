@@ -1,9 +1,11 @@
 """The page: its heading, and the sections that every run has."""
 
+import itertools
 import re
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,10 @@ def render_page(record: RunRecord) -> str:
         "Diagnosis": _diagnosis,
         "Curves": _curves,
         "Scores": _scores,
-        "Classes": evaluation.class_scores,
-        "Confusion matrix": evaluation.confusion,
-        "Best and worst predictions": evaluation.predictions,
+        "Classes": partial(evaluation.for_each_set, evaluation.class_scores),
+        "Confusion matrix": partial(evaluation.for_each_set, evaluation.confusion),
+        "Best and worst predictions": partial(evaluation.for_each_set, evaluation.predictions),
+        "Test scores": _test_scores,
         "Where the time went": _time_spent,
         "Timeline": _timeline,
         "Config": _config,
@@ -86,22 +89,27 @@ def _last_step(record: RunRecord) -> float:
 def _final_scores(record: RunRecord) -> dict[str, float]:
     scores = {name: series[-1][1] for name, series in record.curves.items()}
     scores = {name: value for name, value in scores.items() if name.startswith("val/")}
-    if not scores and record.later_evaluations:
-        row = record.later_evaluations[-1]
-        scores = {name: row[name] for name in row if name.startswith("val/")}
+    for row in reversed(record.later_evaluations):
+        scores = scores or {name: row[name] for name in row if name.startswith("val/")}
     return scores
 
 
-def _is_overall(name: str) -> bool:
-    return name.count("/") < 2
+def _overall(names: Iterable[str]) -> list[str]:
+    """Those that are not a class's: `val/map`, or with named sets `val/night/map`, in turns."""
+    scores = [name for name in names if "/" in name]
+    depth = min((name.count("/") for name in scores), default=0)
+    by_set = defaultdict(list)
+    for name in (name for name in scores if name.count("/") == depth):
+        by_set[name.rpartition("/")[0]].append(name)
+    return [name for turn in itertools.zip_longest(*by_set.values()) for name in turn if name]
 
 
 def _heading(record: RunRecord) -> list[Markup]:
     status = record.status
     state = status.get("state") if status.get("state") in _STATES else None
     total = f" of {number(status['total_steps'])}" if is_number(status.get("total_steps")) else ""
-    overall = [item for item in _final_scores(record).items() if _is_overall(item[0])]
-    tiles = [(name, number(value)) for name, value in overall[:_MOST_TILES]]
+    scores = _final_scores(record)
+    tiles = [(name, number(scores[name])) for name in _overall(scores)[:_MOST_TILES]]
     if losses := record.curves.get("train/loss"):
         tiles.append(("train/loss", number(losses[-1][1])))
     tiles.append(("steps", f"{number(_last_step(record))}{total}"))
@@ -130,12 +138,13 @@ def _diagnosis(record: RunRecord) -> list[Markup]:
 
 
 def _curves(record: RunRecord) -> list[Markup]:
-    overall = [name for name in _final_scores(record) if _is_overall(name)]
+    overall = _overall(_final_scores(record))
     leading = ["train/loss", *overall[:2], "lr"]
     names = [name for name in record.curves if name not in _UNPLOTTED]
     if not names:
         return [tag("p", "No training step has been logged.", class_="note")]
-    names.sort(key=lambda name: (*[name != first for first in leading], not _is_overall(name)))
+    by_class = {name for name in names if name.count("/") > 1} - set(overall)
+    names.sort(key=lambda name: (*[name != first for first in leading], name in by_class))
     marks = [event["step"] for event in _incidents(record) if is_number(event.get("step"))]
     last = _last_step(record)
     charts = [line_chart(name, record.curves[name], last, marks) for name in names[:_MOST_CHARTS]]
@@ -156,14 +165,29 @@ def _curves(record: RunRecord) -> list[Markup]:
 def _scores(record: RunRecord) -> list[Markup]:
     """Each evaluation as a row. Per-class scores have a section of their own."""
     by_step: dict[float, dict[str, Any]] = {}
-    for name, series in record.curves.items():
-        if name.startswith("val/") and _is_overall(name):
-            for step, value in series:
-                by_step.setdefault(step, {})[name] = value
+    for name in _overall(name for name in record.curves if name.startswith("val/")):
+        for step, value in record.curves[name]:
+            by_step.setdefault(step, {})[name] = value
     rows = [(number(step), by_step[step]) for step in sorted(by_step)]
-    rows += [(f"{number(row.get('step'))} (eval)", row) for row in record.later_evaluations]
-    names = [*dict.fromkeys(name for _, row in rows for name in row)]
-    names = [name for name in names if name.startswith("val/") and _is_overall(name)][:16]
+    return _score_table(rows + _later_rows(record, of_validation=True))
+
+
+def _test_scores(record: RunRecord) -> list[Markup]:
+    """From `robusttrain eval --split`."""
+    classes = evaluation.for_each_set(evaluation.class_scores, record, of_validation=False)
+    return _score_table(_later_rows(record, of_validation=False)) + classes
+
+
+def _later_rows(record: RunRecord, of_validation: bool) -> list[tuple[str, dict[str, Any]]]:
+    rows = []
+    for row in record.later_evaluations:
+        if names := _overall(name for name in row if name.startswith("val/") == of_validation):
+            rows.append((f"{number(row.get('step'))} (eval)", {name: row[name] for name in names}))
+    return rows
+
+
+def _score_table(rows: list[tuple[str, dict[str, Any]]]) -> list[Markup]:
+    names = [*dict.fromkeys(name for _, row in rows for name in row)][:16]
     if not names:
         return []
     head = ["Step", *(name.removeprefix("val/") for name in names)]

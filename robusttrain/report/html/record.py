@@ -23,7 +23,8 @@ class RunRecord:
     name: str
     status: dict[str, Any]
     events: list[dict[str, Any]]
-    evaluation: dict[str, Any]
+    evaluations: list[dict[str, Any]]
+    """evaluation.json, and its like for each named set and other split."""
     config_text: str
     diagnosis: str
     curves: dict[str, Series] = field(default_factory=lambda: defaultdict(list))
@@ -41,11 +42,12 @@ class RunRecord:
 
 
 def read_run(run_dir: Path) -> RunRecord:
+    files = [run_dir / "evaluation.json", *sorted(run_dir.glob("evaluation-*.json"))]
     record = RunRecord(
         name=run_dir.resolve().name,
         status=read_json(run_dir / "status.json"),
         events=read_lines(run_dir / "events.jsonl"),
-        evaluation=read_json(run_dir / "evaluation.json"),
+        evaluations=[read_json(file) for file in files],
         config_text=_text(run_dir / "config.yaml"),
         diagnosis=_text(run_dir / "diagnosis.txt"),
     )
@@ -71,7 +73,7 @@ def _read_metrics(path: Path, record: RunRecord) -> None:
     passed_over = b""
     with path.open("rb") as file:
         for index, line in enumerate(file):
-            if index % record.stride == 0 or b'"val/' in line:
+            if index % record.stride == 0 or b'"val/' in line or b'"eval"' in line:
                 _add_row(line, record)
                 passed_over = b""
             else:

@@ -6,6 +6,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from robusttrain.vision.datasets.audit import Audit
+from robusttrain.vision.datasets.boxes.annotations import CROWD
 from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.detection.augmentation import BoxAugmentation
 from robusttrain.vision.detection.batch import BoxSample
@@ -30,6 +31,7 @@ class DetectionDataset(Dataset[BoxSample]):
         self.augmentation = augmentation if split == "train" else None
         self.canvas = sizing.canvas(self.annotations.sizes) if split == "train" else None
         self.progress = 0.0
+        self.split_notices = data.split_notices(split)
         self._audit_text: tuple[Any, Any] = data.notes, data.findings
 
     def __len__(self) -> int:
@@ -62,6 +64,15 @@ class DetectionDataset(Dataset[BoxSample]):
     def draw_sample(self, index: int) -> np.ndarray:
         sample = self[index]
         return draw_labels(sample.image.permute(1, 2, 0), sample.objects, self.classes)
+
+    def classes_by_image(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The classes, and the image and the class of each box that is trained on."""
+        kept = self.annotations.flags != CROWD
+        return (
+            self.classes,
+            self.annotations.image_of_each_box()[kept],
+            self.annotations.labels[kept],
+        )
 
     def audit(self) -> Audit:
         notes, findings = self._audit_text

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from robusttrain.engine import set_labels
+from robusttrain.errors import ConfigError
 from robusttrain.rundir.files import replacing
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.datasets.boxes.annotations import Annotations
@@ -14,10 +16,10 @@ from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.detection.average_precision import Detections, average_precision
 from robusttrain.vision.detection.confusion import break_even_threshold, count_confusions
 from robusttrain.vision.detection.data import DetectionData
-from robusttrain.vision.evaluation import record_evaluation
+from robusttrain.vision.detection.dataset import DetectionDataset
+from robusttrain.vision.evaluation import file_of_set, record_evaluation
 from robusttrain.watch.heartbeat import note_progress
 
-RESULTS_FILE = "detections.json"
 _ROWS_PER_WRITE = 50_000
 
 
@@ -27,20 +29,21 @@ def score_detections(
     detections: Iterable[tuple[int, Boxes]],
     max_detections: int = 100,
 ) -> dict[str, float]:
-    """COCO's metrics from (index in `data.val`, boxes in that image's own pixels) pairs.
+    """COCO's metrics from (index in the scored set, boxes in that image's own pixels) pairs.
 
     Call it from `summarize`. It also writes detections.json, and what the report shows.
     """
     by_index = {int(index): found for index, found in detections}
     indices = sorted(by_index)
-    truth = data.val.select(np.array(indices, np.int64))
+    label, file = set_labels.current(), file_of_set(trainer, "detections")
+    truth = _truth(data, label).select(np.array(indices, np.int64))
     per_image = [by_index[index] for index in indices]
     found = Detections.join(per_image)
     result = average_precision(truth, found, len(data.classes), max_detections)
     try:
-        write_results(trainer.run_dir / RESULTS_FILE, truth, found, data.category_ids)
+        write_results(file, truth, found, data.ids_in(label))
     except OSError as error:
-        trainer.notify(f"{RESULTS_FILE} could not be written: {error}", kind="warning")
+        trainer.notify(f"{file.name} could not be written: {error}", kind="warning")
 
     threshold = break_even_threshold(truth, found.scores)
     matrix, image_scores = count_confusions(truth, per_image, len(data.classes), threshold)
@@ -61,6 +64,18 @@ def score_detections(
     )
     by_class = zip(data.classes, result.by_class()["AP"].tolist(), strict=True)
     return result.overall() | {f"ap/{name}": value for name, value in by_class}
+
+
+def _truth(data: DetectionData, label: str) -> Annotations:
+    """A trainer may make its sets from parts of this data, or from other data."""
+    parts = set_labels.current_parts(DetectionDataset) if label != "val" else []
+    if len(parts) > 1 or (parts and parts[0].classes != data.classes):
+        raise ConfigError(
+            f"{label} joins several datasets, or has other classes than the training data, so its "
+            "detections cannot be scored. Name each folder in options.val_data, as "
+            "{day: FOLDER, night: FOLDER}."
+        )
+    return parts[0].annotations if parts else data.scored(label)
 
 
 def write_results(

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from robusttrain.errors import ConfigError
+from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.datasets.audit import Audit, Finding
+from robusttrain.vision.datasets.masks.class_table import IGNORE
 from robusttrain.vision.datasets.masks.classes import read_classes
 from robusttrain.vision.datasets.masks.decoding import COLOR_CODES
 from robusttrain.vision.datasets.masks.demo import demo_folder
@@ -17,6 +18,12 @@ from robusttrain.vision.datasets.masks.findings import file_findings, mask_turns
 from robusttrain.vision.datasets.masks.scan import SPLITS, FolderScan, scan_folder
 from robusttrain.vision.datasets.masks.split_lists import UNLISTED
 from robusttrain.vision.datasets.masks.stats import MaskStats, codes_of_rows
+from robusttrain.vision.datasets.named import (
+    ELSEWHERE,
+    Notices,
+    overlap_notices,
+    validation_folders,
+)
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.datasets.split import hold_out
 from robusttrain.vision.datasets.walk import FileList, list_files
@@ -31,7 +38,7 @@ _AUTO_IMAGE_SIZES = range(64, 513, 32)
 @dataclass
 class _Settings:
     data: str | None = None
-    val_data: str | None = None
+    val_data: str | dict[str, str] | None = None
     images: str | None = None
     masks: str | None = None
     val_fraction: float = 0.2
@@ -54,7 +61,8 @@ class SegmentationData:
     def __init__(self, options: Any, notify: Callable[..., Any] | None = None) -> None:
         given = (one.name for one in fields(_Settings) if hasattr(options, one.name))
         self._settings = settings = _Settings(**{name: getattr(options, name) for name in given})
-        self._files, self._scan, findings = _read_folders(settings)
+        self._files, self._scan, findings, self._sets = _read_folders(settings)
+        self.val_names = [label[4:] for label in self._sets if label.startswith("val/")]
         stats = MaskStats(self._scan, self._files, settings)
         self._class_table, reading = read_classes(stats)
         self._turns, rotations = mask_turns(self._scan, self._files.root, settings.mask_frame)
@@ -62,7 +70,7 @@ class SegmentationData:
         self._members, split_note = self._split()
         self.classes: list[str] = [one.name for one in self._class_table.classes]
         self.sizing = self._choose_sizing()
-        self._pixel_counts = {split: self._count_pixels(split) for split in self._members}
+        self._pixel_counts = {name: self._count_pixels(one) for name, one in self._members.items()}
         self._notes = [self._describe_layout(), reading, split_note, self.sizing.describe()]
         self._report_empty_splits()
         if notify:
@@ -71,11 +79,16 @@ class SegmentationData:
     def dataset(
         self, split: str, augmentation: MaskAugmentation | None = None
     ) -> SegmentationDataset | None:
-        """Random crops with an `augmentation`, whole images without. None if "val" is empty."""
-        members = self._members[split]
+        """Random crops with an `augmentation`, whole images without. None if "val" is empty.
+
+        `split` may also be "test", or "val/NAME" for one of the sets in `val_names`.
+        """
+        notices = None if split in self._members else self._open_split(split)
+        members = self._members[split] if split in self._members else self._sets[split]
         if split == "val" and not members.size:
             return None
-        counts = dict(zip(self.classes, self._pixel_counts[split].tolist(), strict=True))
+        pixels = self._pixel_counts[split]
+        counts = dict(zip(self.classes, pixels.tolist(), strict=True))
         return SegmentationDataset(
             root=self._files.root,
             images=PackedStrings(self._scan.images[index] for index in members),
@@ -85,6 +98,8 @@ class SegmentationData:
             sizing=self.sizing,
             augmentation=augmentation,
             summary=Audit(self._notes, counts, "pixels", self._findings),
+            present=self._classes_in(members) if split == "train" else None,
+            split_notices=notices,
         )
 
     def class_weights(self, choice: list[float] | str | None) -> list[float] | None:
@@ -130,7 +145,39 @@ class SegmentationData:
             message = "Labelled images that no split's list names are left out."
             self._findings.append(Finding("unlisted", message, names))
         line = f"{train.sum():,} images for training and {val.sum():,} for validation, split {how}"
-        return {"train": np.flatnonzero(train), "val": np.flatnonzero(val)}, line
+        named = {f"val/{name}": self._sets[f"val/{name}"] for name in self.val_names}
+        if named:
+            line += f" ({', '.join(f'{label} {len(one):,}' for label, one in named.items())})"
+        return {"train": np.flatnonzero(train), "val": np.flatnonzero(val), **named}, line
+
+    def _open_split(self, split: str) -> Notices:
+        """Refuses a split that cannot be scored. Returns what is to be said about it."""
+        root, members = self._files.root, self._sets.get(split, np.zeros(0, np.int64))
+        if not members.size:
+            raise DataError(
+                f"{root} has no {split} split with masks. It needs a folder named test, or a "
+                f"test.txt with images that no other list names. {ELSEWHERE}"
+            )
+        self._pixel_counts[split] = pixels = self._count_pixels(members)
+        if not pixels.any():
+            raise DataError(
+                f"{root}: every pixel of the {len(members):,} {split} masks is ignored, as when "
+                "their labels are withheld. Label them, or use `robusttrain predict`."
+            )
+        notices = [(f"{len(members):,} images in the {split} split", "data")]
+        if np.count_nonzero(pixels) == 1:
+            only = self.classes[pixels.argmax()]
+            message = f"The {split} masks hold nothing but {only}. Are their labels withheld?"
+            notices.append((message, "warning"))
+
+        def files(chosen: np.ndarray) -> list[str]:
+            return [os.path.join(root, self._scan.images[index]) for index in chosen]
+
+        used = {label: files(one) for label, one in self._members.items()}
+        if self.val_names:
+            del used["val"]
+        fix = "To keep it apart, give the data a val split or options.val_data, and train again."
+        return notices + overlap_notices(split, files(members), used, fix)
 
     def _held_out(self, members: np.ndarray) -> np.ndarray:
         # By the bare name if that is unique, so that moving or converting files keeps the split.
@@ -151,10 +198,20 @@ class SegmentationData:
         tile = 2 * size if isinstance(settings.tile_size, str) else settings.tile_size
         return Scaling(size, settings.resize, tile)
 
-    def _count_pixels(self, split: str) -> np.ndarray:
-        rows = self._scan.values[np.isin(self._scan.values["pair"], self._members[split])]
-        classes = self._class_table.classify(codes_of_rows(rows, self._class_table.by_index))
+    def _values_in(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scan's row for each value of each mask, and that value's class."""
+        rows = self._scan.values[np.isin(self._scan.values["pair"], members)]
+        return rows, self._class_table.classify(codes_of_rows(rows, self._class_table.by_index))
+
+    def _count_pixels(self, members: np.ndarray) -> np.ndarray:
+        rows, classes = self._values_in(members)
         return np.bincount(classes, rows["count"], 256)[: len(self.classes)].astype(np.int64)
+
+    def _classes_in(self, members: np.ndarray) -> np.ndarray:
+        rows, classes = self._values_in(members)
+        # In blurred masks, the blends at an edge may pass for a third class.
+        kept = (classes != IGNORE) & (rows["solid" if self._class_table.tolerance else "count"] > 0)
+        return np.stack([np.searchsorted(members, rows["pair"][kept]), classes[kept]])
 
     def _describe_layout(self) -> str:
         scan, settings = self._scan, self._settings
@@ -193,25 +250,36 @@ class SegmentationData:
             notify(finding.message + where, kind="data" if finding.level == "note" else "warning")
 
 
-def _read_folders(settings: _Settings) -> tuple[FileList, FolderScan, list[Finding]]:
+def _read_folders(
+    settings: _Settings,
+) -> tuple[FileList, FolderScan, list[Finding], dict[str, np.ndarray]]:
+    """Also which pairs are the data's own test split, and which came from each `val_data`."""
+
     def read(folder: str | Path) -> tuple[FileList, FolderScan, list[Finding]]:
         files = list_files(folder)
         scan = scan_folder(files, settings.images, settings.masks)
         return files, scan, file_findings(scan, files)
 
-    if not settings.val_data:
-        return read(settings.data or demo_folder())
-    val_files, val, val_findings = read(settings.val_data)
-    val.pairs = val.pairs.copy()
-    val.pairs["split"] = SPLITS.index("val")
-    if not settings.data:
-        return val_files, val, val_findings
-    files, train, findings = read(settings.data)
-    return files, _joined(train, files.root, val, val_files.root), findings + val_findings
+    folders = validation_folders(settings.val_data)
+    if settings.data or not folders:
+        files, scan, findings = read(settings.data or demo_folder())
+        sets = {"test": np.flatnonzero(scan.pairs["split"] == SPLITS.index("test"))}
+    else:
+        label = next(iter(folders))
+        files, scan, findings = read(folders.pop(label))
+        sets = {label: np.arange(len(scan.pairs))}
+    for label, folder in folders.items():
+        val_files, val, val_findings = read(folder)
+        sets[label] = np.arange(len(val.pairs)) + len(scan.pairs)
+        scan, findings = _joined(scan, files.root, val, val_files.root), findings + val_findings
+    scan.pairs = scan.pairs.copy()
+    for label in sets.keys() - {"test"}:
+        scan.pairs["split"][sets[label]] = SPLITS.index("val")
+    return files, scan, findings, sets
 
 
 def _joined(train: FolderScan, root: Path, val: FolderScan, val_root: Path) -> FolderScan:
-    """One scan, in which only `val` is for validation. Its names become absolute."""
+    """One scan, whose `train` part has no validation images. `val`'s names become absolute."""
     val_images = [os.path.abspath(val_root / name) for name in val.images]
     val_masks = [os.path.abspath(val_root / name) for name in val.masks]
     taken = set(val_images)

@@ -14,6 +14,7 @@ from robusttrain.vision.datasets.audit import Audit
 from robusttrain.vision.datasets.images import open_rgb, turn_upright
 from robusttrain.vision.datasets.masks import labelme
 from robusttrain.vision.datasets.masks.class_table import ClassTable
+from robusttrain.vision.datasets.named import Notices
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.drawing import draw_labels
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
@@ -38,6 +39,8 @@ class SegmentationDataset(Dataset[Sample]):
     sizing: Scaling
     augmentation: MaskAugmentation | None
     summary: Audit
+    present: np.ndarray | None = None  # in two rows: an image, and a class in its mask
+    split_notices: Notices | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -53,7 +56,7 @@ class SegmentationDataset(Dataset[Sample]):
         return pixels, torch.from_numpy(np.array(mask)), index
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "summary": Audit()}  # workers do not need its lists of files
+        return {**vars(self), "summary": Audit(), "present": None}  # workers need neither
 
     @staticmethod
     def collate(samples: list[Sample], split: str) -> Any:
@@ -76,6 +79,10 @@ class SegmentationDataset(Dataset[Sample]):
 
     def describe_sample(self, index: int) -> str:
         return os.path.join(self.root, self.images[index])
+
+    def classes_by_image(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        assert self.present is not None
+        return [one.name for one in self.codebook.classes], self.present[0], self.present[1]
 
     def audit(self) -> Audit:
         files = [self.root / name for name in self.images if not name.lower().endswith(".json")]

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from robusttrain.engine import set_labels
 from robusttrain.vision.datasets.masks.class_table import IGNORE
 from robusttrain.vision.evaluation import nanmean, record_evaluation
 from robusttrain.vision.segmentation.data import SegmentationData
+from robusttrain.vision.segmentation.dataset import SegmentationDataset
 from robusttrain.vision.segmentation.inference import best_classes, class_scores
 
 
@@ -30,10 +32,10 @@ def summarize_masks(trainer: Any, totals: Any, data: SegmentationData) -> dict[s
     confusion = totals["confusion"].cpu().numpy()
     ious, correct = class_ious(confusion), confusion.diagonal()
     indices, image_scores = zip(*totals["image_scores"], strict=True)
-    dataset = data.dataset("val")
-    assert dataset is not None
 
     def example(place: int) -> tuple[str, Any, Any, Any]:
+        (dataset,) = set_labels.current_parts(SegmentationDataset) or [data.dataset("val")]
+        assert dataset is not None
         image, mask = dataset.load(indices[place])
         pixels = torch.from_numpy(np.array(data.sizing.to_working_size(image))).permute(2, 0, 1)
         scores = class_scores(trainer.model, pixels.to(trainer.device), data.sizing.tile_size)

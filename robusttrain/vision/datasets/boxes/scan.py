@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from robusttrain.vision.datasets.boxes.records import Labels, Record
 from robusttrain.vision.datasets.boxes.repair import pack
 from robusttrain.vision.datasets.cache import Scan
 from robusttrain.vision.datasets.images import inspect_image
+from robusttrain.vision.datasets.named import ELSEWHERE
 from robusttrain.vision.datasets.progress import map_with_progress
 from robusttrain.vision.datasets.split import hold_out
 from robusttrain.vision.datasets.walk import list_files
@@ -60,44 +62,45 @@ class _Part:
     name: str = ""
 
 
-def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings) -> Scan:
+def scan(data: LabelSource, val_data: dict[str, LabelSource], settings: ScanSettings) -> Scan:
+    """`val_data` has the folder of each validation set, by its label. It may be empty."""
     findings = Findings()
     train = _read(data, settings, findings)
     labels = train.labels
-    val = _Part(train.root, labels)
-    if val_data is not None:
-        # YOLO's class numbers get the training set's names, unless this folder has its own.
-        is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
-        names = settings.classes or (list(labels.classes) if is_named else None)
-        val = _read(val_data, replace(settings, classes=names), findings)
-    _choose_splits(train, val, settings, findings)
-    classes = _choose_classes(train, val, settings, findings)
+    # YOLO's class numbers get the training set's names, unless a folder has its own.
+    is_named = labels.format == "YOLO" and not all(map(str.isdecimal, labels.classes))
+    named = replace(settings, classes=settings.classes or list(labels.classes) * is_named)
+    vals = {label: _read(source, named, findings) for label, source in val_data.items()}
+    vals = vals or {"val": _Part(train.root, labels)}
+    for place, val in enumerate(vals.values()):
+        _choose_splits(train, val, settings, Findings() if place else findings)
+    classes = _choose_classes([train, *vals.values()], settings, findings)
 
     items = _open_images(train, settings, findings)
-    if val.records:
-        val_items = _open_images(val, settings, findings)
+    if all(val.records for val in vals.values()):
+        held = {label: _open_images(val, settings, findings) for label, val in vals.items()}
         trained = {train.root / str(item.record.image) for item in items}
-        for name in (str(item.record.image) for item in val_items):
-            findings.add("in_both_splits", name, val.root / name in trained)
-        split_note = f"Split: {train.name} for training, {val.name} for validation."
+        for label, val in vals.items():
+            for name in (str(item.record.image) for item in held[label]):
+                findings.add("in_both_splits", name, val.root / name in trained)
+        names = " and ".join(val.name for val in vals.values())
+        split_note = f"Split: {train.name} for training, {names} for validation."
     else:
         items, val_items, split_note = _hold_out(items, train.name, settings)
-    packed = {
-        "train": pack(items, classes, train.root, findings),
-        "val": pack(val_items, classes, val.root, findings),
-    }
+        held = {"val": val_items}
+    packed = {"train": pack(items, classes, train.root, findings)}
+    packed |= {label: pack(held[label], classes, val.root, findings) for label, val in vals.items()}
     _check_boxes(list(packed.values()), classes, train.root, findings)
 
     for name, split in packed.items():
         findings.add("split_without_boxes", name, len(split) > 0 and len(split.boxes) == 0)
 
-    own_ids = val.labels.classes
-    if val_items:
-        own_ids = own_ids | val.labels.ids_by_source.get(val_items[0].record.source, {})
+    ids = [_ids(labels, val, held[label], classes) for label, val in vals.items()]
     counts = "; ".join(f"{k} {len(v):,} images, {len(v.boxes):,} boxes" for k, v in packed.items())
     facts = {
         "classes": classes,
-        "category_ids": [(labels.classes | own_ids).get(name, name) for name in classes],
+        "category_ids": ids[0],
+        "further_ids": ids[1:],
         "notes": [
             f"Read {train.root} as {labels.format}: {counts}.",
             split_note,
@@ -105,7 +108,40 @@ def scan(data: LabelSource, val_data: LabelSource | None, settings: ScanSettings
         ],
         "findings": findings.as_json(),
     }
-    return Scan(facts, packed["train"].to_arrays("train") | packed["val"].to_arrays("val"))
+    return Scan(
+        facts, {k: v for name, one in packed.items() for k, v in one.to_arrays(name).items()}
+    )
+
+
+def scan_split(data: LabelSource, name: str, classes: list[str], settings: ScanSettings) -> Scan:
+    """One more split, such as "test", with the classes that training has. It changes no other."""
+    part, findings = _read(data, settings, Findings()), Findings()
+    splits = part.labels.splits
+    if name not in splits:
+        have = ", ".join(one for one in SPLITS if one in splits) or "none"
+        raise DataError(
+            f"{part.root} has no labelled {name} split (it has {have}). Add one: a folder, a COCO "
+            f"file or a list named {name}, or `{name}:` in data.yaml. {ELSEWHERE}"
+        )
+    part.records = splits[name]
+    items = _open_images(part, settings, findings)
+    packed = pack(items, classes, part.root, findings)
+    if not len(packed.boxes):
+        raise DataError(
+            f"{part.root}: none of the {len(packed):,} images of the {name} split has a box of "
+            f"the classes {listed(classes, 12)}. Label them, or use `robusttrain predict`."
+        )
+    note = f"Read the {name} split: {len(packed):,} images, {len(packed.boxes):,} boxes."
+    ids = _ids(part.labels, part, items, classes)
+    facts = {"category_ids": ids, "notes": [note], "findings": findings.as_json()}
+    return Scan(facts, packed.to_arrays(name))
+
+
+def _ids(train: Labels, val: _Part, items: list[LabelledImage], classes: list[str]) -> list[Any]:
+    """The classes' ids in the scored set's own label file."""
+    in_file = val.labels.ids_by_source.get(items[0].record.source, {}) if items else {}
+    known = train.classes | val.labels.classes | in_file
+    return [known.get(name, name) for name in classes]
 
 
 def _read(source: LabelSource, settings: ScanSettings, findings: Findings) -> _Part:
@@ -162,15 +198,13 @@ def _validation_split(splits: dict[str, list[Record]], trained: str | None) -> s
     return "test" if is_labelled and trained != "test" else None
 
 
-def _choose_classes(
-    train: _Part, val: _Part, settings: ScanSettings, findings: Findings
-) -> list[str]:
-    found = list(train.labels.classes | val.labels.classes)
+def _choose_classes(parts: list[_Part], settings: ScanSettings, findings: Findings) -> list[str]:
+    found = list(dict.fromkeys(name for part in parts for name in part.labels.classes))
     if settings.classes:
         chosen = list(dict.fromkeys(class_name(name) for name in settings.classes))
         if not set(chosen) & set(found):
             raise DataError(
-                f"options.classes: none of them is in {train.root}, whose classes are "
+                f"options.classes: none of them is in {parts[0].root}, whose classes are "
                 f"{', '.join(found[:30])}."
             )
         return chosen

@@ -1,11 +1,13 @@
 """Inspect a trainer's data: collect the datasets' own audits, and load some samples."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from robusttrain.engine import set_labels
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.datasets.audit import Audit, Finding
 from robusttrain.vision.deploy.check import samples
@@ -53,10 +55,13 @@ def inspect_data(trainer: Any, most_samples: int | None) -> tuple[dict[str, Any]
     splits = {}
     for name in ("train", "val"):
         samples.seed_sample(trainer.config.run.seed, 0)
-        dataset = trainer.build_dataset(name)
-        if dataset is not None and samples.length(dataset) != 0:
-            splits[name] = _survey(name, dataset, most_samples, trainer.config.run.seed)
-        elif name == "train":
+        built = trainer.build_dataset(name)
+        if name == "train" and set_labels.is_named(built):
+            raise ConfigError('build_dataset("train") returned several sets. Join them into one.')
+        for label, dataset in set_labels.labelled(built, name).items():
+            if samples.length(dataset) != 0:
+                splits[label] = _survey(label, dataset, most_samples, trainer.config.run.seed)
+        if "train" not in splits:
             raise DataError('build_dataset("train") gave no samples. Check where it looks.')
     audits = [split.audit for split in splits.values() if split.audit]
     found = [finding for audit in audits for finding in audit.findings]
@@ -117,7 +122,7 @@ def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]
     batch = survey.first_samples[: _batch_size(trainer.config, name)]
     try:
         if batch:
-            trainer.collate(batch, name)
+            trainer.collate(batch, name.partition("/")[0])
     except Exception as error:
         raise DataError(
             f"Samples of {name} cannot be put into a batch ({type(error).__name__}: {error}). "
@@ -126,7 +131,7 @@ def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]
 
 
 def _batch_size(config: Any, split: str) -> int | None:
-    own = config.eval.batch_size if split == "val" else None
+    own = config.eval.batch_size if split != "train" else None
     train = config.train
     return own or train.micro_batch_size or train.batch_size or train.batch_size_per_device
 
@@ -143,18 +148,21 @@ def _class_findings(splits: dict[str, Split]) -> Iterator[Finding]:
             f"'{rare}'. Watch the per-class scores, and label more of those that lag.",
             level="note",
         )
-    if "val" not in splits:
+    if not (vals := _validation_sets(splits)):
         return
-    val = splits["val"]
-    val_counts = val.class_counts
+    val_counts = sum((Counter(val.class_counts) for val in vals.values()), Counter[str]())
     untrained = [name for name, count in val_counts.items() if count and name not in present]
     unscored = [name for name in present if not val_counts.get(name)]
     if untrained and train.is_counted_in_full:
         message = f"Only in val, so never learnt: {_quoted(untrained)}. Move some into train."
         yield Finding("class_not_in_train", message, count=len(untrained))
-    if unscored and val.is_counted_in_full:
+    if unscored and all(val.is_counted_in_full for val in vals.values()):
         message = f"Only in train, so never scored: {_quoted(unscored)}. Move some into val."
         yield Finding("class_not_in_val", message, count=len(unscored), level="note")
+
+
+def _validation_sets(splits: dict[str, Split]) -> dict[str, Split]:
+    return {label: split for label, split in splits.items() if label != "train"}
 
 
 def _quoted(names: list[str]) -> str:
@@ -162,15 +170,20 @@ def _quoted(names: list[str]) -> str:
 
 
 def _split_findings(splits: dict[str, Split]) -> Iterator[Finding]:
-    train, val = splits["train"], splits.get("val")
-    if val is None:
+    train, vals = splits["train"], _validation_sets(splits)
+    if not vals:
         message = "There is no validation data, so there will be no scores and no best weights."
         yield Finding("no_validation", message, level="note")
     if train.audit and train.audit.images:
-        yield from image_findings(train.audit.images, val.audit.images if val and val.audit else ())
-    elif val is not None:
+        images = [image for val in vals.values() if val.audit for image in val.audit.images]
+        yield from image_findings(train.audit.images, images)
+    else:
         known = train.survey.digests
-        pairs = val.survey.digests.items()
-        if shared := [f"val {name} = train {known[key]}" for key, name in pairs if key in known]:
+        if shared := [
+            f"{label} {name} = train {known[key]}"
+            for label, val in vals.items()
+            for key, name in val.survey.digests.items()
+            if key in known
+        ]:
             message = "Validation inputs are also in train, which flatters the validation score."
             yield Finding("shared_sample", f"{message} Keep each in one split only.", shared)

@@ -1,0 +1,44 @@
+"""The folders of `options.val_data`, and what is said about a test split."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from robusttrain.errors import ConfigError, DataError
+
+Notices = list[tuple[str, str]]  # a message and its kind, as `Trainer.notify` takes them
+ELSEWHERE = (
+    "To score any other folder, give options.val_data=FOLDER eval.weights=RUN run.dir=NEW_FOLDER "
+    "in place of the split."
+)
+
+
+def validation_folders(val_data: Any) -> dict[str, Any]:
+    """{"val": folder} for one, and {"val/NAME": folder} for a mapping."""
+    if not isinstance(val_data, Mapping):
+        return {"val": val_data} if val_data else {}
+    if unfit := [name for name in val_data if not name or "/" in str(name)]:
+        raise ConfigError(f"options.val_data: {unfit[0]!r} is no name. Give one without a slash.")
+    return {f"val/{name}": folder for name, folder in val_data.items()}
+
+
+def overlap_notices(
+    split: str, files: Iterable[str], used: Mapping[str, Iterable[str]], fix: str
+) -> Notices:
+    """`used` has the images of "train" and of each validation set. `fix` says how to part them."""
+    own, notices = {os.path.realpath(file) for file in files}, []
+    names = {os.path.basename(file) for file in own}
+    for label, others in used.items():
+        alike = (file for file in others if os.path.basename(file) in names)
+        count = len(own.intersection(map(os.path.realpath, alike)))
+        share = "All" if count == len(own) else f"{count:,} of the"
+        which = f"{share} {len(own):,} images of the {split} split"
+        if label == "train" and count == len(own):
+            raise DataError(f"{which} are trained on, so a score on them says nothing. {fix}")
+        if count and label == "train":
+            notices.append((f"{which} are trained on too, which flatters the score.", "warning"))
+        elif count:
+            use = "validation" if label == "val" else f"validation ({label})"
+            effect = "which chooses the best weights, so this is not a score on unseen data"
+            notices.append((f"{which} are already used for {use}, {effect}. {fix}", "warning"))
+    return notices
