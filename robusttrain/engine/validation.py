@@ -62,6 +62,7 @@ class Validation:
         assert self._evaluator
         self._reporter.show_progress()
         self._components.model.zero_grad()  # frees memory for the evaluation
+        self._hooks.eval_start()
         with self._state.evaluated_weights() as model:
             with self._state.evaluating():
                 metrics = self._evaluator.evaluate(model)
