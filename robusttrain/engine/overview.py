@@ -16,6 +16,7 @@ from robusttrain.engine.state import Components
 from robusttrain.engine.train_data import TrainData
 from robusttrain.optim import defaults
 from robusttrain.optim.precision import Precision
+from robusttrain.optim.several import members
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.wording import counted
 
@@ -91,9 +92,10 @@ def _length(trainer: BaseTrainer, data: TrainData) -> str:
 
 
 def _optimizer(trainer: BaseTrainer, optimizer: Optimizer, scaling: str) -> str:
-    config, group = trainer.config.optim, optimizer.param_groups[0]
-    rate = float(group.get("initial_lr", group["lr"]))
-    parts = [type(optimizer).__name__, f"learning rate {rate:.4g}{scaling}"]
+    config, each = trainer.config.optim, members(optimizer)
+    groups = [one.param_groups[0] for one in each]
+    rates = " + ".join(f"{float(group.get('initial_lr', group['lr'])):.4g}" for group in groups)
+    parts = [" + ".join(type(one).__name__ for one in each), f"learning rate {rates}{scaling}"]
     if not overrides(trainer, "build_scheduler"):
         unknown = "constant (a schedule needs train.steps, since a stream has no length)"
         parts.append(config.schedule if trainer.total_steps else unknown)

@@ -21,8 +21,10 @@ from robusttrain.engine import (
     preflight,
 )
 from robusttrain.engine.assembly import Assembly
-from robusttrain.engine.base_trainer import BaseTrainer, attach
+from robusttrain.engine.base_trainer import BaseTrainer, attach, call_hook
+from robusttrain.engine.callbacks import build_callbacks
 from robusttrain.engine.loop import Loop
+from robusttrain.engine.loss_log import stored_roles
 from robusttrain.engine.reporting import Reporter
 from robusttrain.engine.runtime import Runtime
 from robusttrain.engine.state import Drifted, TrainingState
@@ -100,7 +102,7 @@ class Session:
             self._comm.barrier("the wait for rank 0's weights")
             kept = f"No checkpoint holds them. Rank 0's are in {self._folder.shown(file)}."
             raise TrainingFailed(f"{error}\n{kept * (not self._folder.is_dry_run)}") from None
-        metrics = self._finish(state)
+        metrics = self._finish(state, loop.hooks.train_end)
         if self._comm.rank == 0 and self._folder.is_dry_run:
             console.say(dry_run.summary(loop, first_step, self._comm.world_size))
         elif self._comm.rank == 0:
@@ -126,10 +128,14 @@ class Session:
         size = self._config.eval.batch_size or min(local, train.micro_batch_size or local)
         samples = f"{overview.describe_sets(readers)}, {size} at a time"
         self._assembly.show({"samples": samples, "precision": precision.name})
+        self._runtime.callbacks = build_callbacks(trainer, comm)
+        self._runtime.is_loss = stored_roles(self._folder.remedies())
         self._open_reporter(for_training=False)
         on_ready()
+        heartbeat.current().enter(Phase.REPORTING)
+        call_hook(trainer, "on_eval_start")
         scores = self._assembly.evaluator(readers, precision, size).evaluate(model)
-        trainer.on_eval_end(eval_sets.HookMetrics(scores))
+        call_hook(trainer, "on_eval_end", eval_sets.HookMetrics(scores))
         metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
         self._reporter.write_scores(metrics)
         return metrics
@@ -156,7 +162,7 @@ class Session:
         self._assembly.show({"devices": overview.devices(self._comm)})
         preflight.announce_fallbacks(self._trainer, self._comm, self._folder)
 
-    def _finish(self, state: TrainingState) -> dict[str, float]:
+    def _finish(self, state: TrainingState, train_end: Callable[[], None]) -> dict[str, float]:
         progress = self._progress
         state.require_finite_weights()
         progress.finished = True
@@ -173,6 +179,7 @@ class Session:
         trained = {name: value for name, value in progress.row.items() if name.startswith("train/")}
         metrics, file = {**progress.metrics, **trained}, self._folder.final_weights
         with state.evaluated_weights() as model:
+            train_end()
             self._reporter.write_weights(file, model, metrics)
         self._comm.barrier("the wait for the final weights")
         self._close_reporter()
