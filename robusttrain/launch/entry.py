@@ -28,6 +28,7 @@ from robusttrain.process.exiting import exit_process
 from robusttrain.process.launchers import RANK_PID, external_launch
 from robusttrain.process.rank_info import RankInfo, rank_info_from_environment
 from robusttrain.report.closing import close_run
+from robusttrain.report.trackers.owner import Trackers
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import control_dir, heartbeat
@@ -104,6 +105,7 @@ def _run_here(
     command: str, config: Config, make_trainer: Callable[[], BaseTrainer], owns_process: bool
 ) -> tuple[Outcome, BaseException | None]:
     rank_info, folder = external_rank_info() or RankInfo(), RunFolder(run_dir_of(config))
+    trackers = Trackers(config, command)
     launch, store, attempt = external_launch(), None, secrets.token_hex(8)
     is_torchrun = bool(launch and launch.is_torchrun)
     if rank_info.world_size > 1:
@@ -128,6 +130,8 @@ def _run_here(
     rank = Rank(command, Communicator(rank_info, control, config.guards), folder, owns_process)
     watched = Watched(control, folder.given_name, attempt, rank_info.local_ranks)
     watcher = sidecar.Sidecar(watched, config.guards) if rank_info.local_rank == 0 else None
+    if rank_info.rank == 0:
+        trackers.start(folder)
     if owns_process and rank_info.world_size > 1:
         # When one rank dies, torchrun sends SIGTERM to the rest, which must still report it.
         signals.ignore(signal.SIGTERM)
@@ -145,8 +149,10 @@ def _run_here(
         control_dir.unregister()
         if watcher:
             watcher.wait()
+    trackers.end(outcome.ending)
     if rank_info.rank == 0 and command == "fit":
         close_run(folder, outcome, config.log.report)
+    trackers.wait()
     console.copy_to(None)
     folder.release()
     if rank_info.world_size > 1 and is_clean:

@@ -15,6 +15,7 @@ from robusttrain.process.fork_server import Child, ForkServer
 from robusttrain.process.launchers import unused_nodes_notice
 from robusttrain.process.rank_info import RankInfo
 from robusttrain.report.closing import close_run
+from robusttrain.report.trackers.owner import Trackers
 from robusttrain.rundir import console
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.control_dir import ControlDir, Flag
@@ -42,16 +43,20 @@ def count_ranks(config: Config, gpus: int) -> int:
 
 def supervise(job: Job) -> Outcome:
     folder = RunFolder(run_dir_of(job.config))
+    trackers = Trackers(job.config, job.command)
     folder.claim()
     console.copy_to(folder.logs / "console.log")
     if notice := unused_nodes_notice():
         folder.events().announce("warning", 0, notice)
     try:
+        trackers.start(folder)
         outcome = Supervisor(job, folder).run()
+        trackers.end(outcome.ending)
         if job.command == "fit":
             close_run(folder, outcome, job.config.log.report)
         return outcome
     finally:
+        trackers.wait()
         console.copy_to(None)
         folder.release()
 
