@@ -29,3 +29,8 @@ def listed(
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a sentence."""
     return (str(error).strip() or repr(error)).splitlines()[0][:300].rstrip(".")
+
+
+def says(name: str, words: str) -> bool:
+    """Whether a name such as `head.cls_score` has a word that the pattern `words` matches."""
+    return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()))

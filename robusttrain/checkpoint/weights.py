@@ -1,10 +1,10 @@
-"""Weights files: safetensors with the model's own keys, and metadata that describes the model."""
+"""Weights files. Ours are safetensors with the model's own keys, and metadata that describes it."""
 
 import errno
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 
-from robusttrain.checkpoint.store import load_checkpoint
+from robusttrain.checkpoint import foreign, store
+from robusttrain.checkpoint.pickles import COPY_AGAIN, SAVE_AGAIN, load_pickled
+from robusttrain.config.locate import split_entry
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.files import DISK_FULL, replacing
 from robusttrain.rundir.folder import RunFolder
-from robusttrain.wording import first_line
+from robusttrain.wording import listed
 
 FORMAT_VERSION = 1
 _KEY = "robusttrain"
+_FACTS = {"trainer": str, "options": dict, "description": dict, "step": int, "metrics": dict}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class Weights:
     description: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+    is_described: bool = False
+    """Whether `description` is what a trainer's `describe` gave."""
+    entries: list[str] | None = None
+    """In a file that is not ours: the prefixes of the state dicts among `tensors`."""
+    average: str | None = None
+    """The prefix of the moving average, where the names would mislead."""
+    note: str = ""
 
 
 def class_path(model: object) -> str:
@@ -84,8 +94,8 @@ def find_weights(run_or_file: str | os.PathLike[str]) -> Path:
     """The given file, or a run's final weights, or its best weights if it has not finished."""
     path = Path(run_or_file).expanduser()
     if not path.is_dir():
-        if not path.exists():
-            raise DataError(f"{path}: does not exist. Give a run folder or a .safetensors file.")
+        if not split_entry(path)[0].exists():
+            raise DataError(f"{path}: does not exist. Give a run folder or a weights file.")
         return path
     folder = RunFolder(path)
     for file in (folder.final_weights, folder.best_weights):
@@ -93,11 +103,28 @@ def find_weights(run_or_file: str | os.PathLike[str]) -> Path:
             return path / file.name
     raise DataError(
         f"{path}: holds no best.safetensors or model.safetensors. Give a run that has been "
-        "evaluated or has finished, or a .safetensors file."
+        "evaluated or has finished, or a weights file."
     )
 
 
 def read_weights(path: str | os.PathLike[str]) -> Weights:
+    """Any weights file or checkpoint. `FILE#ENTRY` chooses one of several networks in it."""
+    file, entry = split_entry(path)
+    if foreign.is_safetensors(file):
+        weights = _read_safetensors(file)
+    elif _is_our_checkpoint(content := load_pickled(file)):
+        return _from_checkpoint(file, content, entry)
+    else:
+        tensors, entries = foreign.flatten(content)
+        description = {"classes": names} if (names := foreign.class_names(content)) else {}
+        average = foreign.averaged_entry(content)
+        weights = Weights(file, tensors, description=description, entries=entries, average=average)
+    if not weights.tensors and weights.entries is not None:
+        raise DataError(f"{file}: holds no tensors. {SAVE_AGAIN}")
+    return _only(weights, entry) if entry else weights
+
+
+def _read_safetensors(path: Path) -> Weights:
     try:
         with safe_open(os.fspath(path), "pt") as file:
             facts = json.loads((file.metadata() or {}).get(_KEY, "{}"))
@@ -106,46 +133,60 @@ def read_weights(path: str | os.PathLike[str]) -> Weights:
         version = int(facts.get("version", FORMAT_VERSION))
     except (OSError, SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise DataError(
-            f"{path}: is not a whole safetensors file ({error}). Give a run's model.safetensors or "
-            "best.safetensors; if this is a copy of one, copy it again."
+            f"{path}: is not a whole safetensors file: it is truncated or damaged ({error}). "
+            f"{COPY_AGAIN}"
         ) from None
     if version > FORMAT_VERSION:
         raise DataError(f"{path}: was written by a newer robusttrain. Upgrade to open it.")
-    known = ("trainer", "options", "description", "step", "metrics")
-    return Weights(Path(path), tensors, **{key: facts[key] for key in known if key in facts})
+    return _with_facts(path, tensors, facts) if facts else Weights(path, tensors, entries=[""])
 
 
-def weights_in_checkpoint(path: Path) -> Weights:
-    stored = load_checkpoint(path)
-    tensors = {**stored["model"], **(stored["average"] or {}).get("averages", {})}
-    return Weights(path, tensors, step=stored["progress"]["step"])
+def _with_facts(path: Path, tensors: dict[str, torch.Tensor], facts: Mapping[str, Any]) -> Weights:
+    known = {key: facts[key] for key in _FACTS if facts.get(key) is not None}
+    for key, value in known.items():
+        if not isinstance(value, _FACTS[key]):
+            raise DataError(f"{path}: its {key} is damaged. Copy the file again.")
+    return Weights(path, tensors, is_described="description" in known, **known)
+
+
+def _only(weights: Weights, entry: str) -> Weights:
+    prefix = f"{entry.rstrip('.')}."
+    tensors = {name: value for name, value in weights.tensors.items() if name.startswith(prefix)}
+    if not tensors:
+        known = [each.rstrip(".") for each in weights.entries or () if each]
+        known = known or list(dict.fromkeys(name.partition(".")[0] for name in weights.tensors))
+        raise DataError(f"{weights.path}: has no entry {entry}. Give one of: {listed(known, 8)}.")
+    return replace(weights, tensors=tensors, entries=[*(weights.entries or ()), prefix])
+
+
+def _is_our_checkpoint(content: Any) -> bool:
+    kinds = {"version": int, "model": Mapping, "progress": Mapping, "average": Mapping | None}
+    return isinstance(content, dict) and all(
+        isinstance(content.get(key, ...), kind)  # type: ignore[arg-type]
+        for key, kind in kinds.items()
+    )
+
+
+def _from_checkpoint(path: Path, stored: Mapping[str, Any], entry: str) -> Weights:
+    if stored["version"] > store.FORMAT_VERSION:
+        raise DataError(f"{path}: was written by a newer robusttrain. Upgrade to open it.")
+    if entry not in ("", "model"):
+        raise DataError(f"{path}: has no entry {entry}. Give #model, for the unaveraged weights.")
+    averages = {} if entry else (stored["average"] or {}).get("averages", {})
+    tensors = {k: v for k, v in {**stored["model"], **averages}.items() if torch.is_tensor(v)}
+    # An older checkpoint has only its run's config.
+    config = (stored.get("run") or {}).get("experiment", {})
+    options = {k.removeprefix("options."): v for k, v in config.items() if k.startswith("options.")}
+    facts = {"trainer": config.get("trainer"), "options": options, **stored.get("facts", {})}
+    weights = _with_facts(path, tensors, {**facts, "step": stored["progress"].get("step")})
+    note = f"They are the moving average, which the run scores; for the others, give {path}#model."
+    return replace(weights, note=note) if averages else weights
 
 
 def starting_weights(run_or_file: str) -> Weights:
     """For `train.init_from`. A run that stopped before any evaluation has only its checkpoints."""
-    folder = RunFolder(path := Path(run_or_file).expanduser())
-    if path.suffix == ".pt" and path.is_file():
-        try:
-            return weights_in_checkpoint(path)
-        except ConfigError:
-            raise
-        except Exception as error:  # what torch raises depends on what the file holds
-            raise DataError(
-                f"{path}: is not a checkpoint of a robusttrain run ({first_line(error)}). Give a "
-                "file from a run's checkpoints folder, a run, or a .safetensors file."
-            ) from None
+    folder = RunFolder(Path(run_or_file).expanduser())
     steps = folder.saved_steps()
     if steps and not (folder.final_weights.exists() or folder.best_weights.exists()):
-        return weights_in_checkpoint(folder.checkpoint(steps[-1]))
+        return read_weights(folder.checkpoint(steps[-1]))
     return read_weights(find_weights(run_or_file))
-
-
-def load_matching(model: torch.nn.Module, weights: Weights) -> list[str]:
-    """Load each tensor whose name and shape fit. Returns the model's names that were not loaded."""
-    own = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
-    stored = weights.tensors
-    fitting = {k: stored[k] for k in own if k in stored and stored[k].shape == own[k].shape}
-    with torch.no_grad():
-        for name, tensor in fitting.items():
-            own[name].copy_(tensor)
-    return [name for name in own if name not in fitting]

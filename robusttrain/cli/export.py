@@ -5,7 +5,9 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from robusttrain.cli.arguments import add_weights_arguments, require_weights, user_path
+from robusttrain.cli.arguments import add_weights_arguments, user_path
+from robusttrain.cli.weights import add_config_option, checked_config, named
+from robusttrain.config.locate import split_entry
 from robusttrain.errors import EXIT_FINISHED, ConfigError
 from robusttrain.rundir.console import say, warn
 
@@ -14,6 +16,7 @@ _REQUIRED = ("onnx", "onnxruntime", "onnxscript")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights_arguments(parser)
+    add_config_option(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -32,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_weights(arguments.weights)
+    config = checked_config(arguments)
     if not all(map(find_spec, _REQUIRED)):
         raise ConfigError(f"Export needs the onnx extra: pip install {' '.join(_REQUIRED)}")
-    target = _target(arguments.weights, arguments.output)
+    target = _target(split_entry(arguments.weights)[0], arguments.output)
 
     from robusttrain.vision.deploy.examples import example_images
 
@@ -45,8 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     from robusttrain.vision.deploy.exporting import export_onnx
     from robusttrain.vision.deploy.predictor import load_predictor
 
-    predictor, weights = load_predictor(arguments.weights, "cpu", arguments.trainer)
-    say(f"Exporting {weights.path} (step {weights.step}).")
+    predictor, weights = load_predictor(arguments.weights, "cpu", arguments.trainer, config)
+    say(f"Exporting {named(weights)}.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         source = {"step": weights.step, "metrics": weights.metrics}

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from robusttrain.cli.arguments import add_weights_arguments, require_weights, user_path
+from robusttrain.cli.arguments import add_weights_arguments, user_path
+from robusttrain.cli.weights import add_config_option, checked_config, named
 from robusttrain.errors import EXIT_FINISHED, DataError
 from robusttrain.rundir.console import say
 from robusttrain.vision.deploy import settings as defaults
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "input", metavar="INPUT", type=user_path, help="an image, or a folder of them at any depth"
     )
+    add_config_option(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -53,15 +55,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings = {name: getattr(arguments, name) for name in ("tile", "overlap", "threshold")}
     defaults.validate(**settings)
-    require_weights(arguments.weights)
+    config = checked_config(arguments)
     inputs = find_inputs(arguments.input, arguments.output)
 
     from robusttrain.vision.deploy.outputs import predict_files
     from robusttrain.vision.deploy.predictor import load_predictor
 
-    predictor, weights = load_predictor(arguments.weights, arguments.device, arguments.trainer)
-    origin = f"{weights.path} (step {weights.step})"
-    say(f"Predicting {len(inputs):,} image(s) on {predictor.device} with {origin}.")
+    predictor, weights = load_predictor(
+        arguments.weights, arguments.device, arguments.trainer, config
+    )
+    say(f"Predicting {len(inputs):,} image(s) on {predictor.device} with {named(weights)}.")
     source = {"weights": Path(weights.path).name, "step": weights.step}
     index = predict_files(predictor, inputs, arguments.output, settings, source)
     if index["images"]:

@@ -43,6 +43,13 @@ def find_config(path: str | os.PathLike[str]) -> Path:
     raise ConfigError(f"{path}: there is no such config file. Give its path, or one of: {listed}.")
 
 
+def split_entry(weights: str | os.PathLike[str]) -> tuple[Path, str]:
+    """`last.pth#ema` is the entry `ema` of that file, unless a file has the whole name."""
+    file, _, entry = os.fspath(weights).rpartition("#")
+    is_split = os.path.isfile(file) and not os.path.exists(weights)
+    return (Path(file), entry) if is_split else (Path(weights), "")
+
+
 def is_run_folder(folder: str | os.PathLike[str]) -> bool:
     """By its run.json or, if that is damaged or gone, by what else only training leaves."""
     path = Path(folder)

@@ -273,9 +273,9 @@ def test_a_run_that_comes_back_or_is_not_watched_gets_no_advice(case, space, cap
     assert "collapsed" not in capfd.readouterr().err
 
 
-def test_a_file_that_is_no_checkpoint_is_refused(case):
+def test_a_file_of_another_model_is_refused(case):
     torch.save({"weight": torch.zeros(1)}, "other.pt")
-    with pytest.raises(DataError, match="not a checkpoint of a robusttrain run"):
+    with pytest.raises(DataError, match="does not fit this model"):
         case("train.init_from=other.pt").fit()
 
 

@@ -1,6 +1,8 @@
 """Rebuild a network from a weights file, importing only code that the caller chose."""
 
+import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,11 @@ from torch import nn
 
 from robusttrain.checkpoint.weights import Weights, class_path
 from robusttrain.config.loading import load_config
+from robusttrain.config.schema import Config
 from robusttrain.doctor.gpu import find_obstacle, require_usable_gpus
+from robusttrain.engine import stored_options
 from robusttrain.engine.base_trainer import attach
+from robusttrain.engine.loading import load_weights, model_facts
 from robusttrain.engine.runtime import Runtime
 from robusttrain.errors import ConfigError, DataError, RobustTrainError
 from robusttrain.launch.job import import_trainer
@@ -19,6 +24,7 @@ from robusttrain.rundir.console import warn
 from robusttrain.wording import first_line
 
 BuildModel = Callable[[Mapping[str, Any]], nn.Module | None]
+AnyConfig = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load_model(
@@ -70,6 +76,36 @@ def _from_trainer(trainer_class: Any, weights: Weights) -> nn.Module:
     # Set after loading, so that a ${...} in the file stays text and reads no environment variable.
     config.options = {key: value for key, value in weights.options.items() if key in known}
     return without_downloads(trainer_class(config)).build_model()
+
+
+def configured_trainer(weights: Weights, config: AnyConfig | None, trainer_class: Any) -> Any:
+    """The trainer that says what the file does not: the network, the classes, the preprocessing."""
+    if config is None:
+        if not hasattr(trainer_class, "Predictor"):
+            raise DataError(
+                f"{weights.path}: does not describe its network, classes and preprocessing. Add "
+                "--config CONFIG, with the key=value overrides that `fit` would need for this "
+                "model (in Python, config=...)."
+            )
+        warn(
+            f"{weights.path} does not describe itself, so the default options of "
+            f"{trainer_class.__name__} are used. For others, add --config CONFIG."
+        )
+    config = config if isinstance(config, Config) else load_config(config)
+    return (trainer_class or import_trainer(config))(config)
+
+
+def from_config(trainer: Any, weights: Weights) -> tuple[nn.Module, dict[str, Any]]:
+    """The network with its weights, and its description, as `eval` would have them."""
+    runtime = Runtime(resuming=True)
+    attach(trainer, runtime)
+    with stored_options.applied(trainer, runtime, weights):
+        for split in ("train", "val"):  # the model may take its shape from them
+            with contextlib.suppress(NotImplementedError, DataError, OSError):
+                trainer.build_dataset(split)
+        runtime.model = model = trainer.build_model()
+        load_weights(trainer, model, weights, whole=True)
+        return model, model_facts(trainer)["description"]
 
 
 def without_downloads(trainer: Any) -> Any:

@@ -45,13 +45,15 @@ class Predictor:
         *,
         device: str | torch.device = "auto",
         trainer: type | str | None = None,
+        config: loading.AnyConfig | None = None,
     ) -> "Predictor":
         """Rebuild a predictor from a run folder or a weights file, offline.
 
         Code that the file names is never imported. A model of your own needs `trainer`: your
-        Trainer subclass, or its "module:Class".
+        Trainer subclass, or its "module:Class". A file that robusttrain did not write needs
+        `config`, whose trainer gives the network, the classes and the preprocessing.
         """
-        return load_predictor(Path(run_or_weights), device, trainer)[0]
+        return load_predictor(Path(run_or_weights), device, trainer, config)[0]
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any]) -> nn.Module | None:
@@ -211,27 +213,40 @@ _BUILT_IN = {"segmentation": SegmentationPredictor, "detection": DetectionPredic
 
 
 def load_predictor(
-    path: Path, device: str | torch.device, trainer: type | str | None
+    path: Path,
+    device: str | torch.device,
+    trainer: type | str | None,
+    config: loading.AnyConfig | None = None,
 ) -> tuple[Predictor, Weights]:
     target = loading.choose_device(device)
     weights = read_weights(find_weights(path.expanduser()))
-    description = weights.description or {}
-    if not isinstance(description, Mapping):
-        raise DataError(f"{weights.path}: its description is damaged. Copy the file again.")
     trainer_class = loading.import_trainer_class(trainer) if isinstance(trainer, str) else trainer
+    # Building a network draws random numbers. Leave the caller's generator as it was.
+    with torch.random.fork_rng(devices=[]):
+        if config is None and weights.is_described:
+            description = weights.description
+            kind = _predictor_class(weights, description, trainer_class)
+            model = loading.load_model(kind.build_model, weights, description, trainer_class)
+        else:
+            configured = loading.configured_trainer(weights, config, trainer_class)
+            model, description = loading.from_config(configured, weights)
+            kind = _predictor_class(weights, description, type(configured))
+    return kind(model, description, target), weights
+
+
+def _predictor_class(
+    weights: Weights, description: Mapping[str, Any], trainer_class: Any
+) -> type[Predictor]:
     built_in = _BUILT_IN.get(str(description.get("task"))) if "model_class" in description else None
     kind = getattr(trainer_class, "Predictor", None) or built_in
     if kind is None and trainer_class is None:
         raise loading.needs_code(weights, "was not trained by a recipe")
     if not (isinstance(kind, type) and issubclass(kind, Predictor)):
         raise ConfigError(
-            f"{getattr(trainer_class, '__name__', trainer)} does not say how to predict. Give it a "
-            "nested `class Predictor(vision.Predictor)`, as in docs/deploying.md."
+            f"{getattr(trainer_class, '__name__', trainer_class)} does not say how to predict. "
+            "Give it a nested `class Predictor(vision.Predictor)`, as in docs/deploying.md."
         )
-    # Building a network draws random numbers. Leave the caller's generator as it was.
-    with torch.random.fork_rng(devices=[]):
-        model = loading.load_model(kind.build_model, weights, description, trainer_class)
-    return kind(model, description, target), weights
+    return kind
 
 
 def _best_class(scores: torch.Tensor) -> np.ndarray:

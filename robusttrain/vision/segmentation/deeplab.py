@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from robusttrain.checkpoint.class_heads import Heads, KnowsHeads, Rows, rows_of
 from robusttrain.vision.segmentation.backbone import build_backbone
 
 _WIDTH = 256
@@ -13,7 +14,7 @@ _SKIP_WIDTH = 48
 _ATROUS_RATES = {16: (6, 12, 18), 8: (12, 24, 36)}
 
 
-class DeepLabV3Plus(nn.Module):
+class DeepLabV3Plus(nn.Module, KnowsHeads):
     """From RGB images [N, 3, H, W] in 0 to 255, of any size, to logits [N, classes, H, W].
 
     `pretrained` is true for the hub's backbone weights, or a file. `decoder=False` is DeepLabV3.
@@ -51,6 +52,12 @@ class DeepLabV3Plus(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         return {"model": self._arguments, **self._statistics}
+
+    def class_heads(self) -> Heads | None:
+        if not isinstance(self.classifier, nn.Conv2d):  # the user has replaced it
+            return None
+        size = self.classifier.out_channels
+        return Heads(rows_of(self, {"classifier": Rows()}), size, range(size))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         height, width = images.shape[-2:]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from robusttrain.checkpoint.class_heads import Heads, KnowsHeads, Rows, rows_of
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.sizing import Sizing
@@ -34,7 +35,7 @@ class ModelSpec:
     max_detections: int = 100
 
 
-class DetectionModel(nn.Module):
+class DetectionModel(nn.Module, KnowsHeads):
     """`model(batch)` gives the losses, and `model.detect(batch)` the boxes."""
 
     spec: ModelSpec
@@ -84,6 +85,15 @@ class DetectionModel(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         return {"version": DESCRIPTION_VERSION, **asdict(self.spec)}
+
+    def class_heads(self) -> Heads | None:
+        if not hasattr(self, "spec"):
+            return None
+        spec, rows = self.spec, rows_of(self, self._class_layers())
+        return Heads(rows, spec.head_size, spec.class_outputs, spec.model == "faster_rcnn")
+
+    def _class_layers(self) -> dict[str, Rows]:
+        return {}
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         return (images.to(self.pixel_mean.dtype) - self.pixel_mean) / self.pixel_std

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torchvision.ops import box_convert
 
+from robusttrain.checkpoint.class_heads import Rows
 from robusttrain.engine.losses import Logged, Summed
 from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widen_output
@@ -95,6 +96,9 @@ class DetrDetector(DetectionModel):
         x, y = fractions[..., 0::2] * images.shape[3], fractions[..., 1::2] * images.shape[2]
         corners = torch.stack([x, y], dim=3).flatten(2)
         return [(corners[image], scores[image], labels[image]) for image in range(len(sizes))]
+
+    def _class_layers(self) -> dict[str, Rows]:
+        return {f"network.{name}": Rows() for name in class_layers(self.network)}
 
     @property
     def _masks_padding(self) -> bool:

@@ -1,35 +1,21 @@
 """Start from a checkpoint: decide whether to keep its class head, and say what was loaded."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import nn
 
+from robusttrain.checkpoint.class_heads import plain_name
 from robusttrain.wording import listed
-
-# Several published checkpoints give these COCO classes their Pascal VOC names.
-_SYNONYMS = {
-    "aeroplane": "airplane",
-    "motorbike": "motorcycle",
-    "sofa": "couch",
-    "tvmonitor": "tv",
-    "hairdryer": "hairdrier",
-}
 
 
 def outputs_for(classes: Sequence[str], checkpoint_classes: Sequence[str]) -> list[int] | None:
     """The checkpoint's output for each class, if it knows them all."""
     if list(classes) == list(checkpoint_classes):
         return list(range(len(classes)))
-    known = {_plain(name): output for output, name in enumerate(checkpoint_classes)}
-    outputs = [known.get(_plain(name), -1) for name in classes]
+    known = {plain_name(name): output for output, name in enumerate(checkpoint_classes)}
+    outputs = [known.get(plain_name(name), -1) for name in classes]
     return outputs if -1 not in outputs and len(set(outputs)) == len(outputs) else None
-
-
-def _plain(name: str) -> str:
-    plain = re.sub(r"[\s_-]", "", name.casefold())
-    return _SYNONYMS.get(plain, plain)
 
 
 def load_fitting(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[str]:

@@ -12,6 +12,7 @@ from torch import nn
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.image_list import ImageList
 
+from robusttrain.checkpoint.class_heads import Rows
 from robusttrain.engine.losses import Summed
 from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widen_output
@@ -49,6 +50,10 @@ class _OneStageDetector(_TorchvisionDetector):
     def adopt(self, spec: ModelSpec) -> None:
         super().adopt(spec)
         self.head.register_forward_hook(widen_output)
+
+    def _class_layers(self) -> dict[str, Rows]:
+        anchors = self.anchor_generator.num_anchors_per_location()[0]
+        return {"head.classification_head.cls_logits": Rows(anchors)}
 
     def find(self, images: torch.Tensor, sizes: Sequence[Size]) -> list[Found]:
         image_list, features = self._features(images, sizes)
@@ -92,6 +97,10 @@ class FasterRcnnDetector(_TorchvisionDetector, FasterRCNN):
         super().adopt(spec)
         self.rpn.head.register_forward_hook(widen_output)
         self.roi_heads.box_predictor.register_forward_hook(widen_output)
+
+    def _class_layers(self) -> dict[str, Rows]:
+        predictor = "roi_heads.box_predictor"
+        return {f"{predictor}.cls_score": Rows(), f"{predictor}.bbox_pred": Rows(width=4)}
 
     def forward(self, batch: BoxBatch) -> dict[str, torch.Tensor]:
         """Means over sampled regions. All images have as many, so these are image means."""
