@@ -14,8 +14,9 @@ LAYERS = (
     "wording errors config rundir watch process doctor distributed data checkpoint report optim "
     "state engine launch trainer vision verify cli"
 )
-# The modules directly under vision/ come first. The tasks share a rank, and not each other's code.
-VISION_LAYERS = {"datasets": 1, "detection": 2, "segmentation": 2, "deploy": 3}
+# The modules directly under vision/ come first. The tasks share a rank, and not each other's code,
+# except that detection in clips builds on detection.
+VISION_LAYERS = {"datasets": 1, "detection": 2, "segmentation": 2, "temporal": 3, "deploy": 4}
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; "
 SOURCES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -1,0 +1,1 @@
+"""Detection in clips, with a memory of the instances from earlier frames."""
