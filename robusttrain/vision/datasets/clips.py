@@ -19,9 +19,9 @@ def find_clips(files: Iterable[str]) -> dict[str, list[int]]:
     for place, file in enumerate(files):
         folder, name = posixpath.split(file)
         parts = _NUMBER.split(_ROBOFLOW_ENDING.sub("", posixpath.splitext(name)[0]))
-        alike[folder, *parts[::2]].append((place, parts))
+        alike[folder, tuple(parts[::2])].append((place, parts))
     clips = defaultdict(list)
-    for (folder, *_), members in alike.items():
+    for (folder, _), members in alike.items():
         columns = reversed(range(1, len(members[0][1]), 2))
         counter = next((at for at in columns if len({parts[at] for _, parts in members}) > 1), None)
         for place, parts in members:

@@ -6,7 +6,7 @@ kept for the next frame. An object that is hidden has no proposal, and lives on 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from robusttrain.checkpoint.class_heads import Rows
 from robusttrain.engine.losses import Summed
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.detection.batch import BoxBatch
@@ -103,6 +104,9 @@ class MemoryDetector(DetectionModel):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"task": "temporal"}
+
+    def _class_layers(self) -> dict[str, Rows]:
+        return {"proposal_classes": Rows(), "class_head": Rows()}
 
     def _run(self, images: Tensor, memory: Memory) -> _Pass:
         grid = widened(self.backbone(self.normalise(images))["0"])
