@@ -71,7 +71,11 @@ def test_a_test_split_that_cannot_be_scored_or_is_no_longer_unseen():
     (message,) = said(DetectionData(with_splits("coco", "two", train=SCENES, test=TEST)))
     assert "All 2 images of the test split are already used for validation" in message
     with pytest.raises(DataError, match="are trained on"):
-        DetectionData(with_splits("coco", "only", test=TEST), "none").split("test")
+        DetectionData(with_splits("coco", "only", test=TEST)).split("test")
+    write_set(Path("lists"), "voc", SCENES + VAL + TEST)
+    for name, images in (("train", "a\nb"), ("val", "v1"), ("test", "a\nt1")):
+        write(Path(f"lists/{name}.txt"), images)
+    assert "1 of the 2 images of the test split are trained on" in said(DetectionData("lists"))[0]
 
 
 def test_bccd_has_the_test_images_of_its_list(shared_data):

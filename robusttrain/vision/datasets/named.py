@@ -28,16 +28,21 @@ def overlap_notices(
     """`used` has the images of "train" and of each validation set. `fix` says how to part them."""
     own, notices = {os.path.realpath(file) for file in files}, []
     names = {os.path.basename(file) for file in own}
-    for label, others in used.items():
-        alike = (file for file in others if os.path.basename(file) in names)
-        count = len(own.intersection(map(os.path.realpath, alike)))
-        share = "All" if count == len(own) else f"{count:,} of the"
+    shared = {
+        label: own & {os.path.realpath(file) for file in others if os.path.basename(file) in names}
+        for label, others in used.items()
+    }
+    if shared["train"] and own == set().union(*shared.values()):
+        raise DataError(
+            f"All {len(own):,} images of the {split} split are trained on or used for validation, "
+            f"so a score on them says nothing. {fix}"
+        )
+    for label, both in shared.items():
+        share = "All" if both == own else f"{len(both):,} of the"
         which = f"{share} {len(own):,} images of the {split} split"
-        if label == "train" and count == len(own):
-            raise DataError(f"{which} are trained on, so a score on them says nothing. {fix}")
-        if count and label == "train":
+        if both and label == "train":
             notices.append((f"{which} are trained on too, which flatters the score.", "warning"))
-        elif count:
+        elif both:
             use = "validation" if label == "val" else f"validation ({label})"
             effect = "which chooses the best weights, so this is not a score on unseen data"
             notices.append((f"{which} are already used for {use}, {effect}. {fix}", "warning"))
