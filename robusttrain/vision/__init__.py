@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from robusttrain.vision.segmentation.description import describe_segmenter
     from robusttrain.vision.segmentation.losses import SegmentationLoss
     from robusttrain.vision.segmentation.scoring import score_masks, summarize_masks
+    from robusttrain.vision.temporal.builder import build_memory_detector
+    from robusttrain.vision.temporal.data import ClipData
+    from robusttrain.vision.temporal.model import MemoryDetector
+    from robusttrain.vision.temporal.scoring import score_clips
 
 # Imported on first use, so that one task does not wait for the other's libraries to load.
 _EXPORTS = {
@@ -52,6 +56,10 @@ _EXPORTS = {
     "segmentation.description": ["describe_segmenter"],
     "segmentation.losses": ["SegmentationLoss"],
     "segmentation.scoring": ["score_masks", "summarize_masks"],
+    "temporal.builder": ["build_memory_detector"],
+    "temporal.data": ["ClipData"],
+    "temporal.model": ["MemoryDetector"],
+    "temporal.scoring": ["score_clips"],
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 
