@@ -35,6 +35,11 @@ class CheckpointStore:
         self.snapshotter = Snapshotter()
         self._writer: threading.Thread | None = None
         self._own: set[int] = set()  # steps whose files are known to be this run's
+        self._facts: dict[str, Any] = {}
+
+    def describe_model(self, facts: dict[str, Any]) -> None:
+        """What a weights file says of its model, so that a checkpoint can serve as one."""
+        self._facts = facts
 
     def save_in_background(self, step: int, state: State, parameters: Collection[str]) -> None:
         """Returns once the state is copied. A failure to write is announced, and not raised."""
@@ -123,7 +128,7 @@ class CheckpointStore:
         if bad := next(not_finite(checked), None):
             raise TrainingFailed(f"{failed}: {bad} holds NaN or infinity. Lower optim.lr.")
         record = {**self.folder.record, "checksum": _checksum(self.folder.record)}
-        content = {"version": FORMAT_VERSION, "run": record, **snapshot}
+        content = {"version": FORMAT_VERSION, "run": record, "facts": self._facts, **snapshot}
         try:
             rescue.relocate(self.folder)
             try:

@@ -19,6 +19,7 @@ from robusttrain.engine import (
     loading,
     overview,
     preflight,
+    stored_options,
 )
 from robusttrain.engine.assembly import Assembly
 from robusttrain.engine.base_trainer import BaseTrainer, attach, call_hook
@@ -91,6 +92,7 @@ class Session:
         first_step = 0
         if self._folder.is_dry_run:
             loop = dry_run.shortened(loop, first_step)
+        self._store.describe_model(loading.model_facts(self._trainer))
         self._open_reporter(for_training=True)
         on_ready()
         try:
@@ -115,6 +117,8 @@ class Session:
         self._preflight("eval")
         weights = loading.weights_to_score(self._config, comm, self._store)
         self._runtime.resuming = weights is not None
+        if weights and self._config.eval.weights:
+            self._cleanup.enter_context(stored_options.applied(trainer, self._runtime, weights))
         readers = eval_sets.for_scoring(trainer, comm)
         self._runtime.model = model = building.build_model(trainer)
         if weights:
