@@ -9,7 +9,9 @@ import torch
 
 from robusttrain.errors import ConfigError
 
-_ARRAY, _ON_DEVICE = "__numpy__", "__on_device__"
+_ARRAY, _ON_DEVICE, _NUMBERS = "__numpy__", "__on_device__", "__numbers__"
+_REVIVED = ("state['extra']", "state['ranks']", "state['data']")
+_LONG_LIST = 2**10
 
 
 class Snapshotter:
@@ -28,7 +30,7 @@ class Snapshotter:
         if isinstance(value, torch.Tensor):
             on_host = self._copy(value.detach(), path) if copy else value.detach().cpu()
             # Mark the user's own tensors, since only `revive` will move them back to the device.
-            is_users = path.startswith(("state['extra']", "state['ranks']"))
+            is_users = path.startswith(_REVIVED)
             return on_device_marker(on_host) if is_users and not value.is_cpu else on_host
         if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
             return value
@@ -43,6 +45,11 @@ class Snapshotter:
             if hasattr(value, "_metadata"):  # the modules' versions, which load_state_dict reads
                 result._metadata = value._metadata
             return result
+        if type(value) is list and len(value) > _LONG_LIST and path.startswith(_REVIVED):
+            # torch.load takes a second for each million numbers in a list.
+            is_uniform = set(map(type, value)) in ({int}, {float})
+            if is_uniform and (array := np.array(value)).dtype == type(value[0]):
+                return {_NUMBERS: torch.from_numpy(array)}
         for kind in (list, tuple, set):
             if isinstance(value, kind):
                 return kind(self._plain(v, f"{path}[{i}]", copy) for i, v in enumerate(value))
@@ -69,6 +76,8 @@ def revive(value: Any, device: torch.device) -> Any:
     if type(value) is dict:
         if set(value) == {_ARRAY}:
             return value[_ARRAY].numpy()
+        if set(value) == {_NUMBERS}:
+            return value[_NUMBERS].tolist()
         if set(value) == {_ON_DEVICE}:
             return value[_ON_DEVICE].to(device)
     if type(value) in (dict, OrderedDict):

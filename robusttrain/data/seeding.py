@@ -24,6 +24,10 @@ class Purpose(enum.IntEnum):
     EPOCH_HOOK = 8
     STEP_HOOK = 9
     EVALUATION = 10
+    SAMPLER = 21
+    DRAWN_SAMPLE = 22
+    SEQUENCE = 23
+    COLLATE = 24
 
 
 def mix(*numbers: int) -> int:

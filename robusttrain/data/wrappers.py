@@ -32,11 +32,13 @@ def part_holding(dataset: Any, index: int) -> Any:
 class Listeners:
     """The datasets that have a method such as `set_epoch`, from the outermost inwards."""
 
-    def __init__(self, dataset: Any, method: str) -> None:
+    def __init__(
+        self, dataset: Any, method: str, is_skipped: Callable[[Any], bool] = lambda value: False
+    ) -> None:
         self.method = method
         found = {
             path: value
-            for path, value in reachable(dataset, "", is_trainer)
+            for path, value in reachable(dataset, "", lambda v: is_trainer(v) or is_skipped(v))
             if (_is_dataset(value) and hasattr(type(value), method))
             or (value is dataset and hasattr(value, method))
         }

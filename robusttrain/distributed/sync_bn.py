@@ -46,6 +46,7 @@ class SyncBN:
         self.comm = comm
         self.calls = CallLog(list(layers), comm, entry_place)
         self.channels = max(layer.num_features for layer in layers.values())
+        self.is_left_out = False
         self.forwards = [self._redirected(i, layer) for i, layer in enumerate(layers.values())]
 
     @contextlib.contextmanager
@@ -61,6 +62,15 @@ class SyncBN:
                 vars(layer).pop("forward", None)
                 if before:
                     vars(layer)["forward"] = before
+
+    @contextlib.contextmanager
+    def left_out(self) -> Iterator[None]:
+        """This rank's input is normalised, but is not in the statistics and gets no gradient."""
+        self.is_left_out = True
+        try:
+            yield
+        finally:
+            self.is_left_out = False
 
     def exchange(self, index: int, first: Tensor, second: Tensor, count: float) -> Tensor:
         """A row for each rank: its two vectors, then its count."""
@@ -132,7 +142,7 @@ class _Normalize(torch.autograd.Function):
         input, kernels, channels = _dense(input), kernels_for(input), input.shape[1]
         dtype = torch.promote_types(input.dtype, torch.float32)
         weight, bias = (v if v is None else v.to(dtype).contiguous() for v in (weight, bias))
-        count = input.numel() // channels
+        count = 0 if layer.sync.is_left_out else input.numel() // channels
         if count:
             mean, inverse_std = kernels.batch_norm_stats(input, eps)
         else:
@@ -146,8 +156,8 @@ class _Normalize(torch.autograd.Function):
             )
         context.set_materialize_grads(False)
         context.save_for_backward(input, weight, mean, inverse_std, counts)
-        context.layer = layer
-        if not count:
+        context.layer, context.count = layer, count
+        if not input.numel():
             return torch.empty_like(input), mean.new_empty(0)
         output = kernels.batch_norm_elemt(input, weight, bias, mean, inverse_std, eps)
         return output, mean.new_empty(0)
@@ -161,7 +171,7 @@ class _Normalize(torch.autograd.Function):
         # None, if only other ranks have a loss on this branch.
         gradient = torch.zeros_like(input) if gradient is None else _dense(gradient)
         saved = gradient, input, mean, inverse_std, weight
-        if input.numel():
+        if context.count:
             plain, centred, *of_affine = kernels.batch_norm_backward_reduce(*saved, *needed)
         else:
             plain, centred, *of_affine = (torch.zeros_like(mean) for _ in range(4))
@@ -169,7 +179,7 @@ class _Normalize(torch.autograd.Function):
         if needed[0]:
             rows = layer.sync.exchange(layer.index, plain, centred, 0.0)
             sums = rows[:, : 2 * channels].sum(0).split(channels)
-            if input.numel():
+            if context.count:
                 of_input = kernels.batch_norm_backward_elemt(*saved, *sums, counts.int())
         found = zip((of_input, *of_affine), needed, strict=True)
         return *(value if is_needed else None for value, is_needed in found), *[None] * 4

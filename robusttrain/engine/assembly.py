@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from robusttrain.checkpoint.store import CheckpointStore, load_checkpoint
 from robusttrain.checkpoint.weights import starting_weights
 from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
 from robusttrain.data.reading import Reader
+from robusttrain.data.sampling import Start
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.gradients import GradientReducer
@@ -22,12 +24,18 @@ from robusttrain.engine import (
     loading,
     overview,
     post_step,
+    samplers,
 )
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.engine.callbacks import build_callbacks
+from robusttrain.engine.ending import EarlyEnd
 from robusttrain.engine.evaluation import Evaluator
 from robusttrain.engine.health import Health
 from robusttrain.engine.hooks import Hooks
 from robusttrain.engine.loop import Loop
+from robusttrain.engine.loss_log import LossLog
+from robusttrain.engine.optimizers import build_optimizer
+from robusttrain.engine.orders import OrderContext
 from robusttrain.engine.post_step import PeriodicCheckpoint, PostStepTasks, Task
 from robusttrain.engine.pre_step import PreStep
 from robusttrain.engine.recovery import Recovery
@@ -71,6 +79,7 @@ class Assembly:
         reader = building.build_reader(trainer, comm, "train")
         val_readers = eval_sets.for_validation(trainer, comm)
         assert reader
+        sampling = samplers.build_sampler(trainer, reader)
         workers = self._workers(reader)
         first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
         changes.announce_data(trainer, self._folder, reader, *val_readers)
@@ -85,16 +94,21 @@ class Assembly:
 
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, events = self._loader(reader, workers), self._events
-        data = TrainData(config, comm, progress, events, loader, plan, sync_bn is not None)
+        set_total = functools.partial(setattr, self._runtime, "total_steps")
+        context = OrderContext(config, comm, progress, events, Start(), bool(sync_bn), set_total)
+        order, plan = samplers.build_order(context, reader, sampling, plan)
+        data = TrainData(config, comm, progress, events, loader, plan, order, bool(sync_bn))
         self._runtime.total_steps = data.total_steps
 
         precision = building.agree_on_precision(trainer, comm, model)
         with announcing_unused(trainer):
             parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
         sets = {"train_set": reader.dataset, **eval_sets.by_path(val_readers)}
-        saved = [parts.scheduler.scheduler]
+        sets |= {"sampler": sampling[0].sampler} if sampling else {}
+        self._runtime.callbacks = build_callbacks(trainer, comm)
+        saved = [part.scheduler for part in parts.scheduler.parts]
         user = UserState(trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved)
-        state = TrainingState(trainer, comm, parts, user, progress, self._store)
+        state = TrainingState(trainer, comm, parts, user, data, progress, self._store)
         freezer = Freezer(model, config.train.freeze)
         self.show(overview.training(trainer, data, val_readers, parts, precision, sync_bn, scaling))
         self._restore(state, checkpoint)
@@ -104,8 +118,9 @@ class Assembly:
         reducer = None
         if comm.world_size > 1:
             reducer = GradientReducer(model, parts.parameters, comm, sync_bn)
+        log = LossLog(trainer, comm, self._remedies, self._runtime.is_loss)
         step = TrainStep(
-            trainer, comm, parts, precision, sync_bn, reducer, data.peek_batch, state.has_changed
+            trainer, comm, parts, precision, sync_bn, reducer, data, state.has_changed, log
         )
         recovery = Recovery(
             config, comm, progress, parts, reducer, step, data, self._remedies, self._events
@@ -129,6 +144,8 @@ class Assembly:
         checkpoints = PeriodicCheckpoint(config.checkpoint, state)
         pre_step = PreStep(trainer, comm, model, reducer, checkpoints.timer_has_expired)
         tasks = self._post_step_tasks(hooks, validation, checkpoints)
+        early_end = EarlyEnd(comm, progress, self._remedies, events, lambda: state.running)
+        self._runtime.on_stop_request = early_end.request
         return Loop(
             progress,
             state,
@@ -143,6 +160,7 @@ class Assembly:
             tasks,
             parts.scheduler,
             health,
+            early_end,
         )
 
     def evaluator(self, readers: list[Reader], precision: Precision, size: int) -> Evaluator:
@@ -174,7 +192,8 @@ class Assembly:
         first_world_size: int,
         data: TrainData,
     ) -> tuple[Components, str]:
-        optimizer, scaling = building.build_optimizer(self._trainer, model, first_world_size)
+        optimizer, scaling = build_optimizer(self._trainer, model, first_world_size)
+        self._runtime.optimizer = optimizer
         buffers = Buffers(model, self._comm, set(sync_bn.layers.values()) if sync_bn else ())
         scheduler = build_schedule(self._trainer, optimizer, data.steps_per_epoch)
         ema = EMA(model, decay) if (decay := self._config.optim.ema_decay) else None

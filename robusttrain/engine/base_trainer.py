@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from robusttrain.config.loading import load_config, with_options
 from robusttrain.config.schema import Config
-from robusttrain.engine import set_labels, subclass_checks, validation_losses
+from robusttrain.engine import carry, set_labels, subclass_checks, validation_losses
 from robusttrain.engine.callback import Callback, defines
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
@@ -104,8 +104,12 @@ class BaseTrainer:
 
     @staticmethod
     def collate(samples: list[Any], split: str) -> Any:
-        """One batch from its samples. Runs in the loader workers."""
+        """One batch from its samples. Runs in the loader workers, and may take `epoch` too."""
         return default_collate(samples)
+
+    def build_sampler(self, dataset: Any) -> Any:
+        """A torch sampler or batch sampler, written as for one device. None shuffles as usual."""
+        return None
 
     def build_optimizer(self, model: Any) -> Any:
         """One optimizer, or a list or dict of them over separate parameters, stepped together."""
@@ -178,6 +182,14 @@ class BaseTrainer:
                 console.say(f"  {'data':<10} {message}".replace("\n", "\n" + " " * 13))
             else:
                 console.warn(message)
+
+    def carried(self) -> list[Any]:
+        """For each frame of the batch: its sequence's last `carry`, or None at its beginning."""
+        return carry.carried()
+
+    def carry(self, states: list[Any] | torch.Tensor) -> None:
+        """Hand one state for each frame of the batch to that sequence's next frame."""
+        carry.carry(states)
 
     def log_image(self, name: str, image: Any) -> None:
         """Send a height x width x 3 uint8 array to TensorBoard, from rank 0. It never blocks."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from robusttrain.checkpoint.weights import require_storable
@@ -19,12 +18,11 @@ from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.optim.defaults import lr_scaling
 from robusttrain.optim.module_names import modules_named
 from robusttrain.optim.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
 from robusttrain.watch import heartbeat, stacks
 
-_SEED_SLOTS = {"train": 0, "val": 1, "model": 2}
+_SEED_SLOTS = {"train": 0, "val": 1, "model": 2, "sampler": 3}
 _OTHER_SPLITS = 99
 
 
@@ -142,26 +140,6 @@ def build_sync_bn(trainer: BaseTrainer, comm: Communicator, model: nn.Module) ->
     if not layers or (is_alone and comm.on_gpu):
         return None
     return SyncBN(layers, comm, stacks.place_of_function(trainer.compute_losses))
-
-
-def build_optimizer(trainer: BaseTrainer, model: nn.Module, ranks: int) -> tuple[Optimizer, str]:
-    """With its learning rate scaled for the `ranks` of the first start, and a note that says so."""
-    optimizer = trainer.build_optimizer(model)
-    if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer).__name__
-        raise ConfigError(f"build_optimizer returned {kind}. Return one torch optimizer.")
-    known = set(model.parameters())
-    if any(p not in known for group in optimizer.param_groups for p in group["params"]):
-        raise ConfigError(
-            "The optimizer has parameters that are not the model's, so they would be neither "
-            "synchronised nor saved. Make their module a part of what build_model returns."
-        )
-    rule, factor = lr_scaling(trainer.config.optim, optimizer, ranks)
-    if not trainer.config.train.batch_size_per_device or factor == 1:
-        return optimizer, ""
-    for group in optimizer.param_groups:
-        group["lr"] = group["lr"] * factor
-    return optimizer, f" (scaled by {factor:.3g}: {rule}, for {ranks} ranks)"
 
 
 def seed_for(trainer: BaseTrainer, what: str) -> None:

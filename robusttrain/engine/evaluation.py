@@ -16,12 +16,15 @@ from robusttrain.data.quarantine import BadSampleLog
 from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import BatchPlan, Request, stream_requests, validation_requests
 from robusttrain.data.seeding import Purpose, mix, seed_generators
+from robusttrain.data.sequences import Sequences, sequence_requests
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
+from robusttrain.engine.carry import NEVER_CARRIED, SlotStates
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
 from robusttrain.engine.metric_objects import MetricObjects
 from robusttrain.engine.own_collectives import OwnCollectives
+from robusttrain.engine.passes import micro_batch
 from robusttrain.engine.totals import add_into, on_host
 from robusttrain.engine.transfer import Transfer
 from robusttrain.errors import ConfigError, DataError, PeerLost, StopRequested
@@ -50,7 +53,7 @@ class Evaluator:
         self.transfer = Transfer(self.comm.device)
         self.labels = [loader.reader.split for loader in self.loaders]
         self._bad_samples = {label: BadSampleLog(self.events, label) for label in self.labels}
-        self._first_batch = ""
+        self._first_batch, self._has_doubted = "", False
         self._metric_objects = MetricObjects(self.trainer, self.comm)
         self._own_collectives = OwnCollectives(self.comm, self._announce)
 
@@ -122,6 +125,8 @@ class Evaluator:
         trainer, flags = self.trainer, self.comm.control.flags
         totals: dict[str, Any] = {}
         scored, unreadable, self._first_batch = 0, 0, ""
+        has_frames = isinstance(loader.reader.dataset, Sequences)
+        slots = SlotStates(self.comm.device) if has_frames else None
         for fetched in itertools.islice(self._batches(loader), self.most_batches):
             if flags[Flag.ABORT]:
                 raise PeerLost(f"Rank {self.comm.rank} lost contact with the others.")
@@ -129,18 +134,24 @@ class Evaluator:
                 break
             self._bad_samples[loader.reader.split].report(trainer.step, fetched.bad)
             unreadable += sum(not bad.recovered for bad in fetched.bad)
-            for batch, indices in zip(fetched.batches, fetched.indices, strict=True):
+            for number, batch in enumerate(fetched.batches):
+                indices = fetched.indices[number]
                 if not scored and loader.reader.is_stream:
                     self._first_batch = digest(batch)
                 self.set_eval_input(batch, len(indices))
                 seed = mix(trainer.config.run.seed, Purpose.EVALUATION, indices[0])
                 seed_generators(seed, self.comm.device)
-                with self.precision.autocast():
+                with self.precision.autocast(), micro_batch(fetched, number, slots):
                     result = trainer.eval_batch(model, self.transfer.take(batch))
                 add_into(totals, result)
                 self._own_collectives.returns_totals = bool(totals)
                 scored += len(indices)
                 heartbeat.note_progress()
+            if slots:
+                slots.states = slots.following(fetched.open_visits)
+        if slots and scored and not (slots.was_used or self._has_doubted or self.comm.rank):
+            self._has_doubted = True
+            self._announce("doubt", NEVER_CARRIED.format(split="scored", method="eval_batch"))
         return totals, scored, unreadable
 
     def _batches(self, loader: Loader) -> Iterator[StepBatches]:
@@ -152,6 +163,11 @@ class Evaluator:
             while empty < readers and (fetched := loader.next()):
                 empty = 0 if fetched.batches else empty + 1
                 yield fetched
+            return
+        if isinstance(frames := loader.reader.dataset, Sequences):
+            sizes, seed = (self.batch_size, self.micro_size), loader.reader.seed
+            loader.feed(sequence_requests(frames, seed, *sizes, comm.rank, comm.world_size))
+            yield from iter(loader.next, None)
             return
         whole = validation_requests(
             len(loader.reader.dataset), self.batch_size, comm.rank, comm.world_size

@@ -52,10 +52,10 @@ class Loop:
         self.hooks.resume()
         after_resume()
         if self.progress.epoch_has_begun:
-            self.data.start_epoch()
+            self.data.start_epoch(self.state.run_hook)
         self.tasks.run_pending()
         while not (self.progress.stopped_early or self.data.is_finished()):
-            ends_epoch = self.progress.batch == self.data.steps_per_epoch
+            ends_epoch = self.progress.batch == self.data.steps_in_epoch
             if ends_epoch or not self.progress.epoch_has_begun:
                 if self._end_if_requested(before_epoch=True):
                     break
@@ -93,7 +93,7 @@ class Loop:
         self.hooks.epoch_start()
         self.progress.epoch_has_begun = True
         self._update_workers()
-        self.data.start_epoch()
+        self.data.start_epoch(self.state.run_hook)
 
     def _update_workers(self) -> None:
         if self.user_state.take_dataset_change():
@@ -112,7 +112,7 @@ class Loop:
         step = FinishedStep(
             number=progress.step + 1,
             epoch=progress.epoch,
-            ends_epoch=progress.batch + 1 == data.steps_per_epoch,
+            ends_epoch=progress.batch + 1 == data.steps_in_epoch,
             is_last=progress.step + 1 == data.total_steps,
             checkpoint_timer_expired=agreement.save,
         )
@@ -129,8 +129,10 @@ class Loop:
             self.state.prepare_update(result.state_has_changed)
         else:
             self.state.prepare_skip(result.is_spike)
+        data.prepare_commit(result.is_taken)
         # No collective runs inside the commit, so losing another rank cannot interrupt it.
         with self.state.commit(pending, row, agreement.bad_samples):
+            data.commit()
             self.recovery.record(result)
             self.health.record_step(result, step.is_last)
             if result.is_taken:

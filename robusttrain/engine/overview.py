@@ -83,11 +83,9 @@ def _length(trainer: BaseTrainer, data: TrainData) -> str:
     if not data.total_steps:
         return f"{counted(trainer.config.train.epochs or 0, 'epoch')} of the stream"
     text = counted(data.total_steps, "step")
-    if data.size and data.steps_per_epoch:
+    if data.order and data.steps_per_epoch:
         text += f", {data.total_steps / data.steps_per_epoch:.4g} epochs of {data.steps_per_epoch}"
-        if rest := data.size % data.plan.global_size:
-            which = "different ones each time" if data.sampler.shuffle else "always the last"
-            text += f"; each leaves out {counted(rest, 'sample')} short of a batch ({which})"
+        text += f"; {order}" if (order := data.order.describe()) else ""
     return text
 
 

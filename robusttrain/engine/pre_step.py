@@ -1,5 +1,6 @@
 """What the ranks agree on before each step: the global counts, and whether to stop or save."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ class PreStep:
 
     def _counts(self, fetched: StepBatches) -> dict[str, float]:
         counts: dict[str, float] = {}
-        for batch in fetched.batches:
+        for batch in itertools.compress(fetched.batches, fetched.indices):
             for name, count in checked_counts(self._trainer.count_items(batch)).items():
                 counts[name] = counts.get(name, 0.0) + count
         return counts | {SAMPLES: len(fetched.all_indices)}

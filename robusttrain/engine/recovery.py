@@ -162,7 +162,7 @@ class Recovery:
         self._apply(skip, f"Step {step} is skipped on all ranks: {cause}.", raised=True)
 
     def _shrink(self, error: Exception) -> None:
-        step, size = self.progress.step, self.data.plan.largest_micro_batch
+        step, size = self.progress.step, self.data.current_plan.largest_micro_batch
         what = f"At step {step}, rank {self.comm.rank} ran out of memory with {size} per pass"
         if self.config.guards.on_out_of_memory == "stop":
             raise TrainingFailed(
@@ -176,7 +176,7 @@ class Recovery:
                 "Use smaller images or a smaller model, train.precision=bf16, or a "
                 f"train.batch_size that the ranks divide evenly.\n{str(error)[:300]}"
             )
-        plan = self.data.plan
+        plan = self.data.current_plan
         self._apply(
             SmallerMicroBatch(self.config.train.micro_batch_size, plan.largest_micro_batch),
             f"{what}. Going on with train.micro_batch_size={plan.largest_micro_batch} and the same "

@@ -19,6 +19,7 @@ from robusttrain.distributed.consistency import weight_differences
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.resuming import Replay, Resumer, changes_structure, from_extra
 from robusttrain.engine.runtime import Progress
+from robusttrain.engine.train_data import TrainData
 from robusttrain.engine.undo import BeforeHook, Undo, full_backup
 from robusttrain.engine.user_state import EPOCH_START, STEP, TRAIN_START, UserState
 from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
@@ -67,6 +68,7 @@ class TrainingState:
     _comm: Communicator
     _components: Components
     _user: UserState
+    _data: TrainData
     _progress: Progress
     _store: CheckpointStore
 
@@ -86,6 +88,7 @@ class TrainingState:
         ranks = stored.get("ranks") or from_extra(revive(stored["extra"], device))
         stored["ranks"] = revive(ranks, device)
         self._progress.load(stored["progress"])
+        self._data.load_state_dict(revive(stored.get("data") or {}, device))
         if changes_structure(stored["ranks"]):
             own = self._components.model.state_dict()
             fitting = {k: v for k, v in stored["model"].items() if _fits(own.get(k), v)}
@@ -263,6 +266,7 @@ class TrainingState:
             )
         self._require_equal_replicas()
         self._user.prepare_save()
+        self._data.prepare_save(is_alone=False)
         if self._comm.rank == 0:
             save = self._store.save_in_background if in_background else self._store.save
             save(self._progress.step, self._state_dict(), self._parameter_names())
@@ -282,6 +286,7 @@ class TrainingState:
             self._store.finish()
             with FileLock(self._comm.control.path / "rescue.lock"):  # one rank's copy is enough
                 if max(self._store.folder.saved_steps(), default=0) < step:
+                    self._data.prepare_save(is_alone=True)
                     self._user.prepare_rescue(self.running)
                     names = self._parameter_names()
                     self._store.save(step, self._state_dict(), names, verify=False)
@@ -374,6 +379,7 @@ class TrainingState:
             "scheduler": _without_code(parts.scheduler.state_dict()),
             "scaler": parts.scaler and parts.scaler.state_dict(),
             "average": parts.ema and parts.ema.state_dict(),
+            "data": self._data.state_dict(),
             "extra": {},  # older checkpoints hold `on_save_state` here, for all ranks
             "ranks": self._user.records.stored(),
             "callbacks": self._user.roster.stored,

@@ -21,7 +21,9 @@ from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.kernels import autotuning
 from robusttrain.engine.loss_log import LossLog
 from robusttrain.engine.losses import Term, denominator, terms_of
+from robusttrain.engine.passes import micro_batch
 from robusttrain.engine.state import Components
+from robusttrain.engine.train_data import TrainData
 from robusttrain.engine.transfer import Transfer
 from robusttrain.errors import ConfigError
 from robusttrain.optim.gradient_norm import gradient_norm
@@ -64,7 +66,7 @@ class TrainStep:
     _precision: Precision
     _sync_bn: SyncBN | None
     _reducer: GradientReducer | None
-    _peek_next_batch: Callable[[], Any]
+    _data: TrainData
     _state_has_changed: Callable[[], bool]
     _loss_log: LossLog = None  # type: ignore[assignment]
 
@@ -95,10 +97,11 @@ class TrainStep:
         ):
             for number in range(len(fetched.batches)):
                 forward = functools.partial(self._forward, fetched, number, counts)
-                if self._reducer:
-                    self._reducer.backward(forward, is_last=number == len(fetched.batches) - 1)
-                elif (loss := forward()[0]).requires_grad:
-                    loss.backward()
+                with micro_batch(fetched, number, self._data.slot_states, self._sync_bn):
+                    if self._reducer:
+                        self._reducer.backward(forward, is_last=number == len(fetched.batches) - 1)
+                    elif (loss := forward()[0]).requires_grad:
+                        loss.backward()
                 heartbeat.note_progress()
         self._is_tuned = True
         self._comm.wait_for_pending()
@@ -175,11 +178,13 @@ class TrainStep:
         trainer, parts, device = self._trainer, self._components, self._comm.device
         seed = mix(trainer.config.run.seed, Purpose.MODEL, trainer.step, trainer.rank, number)
         seed_generators(seed, device)
-        on_device = self._transfer.take(fetched.batches[number])
-        with self._precision.autocast():
-            returned = trainer.compute_losses(parts.model, on_device)
+        batch, samples, returned = fetched.batches[number], len(fetched.indices[number]), None
+        if samples or batch is not None:
+            on_device = self._transfer.take(batch)
+            with self._precision.autocast():
+                returned = trainer.compute_losses(parts.model, on_device)
         losses = []
-        for term in terms_of(returned, len(fetched.indices[number])):
+        for term in terms_of(returned, samples) if samples else ():
             self._terms.append((term._replace(value=term.value.detach()), number))
             count = term.per and denominator(term, counts)
             if term.is_trained and count:
@@ -195,7 +200,7 @@ class TrainStep:
             if (buffers := parts.buffers.health()) is not None:
                 health = health + buffers
             parts.buffers.start_broadcast()
-            if (batch := self._peek_next_batch()) is not None:
+            if (batch := self._data.peek_batch()) is not None:
                 self._transfer.start(batch)
         self._health = health + self._health if number else health
         return parts.scaler.scale(loss) if parts.scaler else loss, health

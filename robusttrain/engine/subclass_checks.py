@@ -16,6 +16,7 @@ _OPTIONAL = (
     "eval_batch",
     "summarize",
     "collate",
+    "build_sampler",
     "build_optimizer",
     "build_scheduler",
     "build_writers",

@@ -9,8 +9,9 @@ from robusttrain.data.identity import digest
 from robusttrain.data.loader import Loader
 from robusttrain.data.quarantine import BadSampleLog
 from robusttrain.data.reading import StepBatches
-from robusttrain.data.sampling import BatchPlan, Sampler, stream_requests
+from robusttrain.data.sampling import BatchPlan, stream_requests
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine.orders import Order, RunHook
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, DataError, TrainingFailed
 from robusttrain.rundir.events import EventLog
@@ -30,19 +31,15 @@ class TrainData:
     events: EventLog
     loader: Loader
     plan: BatchPlan
+    order: Order | None  # None for a stream
     needs_equal_micro_batches: bool
 
     def __post_init__(self) -> None:
-        config, plan, self.reader = self.config, self.plan, self.loader.reader
+        config, self.reader = self.config, self.loader.reader
         self.bad_samples = BadSampleLog(self.events, "train")
         self.size = None if self.reader.is_stream else len(self.reader.dataset)
-        self.steps_per_epoch = self.size and self.size // plan.global_size
-        train = config.train
-        by_epochs = self.steps_per_epoch and self.steps_per_epoch * (train.epochs or 0)
-        self.total_steps = train.steps or by_epochs
-        self.sampler = Sampler(
-            self.size or 0, config.run.seed, config.data.shuffle, self.total_steps or 1
-        )
+        self.steps_per_epoch = self.order.steps_per_epoch if self.order else None
+        self.slot_states = self.order.slot_states if self.order else None
         self.bad_sample_budget = config.guards.max_bad_samples
         if self.bad_sample_budget is None:
             self.bad_sample_budget = max(_MIN_BAD_SAMPLE_BUDGET, (self.size or 0) // 100)
@@ -54,6 +51,15 @@ class TrainData:
         self._first_batches: list[tuple[str, str]] = []
 
     @property
+    def total_steps(self) -> int | None:
+        return self.order.total_steps if self.order else self.config.train.steps
+
+    @property
+    def steps_in_epoch(self) -> int | None:
+        """In the current one. A sampler's epochs may differ, as may a continued run's first."""
+        return self.order.steps_in_epoch if self.order else None
+
+    @property
     def total_epochs(self) -> float | None:
         return self.steps_per_epoch and (self.total_steps or 0) / self.steps_per_epoch
 
@@ -62,11 +68,12 @@ class TrainData:
             return self.progress.step >= self.total_steps
         return self.progress.epoch >= (self.config.train.epochs or 0)
 
-    def start_epoch(self) -> None:
-        heartbeat.current().enter(Phase.FETCHING)
+    def start_epoch(self, run_hook: RunHook) -> None:
         self._require_same_length()
+        has_new_order = self.order is not None and self.order.begin_epoch(run_hook)
+        heartbeat.current().enter(Phase.FETCHING)
         self.loader.refresh_quarantine()
-        if not self._has_started:
+        if has_new_order or not self._has_started:
             self.seek()
 
     def update_workers(self) -> None:
@@ -86,9 +93,8 @@ class TrainData:
         """Make the loader go on from the current step."""
         self._has_started, self._left_over = True, 0
         progress, rank = self.progress, self.comm.rank
-        if self.steps_per_epoch and self.total_steps:
-            steps = range(progress.step, self.total_steps)
-            self.loader.feed(self.sampler.requests(self.plan, rank, steps))
+        if self.order:
+            self.loader.feed(map(self.reader.note_keys, self.order.requests(self.plan)))
             return
         readers = max(self.loader.workers, 1)
         self.loader.feed(stream_requests(self.plan, rank, progress.epoch, readers))
@@ -117,6 +123,32 @@ class TrainData:
         """The next step's first micro-batch, if it is already loaded."""
         fetched = self.loader.peek()
         return fetched.batches[0] if fetched and fetched.batches else None
+
+    def prepare_commit(self, is_taken: bool) -> None:
+        """On all ranks, so that each can then save the step alone."""
+        if self.order:
+            self.order.prepare_commit(is_taken)
+
+    def commit(self) -> None:
+        if self.order:
+            self.order.commit()
+
+    def prepare_save(self, is_alone: bool) -> None:
+        if self.slot_states:
+            self.slot_states.require_whole() if is_alone else self.slot_states.gather()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.order.state_dict() if self.order else {}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        if self.order:
+            self.order.load_state_dict(stored)
+
+    @property
+    def current_plan(self) -> BatchPlan:
+        """For the step under way: a batch sampler's batches differ in size."""
+        size = self.order.current_batch_size if self.order else self.plan.global_size
+        return dataclasses.replace(self.plan, global_size=size)
 
     def enforce_budget(self, count: int) -> None:
         """`count` is this step's unreadable samples on all ranks, so that all stop together."""
@@ -157,11 +189,12 @@ class TrainData:
 
     def shrink_micro_batch(self) -> bool:
         """Halve it, or as nearly as SyncBN allows. False if it cannot be smaller."""
-        largest = self.plan.largest_micro_batch
+        current = self.current_plan
+        largest = current.largest_micro_batch
         for size in range((largest + 1) // 2, largest):
-            plan = dataclasses.replace(self.plan, micro_size=size)
+            plan = dataclasses.replace(current, micro_size=size)
             if plan.has_equal_micro_batches or not self.needs_equal_micro_batches:
-                self.plan = plan
+                self.plan = dataclasses.replace(self.plan, micro_size=plan.largest_micro_batch)
                 return True
         return False
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from robusttrain.data.objects import attributes, reachable
 from robusttrain.data.references import names_in
@@ -122,7 +122,8 @@ class Finder:
 
     def holds_state(self, value: Any) -> bool:
         """A library's writers, pools and files are left alone: their insides cannot be put back."""
-        if value is self._trainer or isinstance(value, nn.Module | Dataset | types.SimpleNamespace):
+        known = nn.Module, Dataset, Sampler, types.SimpleNamespace
+        if value is self._trainer or isinstance(value, known):
             return True
         if id(value) in self._callbacks:  # it may come from a library
             return True

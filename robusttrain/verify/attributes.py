@@ -14,6 +14,7 @@ from torch import nn
 
 from robusttrain.data.objects import ARRAYS, SCALARS, children, reachable
 from robusttrain.data.references import is_library
+from robusttrain.engine.base_trainer import callbacks_of
 from robusttrain.verify.fingerprints import fingerprints_in
 
 _MOST_OBJECTS = 20_000
@@ -23,7 +24,7 @@ _MODULE_INTERNALS = frozenset(f".{name}" for name in vars(nn.Module())) - {".tra
 
 def held_objects(trainer: Any) -> Iterator[tuple[str, Any]]:
     """Those inside the trainer, its model, its own classes and the globals of their files."""
-    roots = {"model": trainer.model, "self": trainer}
+    roots = {"model": trainer.model, "self": trainer, "callbacks": callbacks_of(trainer)}
     for kind in type(trainer).__mro__:
         module = sys.modules.get(kind.__module__)
         if module and _is_users(module):

@@ -1,6 +1,7 @@
 """Small parts of the user's datasets, and a collate function that records each sample."""
 
 import contextlib
+import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +11,15 @@ import cloudpickle
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from robusttrain.data.collating import call_collate
 from robusttrain.data.identity import sample_namer
+from robusttrain.data.sampling import Draw
+from robusttrain.data.sequences import Sequences, frames_of, sequence_count
+from robusttrain.data.user_sampler import is_batch
 from robusttrain.verify.fingerprints import fingerprints_in
 from robusttrain.verify.randomness import Levelled
 from robusttrain.verify.records import BatchRecord, SampleRecord
+from robusttrain.verify.trial import STEPS_PER_EPOCH
 
 
 class Tagged(NamedTuple):
@@ -31,27 +37,60 @@ class Envelope(NamedTuple):
 
 
 class Excerpt(Dataset[Tagged]):
-    """Evenly spaced samples, so that an epoch ends after a few steps."""
+    """Some of the samples, so that an epoch ends after a few steps. With no `indices`, all."""
 
-    def __init__(self, dataset: Any, size: int) -> None:
-        size = min(size, len(dataset))
-        self.dataset, self.indices = dataset, [i * len(dataset) // size for i in range(size)]
-        self.files = [""] * size
-        with contextlib.suppress(Exception):  # the names are only for messages
-            if namer := sample_namer(dataset):
-                self.files = [namer(index) for index in self.indices]
+    def __init__(self, dataset: Any, indices: list[int] | None) -> None:
+        self.dataset, self.indices = dataset, indices
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.dataset if self.indices is None else self.indices)
 
-    def __getitem__(self, position: int) -> Tagged:
-        index, file = self.indices[position], self.files[position]
+    def __getitem__(self, key: Any) -> Tagged:
+        index, file = self._index(key), self._file(key)
         with _one_thread():
             sample = self.dataset[index]
-        return Tagged(sample, position, f"sample {index}" + f" ({file})" * bool(file))
+        label = f"sample {index}" + f" ({file})" * bool(file)
+        return Tagged(sample, Draw.of_key(key, 0).index, label)
 
-    def describe_sample(self, position: int) -> str:
-        return self.files[position] or f"number {self.indices[position]} of the whole set"
+    def describe_sample(self, key: int) -> str:
+        return self._file(key) or f"number {self._index(key)} of the whole set"
+
+    def _index(self, key: Any) -> Any:
+        return key if self.indices is None else self.indices[key]
+
+    def _file(self, key: Any) -> str:
+        with contextlib.suppress(Exception):  # the name is only for messages
+            return namer(self._index(key)) if (namer := sample_namer(self.dataset)) else ""
+        return ""
+
+
+def excerpt_of(dataset: Any, size: int) -> Any:
+    """Evenly spaced samples. Of sequences, a few frames each, so that states are also reset."""
+    size = min(size, len(dataset))
+    if not (size and isinstance(dataset, Sequences)):
+        return Excerpt(dataset, [i * len(dataset) // size for i in range(size)])
+    count, clips = sequence_count(dataset), list[tuple[int, int]]()
+    wanted = min(count, size)
+    for number, length in zip(range(wanted), itertools.cycle((3, 2, 4))):
+        frames = frames_of(dataset, number * count // wanted)[: max(length, -(-size // wanted))]
+        clips += [(number, index) for index in frames.tolist()]
+    ids, indices = zip(*clips[:size], strict=True)
+    return Sequences(Excerpt(dataset, list(indices)), ids)
+
+
+@dataclass
+class SamplerExcerpt:
+    """The first batches of each of the sampler's epochs."""
+
+    sampler: Any
+    batch_size: int
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, item in enumerate(self.sampler):
+            is_batched = is_batch(self.sampler, item, self.batch_size)
+            if number == STEPS_PER_EPOCH * (1 if is_batched else self.batch_size):
+                return
+            yield list(item) if is_batched else item
 
 
 class StreamExcerpt(IterableDataset[Tagged]):
@@ -92,18 +131,22 @@ class RecordingCollate:
     collate: Callable[[list[Any], str], Any]
     seed: int
 
-    def __call__(self, samples: list[Any], split: str) -> Any:
+    def __call__(self, samples: list[Any], split: str, epoch: int = 0) -> Any:
         if not all(isinstance(sample, Tagged) for sample in samples):  # the user's own call
-            return self.collate(samples, split)
+            return call_collate(self.collate, samples, split, epoch)
         records = [
             SampleRecord(one.position, one.label, fingerprints_in(one.sample), _for_replay(one))
             for one in samples
         ]
         with (chance := Levelled()).seeded(self.seed), _one_thread():
-            batch = self.collate([one.sample for one in samples], split)
+            batch = call_collate(self.collate, [one.sample for one in samples], split, epoch)
         draws = {f"{name} in collate": draw for name, draw in chance.draws.items()}
         record = BatchRecord(split, records, bool(get_worker_info()), draws, chance.is_incomplete)
         return Envelope(batch, pickle.dumps(record))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.collate, "set_epoch"):
+            self.collate.set_epoch(epoch)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import pickle
 import signal
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -25,15 +25,25 @@ from torch.utils.data import IterableDataset
 from robusttrain.config.schema import Config
 from robusttrain.data.sampling import split_evenly
 from robusttrain.data.seeding import mix
+from robusttrain.data.sequences import Sequences
+from robusttrain.data.user_sampler import require_usable
 from robusttrain.engine import set_labels
-from robusttrain.engine.base_trainer import overrides
+from robusttrain.engine.base_trainer import optimizer_of, overrides
 from robusttrain.engine.losses import terms_of
+from robusttrain.engine.passes import is_filler
 from robusttrain.errors import RobustTrainError, TrainingFailed
 from robusttrain.launch.job import import_trainer
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.verify import records
 from robusttrain.verify.attributes import describe_attributes, outside_modules
-from robusttrain.verify.excerpts import Envelope, Excerpt, RecordingCollate, Replay, StreamExcerpt
+from robusttrain.verify.excerpts import (
+    Envelope,
+    RecordingCollate,
+    Replay,
+    SamplerExcerpt,
+    StreamExcerpt,
+    excerpt_of,
+)
 from robusttrain.verify.fingerprints import fingerprint, leaves, noise
 from robusttrain.verify.randomness import Levelled
 from robusttrain.verify.records import BATCH_NORM, END, BatchRecord, Fingerprint, Fingerprints, Item
@@ -42,7 +52,7 @@ from robusttrain.verify.trial import STEPS_PER_EPOCH, Trial
 from robusttrain.watch import heartbeat
 
 _WRAPPED = (
-    *("build_dataset", "build_scheduler", "build_writers", "describe"),
+    *("build_dataset", "build_sampler", "build_scheduler", "build_writers", "describe"),
     *("count_items", "compute_losses", "eval_batch", "summarize"),
 )
 _TENSORS_PER_LAYER = 4
@@ -63,9 +73,15 @@ def recorded_trainer(trial: Trial, config: Config) -> Any:
     _recorder = Recorder(trainer, trial)
     for name in _WRAPPED:
         setattr(trainer, name, _routed(name, getattr(trainer, name)))
+    if not overrides(trainer, "request_stop") and "request_stop" not in vars(trainer):
+        trainer.request_stop = _ignore  # as with eval.patience: the trials need all their steps
     if getattr(trainer.collate, "__self__", None) is not trainer:  # which the engine refuses
         trainer.collate = RecordingCollate(trainer.collate, mix(trial.seed))
     return trainer
+
+
+def _ignore(*arguments: Any, **keywords: Any) -> None:
+    pass
 
 
 def _routed(name: str, own: Any) -> Any:
@@ -92,6 +108,7 @@ class Recorder:
         self._sizes: dict[str, int | None] = {}  # of the datasets that the engine has asked for
         self._names: dict[nn.Module, str] = {}
         self._facts: dict[str, Any] = {}
+        self._repeats: Counter[Any] = Counter()
         self._begun = self._updated = -1  # the latest step that was
         self._began_at = 0.0
         self._backward = torch.autograd.backward
@@ -114,13 +131,22 @@ class Recorder:
         self._note(f"{split}_size", self._sizes[split])
         size = STEPS_PER_EPOCH * trial.batch if split == "train" else trial.validation_size
         if not is_stream:
-            return Excerpt(dataset, size)
+            return excerpt_of(dataset, size)
         if trial.replays:
             return Replay(dataset, pickle.loads(trial.replay_file.read_bytes())[split])
         if split == "train":
             local = split_evenly(trial.batch, trainer.world_size)[trainer.rank]
             return StreamExcerpt(dataset, STEPS_PER_EPOCH * local)
         return StreamExcerpt(dataset, split_evenly(size, trainer.world_size)[trainer.rank])
+
+    def build_sampler(self, own: Any, dataset: Any) -> Any:
+        """A sampler draws from the whole set, so its epochs are cut in place of the set."""
+        excerpt = dataset.dataset if isinstance(dataset, Sequences) else dataset
+        if (sampler := own(excerpt.dataset)) is None:
+            return None
+        require_usable(sampler, excerpt.dataset)
+        excerpt.indices = None
+        return SamplerExcerpt(sampler, self.trial.batch)
 
     def build_scheduler(self, own: Any, optimizer: Any, total_steps: int | None) -> Any:
         """A schedule may not be defined for so few steps, as with a fixed warm-up."""
@@ -159,7 +185,7 @@ class Recorder:
         with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
             found = {str(name): float(count) for name, count in counts.items()}
             if record.split == "train":
-                self._write("counts", record.identity, found)
+                self._write("counts", self._numbered("counts", record), found)
         return counts
 
     def eval_batch(self, own: Any, model: nn.Module, batch: Any) -> Any:
@@ -181,6 +207,8 @@ class Recorder:
             return self.eval_batch(own, model, batch)
         if self._begun != trainer.step:
             self._begin_step()
+        if is_filler.get():
+            return own(model, batch.batch)
         samples, outputs, chance = len(record.samples), LayerOutputs(), Levelled()
         record.epoch = trainer.epoch
         record.inputs = {
@@ -201,10 +229,15 @@ class Recorder:
                 found = term.is_trained and outputs.slope(term.value)
             if found:
                 record.slopes[term.name] = fingerprint(found[1], samples, False, found[0])
-        self._write("batch", ("train", record.identity), record)
+        self._write("batch", self._numbered("train", record), record)
         if (trainer.step, trainer.rank) == (self.trial.kill_at, trainer.world_size - 1):
             self._die_once()
         return returned
+
+    def _numbered(self, kind: str, record: BatchRecord) -> tuple[Any, ...]:
+        """A sampler may give two micro-batches of a step the same samples."""
+        self._repeats[key := (kind, self.trainer.step, record.identity)] += 1
+        return *key, self._repeats[key]
 
     def _levelled_backward(self, *arguments: Any, **keywords: Any) -> None:
         with Levelled():
@@ -290,7 +323,7 @@ class Recorder:
                 raise TrainingFailed(_PROBED)
             trained = {name: value for value, name in names.items() if value.grad is not None}
             if trainer.rank == 0:
-                groups = enumerate(optimizer.param_groups)
+                groups = enumerate(optimizer_of(trainer).param_groups)  # of all, if several
                 rates = {
                     f"group {i}": Fingerprint.of_number(float(g["lr"] or 0)) for i, g in groups
                 }

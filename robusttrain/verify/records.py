@@ -181,11 +181,12 @@ def _merged(
         reporters = sum(len(batch.samples) for batch in having)
         total, slopes = 0.0, []
         for batch in having:
-            value, factor, per, is_trained = batch.terms[name]
+            value, factor, per, _ = batch.terms[name]
             weight = factor / (max(counts.get(per, 1), 1) if per else reporters)
             total += value * weight
             slope = batch.slopes.get(name)
             slopes.append(slope and replace(slope, values=slope.values * weight))
+        is_trained = any(batch.terms[name][3] for batch in having)  # not a constant, everywhere
         yield (
             Item.LOSS_TERM if is_trained else Item.LOGGED_VALUE,
             name,

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from robusttrain.data.collating import call_collate
 from robusttrain.engine import set_labels
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision.datasets.audit import Audit, Finding
@@ -122,7 +123,7 @@ def _sample_findings(name: str, split: Split, trainer: Any) -> Iterator[Finding]
     batch = survey.first_samples[: _batch_size(trainer.config, name)]
     try:
         if batch:
-            trainer.collate(batch, name.partition("/")[0])
+            call_collate(trainer.collate, batch, name.partition("/")[0])
     except Exception as error:
         raise DataError(
             f"Samples of {name} cannot be put into a batch ({type(error).__name__}: {error}). "

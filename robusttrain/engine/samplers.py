@@ -1,0 +1,77 @@
+"""Call the subclass's `build_sampler`, and choose the order of the training samples."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from robusttrain.data.reading import Reader
+from robusttrain.data.references import names_in
+from robusttrain.data.sampling import BatchPlan
+from robusttrain.data.sequences import Sequences
+from robusttrain.data.user_sampler import SamplerShape, UserSampler
+from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.engine.building import seed_for
+from robusttrain.engine.orders import Order, OrderContext, SamplerOrder, SequenceOrder
+from robusttrain.errors import ConfigError
+
+Sampling = tuple[UserSampler, SamplerShape]
+
+
+def build_sampler(trainer: BaseTrainer, reader: Reader) -> Sampling | None:
+    if not overrides(trainer, "build_sampler"):
+        return None
+    if reason := _why_unused(trainer, reader):
+        trainer.notify(f"The trainer does not call build_sampler: {reason}", "warning")
+        return None
+    if not (sampler := _build(trainer, reader)):
+        return None
+    train = trainer.config.train
+    if isinstance(reader.dataset, Sequences):
+        raise ConfigError(
+            "build_sampler returned a sampler, but the training set is Sequences, whose frames "
+            "must come in order. Return None. To see a sequence more often, list its frames again "
+            "under another id."
+        )
+    if not (shape := sampler.known_shape()):
+        shape = sampler.try_out(train.batch_size or 0)
+        sampler = _build(trainer, reader) or sampler  # as it was before the trial
+    if shape.batch_size and not train.batch_size:
+        raise ConfigError(
+            "A batch sampler's batches are the global ones, so train.batch_size_per_device cannot "
+            "hold. Set train.batch_size, and give that size to the sampler."
+        )
+    return sampler, shape
+
+
+def build_order(
+    context: OrderContext, reader: Reader, sampling: Sampling | None, plan: BatchPlan
+) -> tuple[Order | None, BatchPlan]:
+    """No order for a stream. With a batch sampler, the plan is for its largest batch."""
+    if reader.is_stream:
+        return None, plan
+    if sampling:
+        plan = dataclasses.replace(plan, global_size=sampling[1].batch_size or plan.global_size)
+        return SamplerOrder(context, *sampling, plan.global_size), plan
+    if isinstance(reader.dataset, Sequences):
+        return SequenceOrder(context, reader.dataset, plan), plan
+    return Order(context, len(reader.dataset), plan.global_size), plan
+
+
+def _build(trainer: BaseTrainer, reader: Reader) -> UserSampler | None:
+    seed_for(trainer, "sampler")
+    sampler = trainer.build_sampler(reader.dataset)
+    return None if sampler is None else UserSampler(sampler, reader.dataset, reader.seed)
+
+
+def _why_unused(trainer: BaseTrainer, reader: Reader) -> str:
+    """A subclass may have had a method of this name for a purpose of its own."""
+    if reader.is_stream:
+        return "the training set is a stream, which has no indices. Sample inside its __iter__."
+    try:
+        inspect.signature(trainer.build_sampler).bind(reader.dataset)
+    except TypeError:
+        return "it has other arguments. To have it used, write build_sampler(self, dataset)."
+    method: Any = type(trainer).build_dataset
+    if hasattr(method, "__code__") and "build_sampler" in names_in(method.__code__):
+        return "build_dataset calls it itself. To have it used, remove that call."
+    return ""
