@@ -42,6 +42,8 @@ class _CurrentOptimizer:
     def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
         if trainer is None:
             return self
+        if subclass_checks.assigns(owner, "optimizer"):  # it may test for it, to make it once
+            raise AttributeError(f"{owner.__name__} has not yet assigned its own self.optimizer.")
         if trainer._runtime.optimizer is None:
             raise AttributeError(
                 "self.optimizer exists once build_optimizer has run in this process, so in the "

@@ -27,7 +27,8 @@ def build_callbacks(trainer: BaseTrainer, comm: Communicator) -> list[Callback]:
     built: Any = trainer.build_callbacks()
     is_list = isinstance(built, Iterable) and not isinstance(built, Mapping | str)
     callbacks = list(built) if is_list else [built]
-    if may_be_its_own and not any(isinstance(one, Callback) for one in callbacks):
+    kinds = [one if inspect.isclass(one) else type(one) for one in callbacks]
+    if may_be_its_own and not any(issubclass(kind, Callback) for kind in kinds):
         return []
     if not is_list:
         raise ConfigError(f"build_callbacks returned {type(built).__name__}. {_EXAMPLE}")

@@ -23,13 +23,6 @@ from robusttrain.optim.schedule import Schedule
 from robusttrain.watch import heartbeat
 
 
-class _NoEnd:  # until the assembly passes an EarlyEnd
-    def is_agreed(self, before_epoch: bool = False) -> bool:
-        return False
-
-    is_due_here = is_agreed
-
-
 @dataclass(frozen=True)
 class Loop:
     progress: Progress
@@ -45,7 +38,7 @@ class Loop:
     tasks: PostStepTasks
     schedule: Schedule
     health: Health
-    early_end: EarlyEnd = _NoEnd()  # type: ignore[assignment]  # noqa: RUF009
+    early_end: EarlyEnd
 
     def run(self, after_resume: Callable[[], None] = lambda: None) -> None:
         """Returns after the last step. On a stop signal, all ranks raise `StopRequested`."""

@@ -122,16 +122,17 @@ def _term(name: str, value: Any, samples: int, role: Role, may_reduce: bool = Tr
         value, factor, per, takes_mean = value.value, 1, value.per, False
         role = role if role is Role.LOGGED else Role.LOSS
     if may_reduce and isinstance(value, list | tuple):  # one for each level or layer
-        parts = [_scalar(name, part, takes_mean) for part in value or [0]]
+        parts = [_scalar(name, part, takes_mean, role) for part in value or [0]]
         value = sum(parts[1:], parts[0])
     else:
-        value = _scalar(name, value, takes_mean)
+        value = _scalar(name, value, takes_mean, role)
     return Term(name, value, factor, per, role, value.requires_grad)
 
 
-def _scalar(name: str, value: Any, takes_mean: bool) -> Tensor:
+def _scalar(name: str, value: Any, takes_mean: bool, role: Role) -> Tensor:
     if not isinstance(value, Tensor) and isinstance(value, numbers.Real):
         return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    takes_mean |= role is Role.UNSURE and not getattr(value, "requires_grad", True)
     if not isinstance(value, Tensor) or not (value.numel() == 1 or takes_mean):
         found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else value
         raise ConfigError(

@@ -62,11 +62,17 @@ class Resumer:
         for epoch in sorted(steps):
             seen = calls[epoch].before if epoch in calls else {key: [] for key in final}
             before = {key: built[key] for key in built.keys() - seen} | stored_for([seen], 0)
-            attributes.write(final | attributes_in(before))
+            # What an earlier call has just made again must be there for this one to use or remove.
+            made = {key for call in replay.calls_in(again).values() for key in call.makes}
+            kept = made - seen.keys()
+            attributes.write(
+                {k: v for k, v in (final | attributes_in(before)).items() if k not in kept}
+            )
             if epoch != replay.BEFORE_EPOCHS:  # on_load_state may need what on_train_start makes
                 self._user.load_extra(entries | before)
             attributes.forget_changes({*final, *before})
             may_fail = epoch in calls and not calls[epoch].is_needed
+            may_fail &= not self._user.roster.notice  # a new callback's effects are not stored
             again |= self._repeat(call_again, epoch, steps[epoch], may_fail)
 
         def finish() -> None:

@@ -376,7 +376,7 @@ class TrainingState:
             "progress": dataclasses.asdict(self._progress),
             "model": parts.model.state_dict(),
             "optimizer": parts.optimizer.state_dict(),
-            "scheduler": _without_code(parts.scheduler.state_dict()),
+            "scheduler": parts.scheduler.state_dict(),
             "scaler": parts.scaler and parts.scaler.state_dict(),
             "average": parts.ema and parts.ema.state_dict(),
             "data": self._data.state_dict(),
@@ -388,10 +388,3 @@ class TrainingState:
 
 def _fits(own: Any, stored: Any) -> bool:
     return isinstance(own, Tensor) and isinstance(stored, Tensor) and own.shape == stored.shape
-
-
-def _without_code(value: Any) -> Any:
-    """A scheduler's state may hold functions, which `build_scheduler` creates again."""
-    if type(value) is dict:
-        return {key: _without_code(item) for key, item in value.items() if not callable(item)}
-    return [_without_code(item) for item in value] if type(value) is list else value

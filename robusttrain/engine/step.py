@@ -29,7 +29,6 @@ from robusttrain.errors import ConfigError
 from robusttrain.optim.gradient_norm import gradient_norm
 from robusttrain.optim.precision import Precision
 from robusttrain.optim.several import learning_rates, parameters_of
-from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat
 
 _ZERO = torch.zeros((), device="cpu")
@@ -68,12 +67,9 @@ class TrainStep:
     _reducer: GradientReducer | None
     _data: TrainData
     _state_has_changed: Callable[[], bool]
-    _loss_log: LossLog = None  # type: ignore[assignment]
+    _loss_log: LossLog
 
     def __post_init__(self) -> None:
-        if not self._loss_log:  # until the assembly passes one
-            remedies = RunFolder(self._trainer.run_dir).remedies()
-            self._loss_log = LossLog(self._trainer, self._comm, remedies, {})
         self._transfer = Transfer(self._comm.device)
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []

@@ -2,9 +2,13 @@
 
 import dataclasses
 import difflib
+import dis
+import functools
 import inspect
+import itertools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from types import CodeType
 from typing import Any
 
 from robusttrain.data.references import names_in
@@ -127,8 +131,34 @@ def accepts(function: Any, arguments: int) -> bool:
 
 def uses_itself(subclass: type, method: str) -> bool:
     """Whether another method of the class mentions this one."""
-    others = (v for kind in subclass.__mro__ for k, v in vars(kind).items() if k != method)
-    return any(method in names_in(one.__code__) for one in others if inspect.isfunction(one))
+    return any(method in names_in(code) for code in code_of(subclass) if code.co_name != method)
+
+
+@functools.lru_cache(maxsize=64)
+def assigns(subclass: type, attribute: str) -> bool:
+    """Whether a method of the class has `self.ATTRIBUTE = ...`."""
+    return any(
+        (store.opname, store.argval) == ("STORE_ATTR", attribute)
+        # Python 3.13 loads two names with one instruction.
+        and "self" in (load.argval[-1:] if isinstance(load.argval, tuple) else [load.argval])
+        for code in code_of(subclass)
+        for load, store in itertools.pairwise(instructions(code))
+    )
+
+
+def code_of(subclass: type, without: type = object) -> Iterator[CodeType]:
+    for kind in subclass.__mro__:
+        for member in vars(kind).values() if kind is not without else ():
+            function = getattr(member, "fget", None) or getattr(member, "func", member)
+            if code := getattr(inspect.unwrap(function), "__code__", None):
+                yield code
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from instructions(inner)
 
 
 def _check_options(name: str, options: Any) -> None:

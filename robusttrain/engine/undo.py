@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from robusttrain.distributed.consistency import checksums
 from robusttrain.optim.several import members
+from robusttrain.state.probes import is_dense
 
 Undo = Callable[[], bool]  # False if that is not possible, and the state must not be saved
 
@@ -50,15 +51,16 @@ def full_backup(model: nn.Module, optimizer: Optimizer, others: Iterable[Any]) -
         if tensor is not None
     ]
     tensors = dict.fromkeys([*(slot[2] for slot in slots), *filter(torch.is_tensor, others)])
-    copies = [(one, one.data, one.data.to("cpu", copy=True)) for one in tensors]
+    copies = [(one, one.data, one.data.to("cpu", copy=True)) for one in tensors if is_dense(one)]
 
     def undo() -> bool:
         restore_groups()
         for holder, name, tensor in slots:
             holder[name] = tensor
         for tensor, data, copy in copies:
-            tensor.data = data
-            if data.layout == torch.strided and not torch.equal(data.cpu(), copy):
+            if not tensor.is_set_to(data):
+                tensor.data = data
+            if not torch.equal(data.cpu(), copy):
                 data.copy_(copy)
         return modules == list(model.modules())
 

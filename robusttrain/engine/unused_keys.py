@@ -1,8 +1,6 @@
 """Name the `optim` keys that were set, but that a subclass's own optimizer or schedule ignores."""
 
 import contextlib
-import dis
-import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -13,6 +11,7 @@ from robusttrain.config.locate import is_from_run_folder
 from robusttrain.config.parsing import COMMAND_LINE
 from robusttrain.config.schema import Config, OptimConfig
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
+from robusttrain.engine.subclass_checks import code_of, instructions
 from robusttrain.optim import defaults
 
 # The keys that only the default of each method reads.
@@ -45,7 +44,7 @@ def announcing_unused(trainer: BaseTrainer) -> Iterator[None]:
     for method, keys in _KEYS.items():
         unused = [key for key in keys.split() if key not in read and _was_set(config, key)]
         if unused and overrides(trainer, method):
-            read_later = set().union(*map(_keys_named_in, _code_of(type(trainer))))
+            read_later = set().union(*map(_keys_named_in, code_of(type(trainer), BaseTrainer)))
             if names := [f"optim.{key}" for key in unused if key not in read_later]:
                 trainer.notify(
                     f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} set, but not "
@@ -64,17 +63,9 @@ def _was_set(config: Config, key: str) -> bool:
     return bool(is_written) or getattr(config.optim, key) != getattr(OptimConfig(), key)
 
 
-def _code_of(trainer_class: type) -> Iterator[CodeType]:
-    for kind in trainer_class.__mro__:
-        for member in vars(kind).values() if kind is not BaseTrainer else ():
-            function = getattr(member, "fget", None) or getattr(member, "func", member)
-            if code := getattr(inspect.unwrap(function), "__code__", None):
-                yield code
-
-
 def _keys_named_in(code: CodeType) -> set[str]:
     """What a method may read from `config.optim` at another time, as in a hook or a lambda."""
-    steps = list(_instructions(code))
+    steps = list(instructions(code))
     names = [step.argval if step.opname == "LOAD_ATTR" else None for step in steps]
     found = set()
     for place in range(1, len(steps) - 1):
@@ -82,10 +73,3 @@ def _keys_named_in(code: CodeType) -> set[str]:
             # Without an attribute after it, the section is kept or passed on under another name.
             found |= {names[place + 1]} if names[place + 1] else set(names)
     return {name for name in found if name}
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)

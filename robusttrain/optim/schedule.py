@@ -50,8 +50,8 @@ class Schedule:
         state = {} if self.scheduler is None else self.scheduler.state_dict()
         if self.plateau and self.is_timm:  # timm leaves out the count of bad evaluations
             rates = getattr(self.scheduler, "restore_lr", None)
-            return {**state, "plateau": self.plateau.state_dict(), "restore_lr": rates}
-        return state
+            state = {**state, "plateau": self.plateau.state_dict(), "restore_lr": rates}
+        return _without_code(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scheduler is not None:
@@ -97,3 +97,10 @@ class Schedules(Schedule):
             )
         for part, own in zip(self.parts, state["parts"], strict=True):
             part.load_state_dict(own)
+
+
+def _without_code(value: Any) -> Any:
+    """A scheduler's state may hold functions, which `build_scheduler` creates again."""
+    if type(value) is dict:
+        return {key: _without_code(item) for key, item in value.items() if not callable(item)}
+    return [_without_code(item) for item in value] if type(value) is list else value

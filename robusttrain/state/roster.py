@@ -1,6 +1,7 @@
 """Name each callback as the checkpoint did, though others were added, removed or reordered."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from robusttrain.data.objects import SCALARS, attributes
 
 PREFIX = "callbacks["
 _MOST_ITEMS = 32
+_FLOAT = re.compile(r"\d+\.\d+")
 
 Settings = dict[str, str]  # a callback's attributes as it was built, as text
 # Checkpoints store this: by path, the class's name and the settings. None for one that is gone.
@@ -40,16 +42,11 @@ def name_callbacks(
     ]
     earlier = {path: entry for path, entry in (before or {}).items() if entry}
     paths: dict[int, str] = {}
-    guessed = []
     for kind in dict.fromkeys(kind for kind, _ in now):
         old = {path: entry[1] for path, entry in earlier.items() if entry[0] == kind}
         new = {place: entry[1] for place, entry in enumerate(now) if entry[0] == kind}
         paths |= _match(old, new)
-        # Settings that differ at every start, such as a time, leave only the order to go by.
-        for place, path in zip(new, old, strict=True) if len(old) == len(new) else ():
-            if place not in paths and path not in paths.values():
-                paths[place] = path
-                guessed.append(path)
+    altered = [path for place, path in paths.items() if _differ(now[place][1], earlier[path][1])]
     stored: StoredRoster = {}
     for place, entry in enumerate(now):
         taken = {*(before or ()), *stored}  # a path is never given to another callback
@@ -58,7 +55,7 @@ def name_callbacks(
     changes = {
         "New, and so with no stored state": [path for path in stored if path not in earlier],
         "Removed, with their state": [path for path in earlier if path not in stored],
-        "Built with other settings, and given the state stored for their place": guessed,
+        "Taken as the same, though built with other settings": altered,
     }
     said = [f"{what}: {', '.join(which)}." for what, which in changes.items() if which]
     notice = " ".join(["The callbacks are not those of the checkpoint.", *said])
@@ -81,7 +78,14 @@ def _match(old: Mapping[str, Settings], new: Mapping[int, Settings]) -> dict[int
     for place, path in [*equal, *filter(stands_out, likeness)]:
         if place not in paths and path not in paths.values():
             paths[place] = path
+    if not paths and len(old) == len(new):  # only a setting such as the time tells them apart
+        return dict(zip(new, old, strict=True))
     return paths
+
+
+def _differ(one: Settings, other: Settings) -> bool:
+    """A float may be the time of the start."""
+    return any(not _FLOAT.fullmatch(text) for _, text in one.items() ^ other.items())
 
 
 def _text(value: Any, in_model: Mapping[int, str], depth: int = 3) -> str:
