@@ -181,7 +181,7 @@ class Watcher:
         plan = f"{'It is busy, so w' if busy else 'W'}aiting up to {left:.0f} s more."
         message = f"{messages.explain(stall)}\n{plan} {messages.advice(stall)}"
         self.status_writer.diagnose(f"{message}\n\n{self._all_stacks()}", provisional=True)
-        self._announce("stall", stall.culprits[0], f"{message}\n{self._stacks_line()}")
+        self._announce("stall", stall.culprits[0], f"{message}{self._stacks_line()}")
 
     def _act(self, stall: Stall) -> None:
         first = stall.culprits[0]
@@ -207,7 +207,7 @@ class Watcher:
             self.own_fault = fault
         elif local:
             self.status_writer.diagnose(f"{fault.message}\n\n{fault.evidence}")
-            self._announce("stall", first, f"{fault.message}\n{self._stacks_line()}")
+            self._announce("stall", first, f"{fault.message}{self._stacks_line()}")
         for view in local:
             self.observers[view.rank].restart_clock()
             if view.stopped:
@@ -292,7 +292,7 @@ class Watcher:
         kill(view.pid)
 
     def _stacks_line(self) -> str:
-        return f"All stacks: {self.folder.shown(self.folder.diagnosis)}"
+        return self.folder.diagnosis_pointer("\nAll stacks")
 
     def _all_stacks(self) -> str:
         observers = self.observers.values()

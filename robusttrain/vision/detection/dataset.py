@@ -18,6 +18,8 @@ from robusttrain.vision.drawing import draw_labels
 class DetectionDataset(Dataset[BoxSample]):
     """All training samples are padded to one size, so that none depends on its batch."""
 
+    is_overfitted = False
+
     def __init__(
         self,
         data: DetectionData,
@@ -57,6 +59,10 @@ class DetectionDataset(Dataset[BoxSample]):
 
     def set_progress(self, fraction: float) -> None:
         self.progress = fraction
+
+    def stop_augmenting(self) -> None:
+        """For `data.overfit_samples`, which scores this set against its own boxes."""
+        self.augmentation, self.is_overfitted = None, True
 
     def describe_sample(self, index: int) -> str:
         return self.annotations.files[index]

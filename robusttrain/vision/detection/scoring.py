@@ -68,7 +68,8 @@ def score_detections(
 
 def _truth(data: DetectionData, label: str) -> Annotations:
     """A trainer may make its sets from parts of this data, or from other data."""
-    parts = set_labels.current_parts(DetectionDataset) if label != "val" else []
+    parts = set_labels.current_parts(DetectionDataset)
+    parts = [part for part in parts if label != "val" or part.is_overfitted]
     if len(parts) > 1 or (parts and parts[0].classes != data.classes):
         raise ConfigError(
             f"{label} joins several datasets, or has other classes than the training data, so its "
