@@ -5,8 +5,8 @@ from typing import Any
 
 import timm
 import torch
-from safetensors.torch import load_file
 
+from robusttrain.checkpoint.weights import read_weights
 from robusttrain.errors import DataError
 from robusttrain.wording import first_line
 
@@ -31,14 +31,12 @@ def download_backbone(name: str, **settings: Any) -> Tensors:
 def read_state_dict(path: Path, *keys: str) -> Tensors:
     """The file's tensors. A training checkpoint may hold them under one of `keys`."""
     try:
-        is_safe = path.suffix == ".safetensors"
-        found: Any = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
-        for key in keys:
-            found = found[key] if isinstance(found.get(key), dict) else found
-        return {k.removeprefix("module."): v for k, v in found.items() if torch.is_tensor(v)}
-    except Exception as error:  # a damaged pickle raises many kinds
-        raise DataError(
-            f"options.pretrained: {path} is not a state dict that loads without running code "
-            f"({first_line(error)}). Download it again, save only the tensors, or set "
-            "options.pretrained=false."
-        ) from None
+        weights = read_weights(path)
+    except DataError as error:
+        raise DataError(f"options.pretrained: {error} Or set options.pretrained=false.") from None
+    prefix = ""
+    for key in keys:
+        if any(entry.startswith(f"{prefix}{key}.") for entry in weights.entries or ()):
+            prefix += f"{key}."
+    inside = (name for name in weights.tensors if name.startswith(prefix))
+    return {name[len(prefix) :].removeprefix("module."): weights.tensors[name] for name in inside}
