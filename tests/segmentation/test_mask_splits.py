@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from mask_sets import loaded, read, scene, write_set
+from segmentation.balanced_trainer import Noting
 
 from robusttrain import DataError, load_config
 from robusttrain.recipes.deeplab import DeepLab
@@ -87,3 +88,21 @@ def test_balancing_draws_the_masks_with_a_rare_class_more():
     total = 1 + 7 * (9 / 8) ** 0.5 + 3
     assert drawn["s05"] / drawn.total() == pytest.approx(3 / total, rel=0.1)
     assert drawn["s00"] / drawn.total() == pytest.approx(1 / total, rel=0.2)
+
+
+def test_a_balanced_run_draws_the_same_on_one_rank_and_on_two_through_a_kill(space):
+    write_set(Path("data"), seeds=range(26), encode=lambda mask, seed: mask % (3 - (seed != 5)))
+    settings = ["trainer=segmentation.balanced_trainer:Noting", "options.data=data"]
+    settings += ["options.val_fraction=0", "options.image_size=32", "options.balance_classes=true"]
+    settings += ["train.steps=24", "train.batch_size=12", "log.tensorboard=false"]
+    Noting(load_config("config.yaml", [*settings, "run.devices=1", "run.dir=one"])).fit()
+    output = space.fit(*settings)
+    assert "2 3.85% -> 16.9%" in output
+    assert len(space.events("restart")) == 1
+    one, two = (
+        "".join(file.read_text() for file in sorted(Path(run).glob("drawn-*"))).split()
+        for run in ("one", "run")
+    )
+    assert one == two
+    # Without balancing, no image comes twice in an epoch, and there are 12 epochs.
+    assert one.count("5") > 2 * 12

@@ -34,7 +34,8 @@ def summarize_masks(trainer: Any, totals: Any, data: SegmentationData) -> dict[s
     indices, image_scores = zip(*totals["image_scores"], strict=True)
 
     def example(place: int) -> tuple[str, Any, Any, Any]:
-        (dataset,) = set_labels.current_parts(SegmentationDataset) or [data.dataset("val")]
+        parts = set_labels.current_parts(SegmentationDataset)
+        dataset = parts[0] if len(parts) == 1 else data.dataset("val")
         assert dataset is not None
         image, mask = dataset.load(indices[place])
         pixels = torch.from_numpy(np.array(data.sizing.to_working_size(image))).permute(2, 0, 1)
