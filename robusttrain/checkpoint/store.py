@@ -73,7 +73,7 @@ class CheckpointStore:
         steps = self.folder.saved_steps()
         damaged: dict[int, str] = {}
         for step in reversed(steps):
-            if (damage := _damage(self.folder.checkpoint(step))) is None:
+            if (damage := damage_of(self.folder.checkpoint(step))) is None:
                 self._set_aside(damaged, step)
                 self._prune()
                 return self.folder.checkpoint(step)
@@ -161,7 +161,7 @@ class CheckpointStore:
                 torch.save(content, watched)
                 if watched.error:
                     raise watched.error
-            if verify and (damage := _damage(scratch)):
+            if verify and (damage := damage_of(scratch)):
                 raise OSError(f"it read back damaged: {damage}")
 
     def _prune(self) -> None:
@@ -208,7 +208,7 @@ class _WatchedFile:
             return len(data)
 
 
-def _damage(path: Path) -> str | None:
+def damage_of(path: Path) -> str | None:
     """What is wrong with the file, if anything. torch.load does not check the zip checksums."""
     try:
         with zipfile.ZipFile(path) as archive:

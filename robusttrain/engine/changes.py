@@ -40,6 +40,13 @@ def announce_data(trainer: BaseTrainer, folder: RunFolder, *readers: Reader | No
             _announce(folder, f"The {which} data (its labels or samples)", names)
 
 
+def between(earlier: RunFolder, folder: RunFolder) -> set[str]:
+    """Of "code", "train" and the validation sets, those that differ in the two runs."""
+    old, new = read_json(earlier.fingerprints), read_json(folder.fingerprints)
+    parts = [part for part in new if isinstance(old.get(part), dict)]
+    return {part for part in parts if any(old[part].get(k, v) != v for k, v in new[part].items())}
+
+
 def _exchange(folder: RunFolder, part: str, now: dict[str, Any]) -> dict[str, Any]:
     """Store the checksums, and return the earlier ones. A finished run keeps its own."""
     stored = read_json(folder.fingerprints)
