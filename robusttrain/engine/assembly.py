@@ -79,7 +79,6 @@ class Assembly:
         reader = building.build_reader(trainer, comm, "train")
         val_readers = eval_sets.for_validation(trainer, comm)
         assert reader
-        sampling = samplers.build_sampler(trainer, reader)
         workers = self._workers(reader)
         first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
         changes.announce_data(trainer, self._folder, reader, *val_readers)
@@ -92,6 +91,7 @@ class Assembly:
             building.require_equal_weights(comm, model)
         sync_bn = building.build_sync_bn(trainer, comm, model)
 
+        sampling = samplers.build_sampler(trainer, reader)
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, events = self._loader(reader, workers), self._events
         set_total = functools.partial(setattr, self._runtime, "total_steps")
@@ -104,10 +104,12 @@ class Assembly:
         with announcing_unused(trainer):
             parts, scaling = self._components(model, sync_bn, precision, first.world_size, data)
         sets = {"train_set": reader.dataset, **eval_sets.by_path(val_readers)}
-        sets |= {"sampler": sampling[0].sampler} if sampling else {}
         self._runtime.callbacks = build_callbacks(trainer, comm)
         saved = [part.scheduler for part in parts.scheduler.parts]
-        user = UserState(trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved)
+        sampler = sampling[0].sampler if sampling else None
+        user = UserState(
+            trainer, comm, events, model, parts.optimizer, parts.buffers, sets, saved, sampler
+        )
         state = TrainingState(trainer, comm, parts, user, data, progress, self._store)
         freezer = Freezer(model, config.train.freeze)
         self.show(overview.training(trainer, data, val_readers, parts, precision, sync_bn, scaling))

@@ -56,6 +56,7 @@ class UserState:
     _buffers: Buffers
     _datasets: Mapping[str, Any]
     _saved_elsewhere: list[Any]
+    _sampler: Any
 
     def __post_init__(self) -> None:
         self.records = RankRecords(self._comm)
@@ -76,7 +77,9 @@ class UserState:
             trainer.notify(self.roster.notice, "changed")
         self._callbacks = dict(zip(self.roster.stored, callbacks, strict=False))
         ignored = [self._optimizer, *members(self._optimizer), *self._saved_elsewhere]
-        self.attributes = Attributes(trainer, self._model, self._datasets, ignored, self._callbacks)
+        self.attributes = Attributes(
+            trainer, self._model, self._datasets, ignored, self._callbacks, self._sampler
+        )
         self._structure = self._read_structure()
 
     def is_of_removed_callback(self, key: Key) -> bool:

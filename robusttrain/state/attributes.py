@@ -54,6 +54,7 @@ class Attributes:
         datasets: Mapping[str, Any],
         ignored: Iterable[Any],
         callbacks: Mapping[str, Any],
+        sampler: Any,
     ) -> None:
         self._model, self._device = model, trainer.device
         self.finder = finder = Finder(trainer, model, ignored, callbacks.values())
@@ -62,6 +63,7 @@ class Attributes:
         rest += finder.find(trainer.options, "self.options", only_new=True)
         rest += finder.find(trainer.config.optim, "self.config.optim")
         rest += [holder for path, one in callbacks.items() for holder in finder.find(one, path)]
+        rest += [] if sampler is None else finder.find(sampler, "sampler", only_new=True)
         tensors = {f"model.{name}": value for name, value in model.named_parameters()}
         self.built = {**finder.objects, **tensors}
         self._paths = {id(value): path for path, value in self.built.items()}
