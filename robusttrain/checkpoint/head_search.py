@@ -93,9 +93,9 @@ def _guess(modules: Mapping[str, nn.Module], own: Mapping[str, Any], classes: in
         if any(isinstance(modules[later], _LAYERS) for later in _followers(path, modules)):
             continue
         own_name = re.sub(r"(\.\d+)+$", "", path).rpartition(".")[2]
-        if says(path, _OF_OTHERS) and not says(own_name, _OF_CLASSES):
-            doubtful += [path] * (outputs == 4 * classes and own_name == "bbox_pred")
-        elif outputs != classes:
+        if says(path, "rpn") or (says(path, _OF_OTHERS) and not says(own_name, _OF_CLASSES)):
+            continue
+        if outputs != classes:
             could_be = outputs % classes == 0 or outputs % (classes + 1) == 0
             doubtful += [path] * (could_be and says(own_name, _OF_CLASSES))
         elif says(own_name, f"{_OF_CLASSES}|head"):
@@ -112,6 +112,11 @@ def _guess(modules: Mapping[str, nn.Module], own: Mapping[str, Any], classes: in
         label = path.rpartition(".")[2] if isinstance(holder, nn.Embedding) else key
         named += [name] * says(label, _OF_CLASSES)
     rows = {k: v for path in named for k, v in _rows_in(path, modules, own, classes).items()}
+    # R-CNN has a box for each class.
+    boxes = [
+        re.sub("cls_score$", "bbox_pred", path) for path in named if path.endswith("cls_score")
+    ]
+    rows |= {k: Rows(width=4) for path in boxes for k in _rows_in(path, modules, own, 4 * classes)}
     return Heads(rows, classes, range(classes), is_certain=False, doubtful=doubtful + unnamed)
 
 

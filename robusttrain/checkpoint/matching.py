@@ -27,6 +27,16 @@ class Match:
     choice: str = ""
     """Why this part, if there were several."""
     is_guess: bool = False
+    target: str = ""
+    """The prefix of the model's part that the file is for."""
+
+    def is_poor(self, names: Collection[str], missing: Collection[str]) -> bool:
+        """A backbone's file leaves much of the model as built, but must fill the backbone."""
+        lacks_most = 2 * len(missing) > len(names)
+        if not self.target:
+            return lacks_most
+        part = {name for name in names if _plain(name).startswith(self.target)}
+        return 10 * len(part.intersection(missing)) > len(part) or (lacks_most and len(part) < 10)
 
 
 def match_names(own: Mapping[str, Tensor], weights: Weights) -> Match:
@@ -63,7 +73,7 @@ def match_names(own: Mapping[str, Tensor], weights: Weights) -> Match:
     twins = [p[1].rstrip(".") for p in others if p[0] == best[0] and votes[p] == votes[best]]
     if twins:
         choice = f"They fit {listed(twins, 3)} just as well. To load them there, do so in "
-        return Match(tensors, where, f"{choice}build_model.", is_guess=True)
+        return Match(tensors, where, f"{choice}build_model.", True, best[1])
     rivals = [
         place
         for place in others
@@ -71,7 +81,7 @@ def match_names(own: Mapping[str, Tensor], weights: Weights) -> Match:
         if _differ(renamed(place), tensors)
     ]
     if not rivals:
-        return Match(tensors, where)
+        return Match(tensors, where, target=best[1])
     reasons = ("it fits more of the model", "", "it is the moving average", "it has the usual name")
     ranks = zip(reasons, rank(best), rank(rivals[0]), strict=True)
     reason = next((reason for reason, first, second in ranks if first != second), None)
@@ -80,7 +90,7 @@ def match_names(own: Mapping[str, Tensor], weights: Weights) -> Match:
         f"{source or 'The outermost'} was taken because {reason or 'it comes first'}; for another, "
         f"give {weights.path}#{shown(rivals[0])}."
     )
-    return Match(tensors, where, choice, is_guess=reason is None)
+    return Match(tensors, where, choice, reason is None, best[1])
 
 
 def _votes(

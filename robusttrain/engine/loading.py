@@ -71,12 +71,13 @@ def load_weights(trainer: BaseTrainer, model: nn.Module, weights: Weights, whole
             own[name].detach().copy_(stored[name])
 
     step = f" (step {weights.step})" if weights.step else ""
-    count = f"{len(own) - len(missing)} of {len(own)} tensors"
+    counted_names = [k for k, v in own.items() if id(v) in loaded or not k.endswith(_COUNTER)]
+    count = f"{len(counted_names) - len(missing)} of {len(counted_names)} tensors"
     said = [f"Loaded {count} from {weights.path}{step}{match.where}.", weights.note, match.choice]
     if missing:
         said.append(f"Left as built, since their name or shape differs: {listed(missing, 6)}.")
-    if is_poor := 2 * len(missing) > len(own):
-        said.append("That is most of the model: check that this is the file that you meant.")
+    if is_poor := match.is_poor(counted_names, missing):
+        said.append("That is a poor match: check that this is the file that you meant.")
     if unused := [name for name in stored if name not in own and not name.endswith(_COUNTER)]:
         said.append(f"The model has no place for {counted(len(unused), 'tensor')} of the file: ")
         said[-1] += f"{listed(unused, 4)}."

@@ -32,8 +32,8 @@ def follow_classes(
     if not theirs:
         copied = [name for name in present if stored[name].shape == own[name].shape]
         message = (
-            f"{weights.path} does not name its classes, so {_layers(copied)} is taken to have "
-            f"them in this order: {listed(ours, 8)}. Check that it was trained so."
+            f"{weights.path} does not name its classes, so its head ({_layers(copied)}) is taken "
+            f"to have them in this order: {listed(ours, 8)}. Check that it was trained so."
         )
         return stored, (message, "notice") if copied else None
     if heads.has_background and len(theirs) > 1 and plain_name(theirs[0]) == "background":
@@ -67,17 +67,19 @@ def follow_classes(
         said[0] += f"{kept}."
         said.append(f"New, so left as built: {listed(new, 8)}." if new else "")
         said.append(f"Only in the file: {listed(gone, 8)}." if gone else "")
-    # With another number of classes, an unknown head has another shape, and is not loaded anyway.
-    if len(ours) == len(theirs) and not heads.is_certain:
-        doubtful = [x for x in heads.doubtful if any(k.startswith(f"{x}.") for k in stored)]
-        if doubtful or (not heads.rows and not heads.doubtful):
-            what = f"{listed(doubtful, 4)} may depend on them, but" if doubtful else "No head was"
-            said.append(
-                f"The file's classes are {listed(theirs, 8)}, and the model's are "
-                f"{listed(ours, 8)}. {what} {'was' if doubtful else 'found, so all was'} copied "
-                f"as it is. To have rows matched by name, {_DECLARE}."
-            )
-    is_clear = done and len(new) < len(ours) and not heads.doubtful
+    doubtful = [x for x in heads.doubtful if any(name.startswith(f"{x}.") for name in stored)]
+    # A tensor of another shape is not copied, and is named already.
+    trained = dict(model.named_parameters())
+    is_copied = all(name in stored and stored[name].shape == own[name].shape for name in trained)
+    if doubtful or (is_copied and not heads.rows):
+        outcome = "No head was found, so all was"
+        if doubtful:
+            outcome = f"{listed(doubtful, 4)} may depend on them, but was"
+        said.append(
+            f"The file's classes are {listed(theirs, 8)}, and the model's are {listed(ours, 8)}. "
+            f"{outcome} copied as it is. To have rows matched by name, {_DECLARE}."
+        )
+    is_clear = done and len(new) < len(ours) and not doubtful
     result = {name: tensor for name, tensor in stored.items() if name not in moved} | done
     text = " ".join(filter(None, said))
     return result, (text, "notice" if is_clear else "warning") if text else None

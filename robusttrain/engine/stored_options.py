@@ -34,7 +34,7 @@ _PREPROCESSING = (
 )
 _DATA = (
     r"data\w*|root|dir|path|files?|folder|split|folds?|fraction|seed|samples|subset|class(es)?"
-    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|(val|test)_size"
+    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|noise|(val|test)_size"
 )
 _LOADS_SOMETHING = r"pretrained|download|remote|trust|hub|weights|checkpoint|import|plugin"
 _TRAINING_ONLY = r"aug\w*|jitter|random|flip|scale_range|train|loss|focal|lr|dropout|grad|clip_norm"
@@ -134,7 +134,8 @@ def _may_take(trainer: BaseTrainer, key: str, pair: tuple[Any, Any]) -> bool:
             return all(map(is_inert, value))
         return isinstance(value, int | float | None) or value in choices
 
-    return _is_preprocessing(trainer, key) and is_inert(pair[1])
+    may_be_data = says(key.rpartition(".")[2], _DATA)
+    return _is_preprocessing(trainer, key) and not may_be_data and is_inert(pair[1])
 
 
 def _field(trainer: BaseTrainer, key: str) -> tuple[Any, Mapping[str, Any]]:

@@ -125,6 +125,11 @@ def layers(**parts):
         (lambda: layers(fc1=(5, 3), fc2=(3, 3)), ["fc2"], None),
         (lambda: layers(head=(8, 3), stem=(3, 8), aux_out=(8, 3)), ["head", "aux_out"], None),
         (lambda: layers(cls_score=(8, 3), box_head=(8, 3)), ["cls_score"], None),
+        (
+            lambda: layers(rpn_cls=(8, 3), cls_score=(8, 3), bbox_pred=(8, 12)),
+            ["cls_score", "bbox_pred"],
+            None,
+        ),
         (lambda: layers(classifier=(8, 3), rgb=(8, 3)), ["classifier"], "rgb may"),
         (lambda: layers(cls_logits=(8, 6)), [], "cls_logits may"),
         (lambda: layers(out=(8, 4)), [], "No head was found"),
@@ -136,11 +141,17 @@ def test_what_is_taken_for_a_head_and_what_is_left_in_doubt(load, stored, build,
     expected = old.state_dict()
     for name, value in expected.items():
         if name.split(".")[0] in turned:
-            expected[name] = value.roll(1, dims=int(value.dim() == 4))
+            expected[name] = value.roll(len(value) // 3, dims=int(value.dim() == 4))
     loaded = load(build(), stored(old), classes=TURNED)
     assert_close(loaded.tensors, expected, 0)
     assert loaded.warned == bool(doubted)
     assert not doubted or (doubted in loaded.text and "class_layers" in loaded.text)
+
+
+def test_a_head_of_a_fixed_size_is_not_copied_in_silence(load, stored):
+    loaded = load(layers(out=(8, 10)), stored(layers(out=(8, 10))), classes=["dog"])
+    assert loaded.warned
+    assert "No head was found" in loaded.text
 
 
 def test_eval_reorders_an_own_model_only_if_it_names_its_heads(load, stored):
@@ -167,4 +178,4 @@ def test_names_in_other_peoples_files(load, tmp_path, names):
     loaded = load(network(seed=0), tmp_path / "w.pth", classes=TURNED)
     has_names = names != {"classes": 3}
     assert_close(loaded.tensors["head.bias"], network().head.bias.roll(int(has_names)), 0)
-    assert ("does not name its classes, so head is taken" in loaded.text) != has_names
+    assert ("does not name its classes, so its head (head) is taken" in loaded.text) != has_names
