@@ -13,13 +13,15 @@ import numpy as np
 from PIL import Image
 
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.rundir.console import warn
+from robusttrain.rundir.console import say, warn
 from robusttrain.rundir.files import write_atomically
 from robusttrain.vision.boxes import Boxes
+from robusttrain.vision.datasets.clips import find_clips
 from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.deploy.inputs import INDEX_FORMAT, INDEX_NAME, MASKS, OVERLAYS, Input
-from robusttrain.vision.deploy.predictor import MaskPredictor, Predictor
+from robusttrain.vision.deploy.predictor import ClipPredictor, MaskPredictor, Predictor
 from robusttrain.vision.drawing import class_colors
+from robusttrain.wording import counted, listed
 
 FORMAT_VERSION = 1
 _IN_FLIGHT = 2
@@ -50,11 +52,16 @@ def predict_files(
         "unreadable": [],
         "images": [],
     }
+    first_frames: set[Input] = set()
+    if isinstance(predictor, ClipPredictor):
+        inputs, first_frames = _as_clips(inputs)
     # Threads decode and encode a few images while the model runs.
     next_line = time.monotonic() + _PROGRESS_SECONDS
     writing: deque[Future[dict[str, Any]]] = deque()
     with _index_file(output, index), ThreadPoolExecutor(2 * _IN_FLIGHT) as pool:
         for done, (item, reading) in enumerate(_read_ahead(pool, inputs), 1):
+            if isinstance(predictor, ClipPredictor) and item in first_frames:
+                predictor.reset()
             try:
                 image = reading.result()
             except DataError as error:
@@ -71,6 +78,22 @@ def predict_files(
         index["images"] += [future.result() for future in writing]
         index["complete"] = True
     return index
+
+
+def _as_clips(inputs: Sequence[Input]) -> tuple[list[Input], set[Input]]:
+    """The frames in their order, and those that begin a clip."""
+    clips = find_clips(item.name for item in inputs)
+    say(
+        f"The memory follows {counted(len(clips), 'clip')}, and is empty at the start of each "
+        f"(* is the frame number): {listed(list(clips), 3)}."
+    )
+    if alone := [name for name, places in clips.items() if len(places) == 1]:
+        warn(
+            f"No memory helps with {counted(len(alone), 'image')} that no other frame belongs to, "
+            f"such as {alone[0]}. Give a folder of frames whose names differ only in a number."
+        )
+    frames = [inputs[place] for places in clips.values() for place in places]
+    return frames, {inputs[places[0]] for places in clips.values()}
 
 
 @contextmanager

@@ -208,8 +208,48 @@ class DetectionPredictor(BoxPredictor):
         return SingleImageDetector(self.model).eval()
 
 
+class ClipPredictor(BoxPredictor):
+    """Call it with a clip's frames in order, and call `reset()` before the next clip."""
+
+    model: Any  # a MemoryDetector
+    _memory: torch.Tensor | None = None
+
+    @classmethod
+    def build_model(cls, description: Mapping[str, Any]) -> nn.Module:
+        from robusttrain.vision.detection.inference import build_detector
+        from robusttrain.vision.temporal.model import MemoryDetector
+
+        return build_detector(description, MemoryDetector)
+
+    def reset(self) -> None:
+        self._memory = None
+
+    def detect(self, image: np.ndarray) -> Boxes:
+        from robusttrain.vision.temporal.inference import next_frame
+
+        found, self._memory = next_frame(self.model, image, self._memory)
+        return found
+
+    def exported(self) -> nn.Module:
+        raise ConfigError(
+            "This model carries a memory from frame to frame, which an ONNX file of one image "
+            "would lose, so none is written. Use `robusttrain predict` on a folder of frames, or "
+            "Predictor.load in Python."
+        )
+
+    def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
+        raise ConfigError(
+            "This model's memory follows whole frames. Leave out the tile. For small objects, "
+            "train with a larger options.image_size."
+        )
+
+
 # A weights file chooses one of these by its "task". No name in the file is ever imported.
-_BUILT_IN = {"segmentation": SegmentationPredictor, "detection": DetectionPredictor}
+_BUILT_IN = {
+    "segmentation": SegmentationPredictor,
+    "detection": DetectionPredictor,
+    "temporal": ClipPredictor,
+}
 
 
 def load_predictor(

@@ -1,6 +1,6 @@
 """Rebuild a detector from its weights file's description, and run it on one image."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -14,7 +14,9 @@ from robusttrain.vision.detection.models.base import DESCRIPTION_VERSION, Detect
 from robusttrain.vision.detection.sizing import PADDING_COLOR, Sizing
 
 
-def build_detector(description: Mapping[str, Any]) -> DetectionModel:
+def build_detector(
+    description: Mapping[str, Any], build: Callable[[ModelSpec], DetectionModel] | None = None
+) -> DetectionModel:
     if description.get("version") != DESCRIPTION_VERSION:
         raise DataError(
             f"The weights describe a detector in version {description.get('version')!r}, and "
@@ -23,6 +25,8 @@ def build_detector(description: Mapping[str, Any]) -> DetectionModel:
     try:
         values = {each.name: description[each.name] for each in fields(ModelSpec)}
         spec = ModelSpec(**{**values, "sizing": Sizing(**values["sizing"])})
+        if build is not None:
+            return build(spec)
         # Imported late: each takes seconds, and transformers is optional.
         if spec.model == "transformers":
             from robusttrain.vision.detection.models.detr_checkpoint import build_untrained

@@ -1,17 +1,15 @@
 """A torchvision detector for a list of classes, from whichever weights were asked for."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import timm
 from torchvision.models import get_model_weights
 
-from robusttrain.errors import ConfigError, DataError
-from robusttrain.vision.detection.models import fine_tuning
+from robusttrain.errors import DataError
+from robusttrain.vision.detection.models import fine_tuning, timm_weights
 from robusttrain.vision.detection.models.assembly import COCO_ARCHITECTURES, assemble
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec
 from robusttrain.vision.detection.sizing import Sizing
-from robusttrain.vision.pretrained import Tensors, download_backbone, read_state_dict
+from robusttrain.vision.pretrained import Tensors
 from robusttrain.watch.heartbeat import note_progress
 from robusttrain.wording import first_line
 
@@ -43,38 +41,16 @@ def build_torchvision_detector(
     spec.max_detections = max_detections
     tensors = None
     if isinstance(pretrained, str) and pretrained != "coco":
-        if not (path := Path(pretrained).expanduser()).is_file():
-            fix = "Give true, false, coco or a weights file."
-            raise ConfigError(f"options.pretrained: {path} is not a file. {fix}")
-        tensors = read_state_dict(path, "state_dict", "model")
+        tensors = timm_weights.read_file(pretrained, "true, false, coco")
     if pretrained == "coco" or any(name.startswith("backbone.fpn.") for name in tensors or ()):
         return _from_coco(spec, tensors, str(pretrained), load, notify)
 
     spec.architecture = {"backbone": backbone, "width": width, "head_depth": head_depth}
-    if timm.is_model(backbone) and (published := _published_settings(backbone)):
-        spec.mean, spec.std = published.mean, published.std
+    timm_weights.use_published_statistics(spec, backbone)
     detector = assemble(spec)
     if load and pretrained:
-        source = f"timm's {backbone}" if tensors is None else str(pretrained)
-        body = detector.get_submodule("backbone.body")
-        tensors = download_backbone(backbone) if tensors is None else tensors
-        missed = fine_tuning.load_fitting(body, tensors)
-        if len(missed) > len(body.state_dict()) / 20:
-            raise DataError(
-                f"options.pretrained: {source} does not hold the weights of {backbone}: it lacks "
-                f"{len(missed)} tensors, such as {min(missed)}. Set options.backbone to its model."
-            )
-        new = {name for name in detector.state_dict() if not name.startswith("backbone.body.")}
-        new |= {f"backbone.body.{name}" for name in missed}
-        notify(fine_tuning.loading_summary(source, detector, new, head_kept=False), kind="data")
+        timm_weights.load_backbone(detector, backbone, tensors, str(pretrained), notify)
     return detector
-
-
-def _published_settings(backbone: str) -> timm.models.PretrainedCfg | None:
-    try:
-        return timm.models.get_pretrained_cfg(backbone)
-    except RuntimeError as error:  # an unknown tag after the dot
-        raise ConfigError(f"options.backbone: {error} Leave out the part after the dot.") from None
 
 
 def _from_coco(
