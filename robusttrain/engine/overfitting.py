@@ -13,6 +13,7 @@ from robusttrain.data.sampling import Request
 from robusttrain.data.sequences import Sequences
 from robusttrain.data.wrappers import Listeners
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine import samplers
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.files import read_json
@@ -38,12 +39,7 @@ class HeldSamples(Dataset[Any]):
 
 
 def readers(
-    trainer: BaseTrainer,
-    comm: Communicator,
-    folder: RunFolder,
-    train: Reader,
-    val: list[Reader],
-    has_sampler: bool,
+    trainer: BaseTrainer, comm: Communicator, folder: RunFolder, train: Reader, val: list[Reader]
 ) -> tuple[Reader, list[Reader]]:
     """In place of `train` and `val`. Named sets keep their names, which eval.monitor may use."""
     config = trainer.config
@@ -65,8 +61,8 @@ def readers(
         f"OVERFITTING, as data.overfit_samples asks: this run trains on "
         f"{counted(len(held), 'fixed sample')} ({names}), and scores the same ones. The loss "
         "should fall to about 0. Its scores and its weights say nothing about other data."
-        + f" They are repeated to fill batches of {batch}." * (length > len(held))
-        + " build_sampler's sampler is not used." * has_sampler
+        + f" They are repeated to fill batches of {batch}."
+        * (length > len(held))
     )
     if (steps := (config.train.epochs or 0) * length // batch) in range(1, 100):
         trainer.notify(f"These epochs come to only {counted(steps, 'step')}. Try train.steps=300.")
@@ -76,6 +72,16 @@ def readers(
         [dataclasses.replace(one, dataset=scored) for one in val]
         or [dataclasses.replace(train, dataset=scored, split="val")],
     )
+
+
+def sets_sampler_aside(trainer: BaseTrainer, reader: Reader) -> bool:
+    """A sampler is written for the whole set."""
+    if not isinstance(reader.dataset, HeldSamples):
+        return False
+    whole = dataclasses.replace(reader, dataset=reader.dataset.source)
+    if samplers.build_sampler(trainer, whole):
+        trainer.notify("build_sampler's sampler is not used with data.overfit_samples.")
+    return True
 
 
 def _read(
