@@ -91,7 +91,7 @@ class Assembly:
             building.require_equal_weights(comm, model)
         sync_bn = building.build_sync_bn(trainer, comm, model)
 
-        sampling = samplers.build_sampler(trainer, reader)
+        sampling = samplers.build_sampler(trainer, reader, self._folder)
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, events = self._loader(reader, workers), self._events
         set_total = functools.partial(setattr, self._runtime, "total_steps")

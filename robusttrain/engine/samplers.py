@@ -13,11 +13,12 @@ from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.building import seed_for
 from robusttrain.engine.orders import Order, OrderContext, SamplerOrder, SequenceOrder
 from robusttrain.errors import ConfigError
+from robusttrain.rundir.folder import RunFolder
 
 Sampling = tuple[UserSampler, SamplerShape]
 
 
-def build_sampler(trainer: BaseTrainer, reader: Reader) -> Sampling | None:
+def build_sampler(trainer: BaseTrainer, reader: Reader, folder: RunFolder) -> Sampling | None:
     if not overrides(trainer, "build_sampler"):
         return None
     if reason := _why_unused(trainer, reader):
@@ -32,9 +33,16 @@ def build_sampler(trainer: BaseTrainer, reader: Reader) -> Sampling | None:
             "must come in order. Return None. To see a sequence more often, list its frames again "
             "under another id."
         )
-    if not (shape := sampler.known_shape()):
+    kind, stored = type(sampler.sampler).__qualname__, folder.record.get("sampler") or {}
+    shape = sampler.known_shape()
+    if not shape and trainer.resuming and kind in stored:
+        shape = SamplerShape(**stored[kind])
+    if not shape:
         shape = sampler.try_out(train.batch_size or 0)
         sampler = _build(trainer, reader) or sampler  # as it was before the trial
+        folder.record["sampler"] = {kind: dataclasses.asdict(shape)}  # a resume needs no trial
+        if trainer.rank == 0:
+            folder.try_to_write(folder.marker, folder.record)
     if shape.batch_size and not train.batch_size:
         raise ConfigError(
             "A batch sampler's batches are the global ones, so train.batch_size_per_device cannot "

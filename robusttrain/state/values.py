@@ -101,7 +101,8 @@ def decode(stored: Any, built: Mapping[str, Any], device: torch.device) -> Any:
         if isinstance(stored, np.ndarray):
             return stored.copy()
         if type(stored) in (list, tuple):
-            return type(stored)(map(build, stored))
+            is_plain = _PLAIN.issuperset(map(type, stored))
+            return type(stored)(stored if is_plain else map(build, stored))
         if type(stored) is not dict:
             return stored
         kind, parts = stored[_KIND], build(stored["parts"])
