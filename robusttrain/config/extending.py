@@ -96,15 +96,20 @@ def without(tree: dict[str, Any], section: str, names: list[str]) -> dict[str, A
     return {**tree, section: {name: value for name, value in keys.items() if name not in names}}
 
 
-def leave_base_run_dir(tree: dict[str, Any], files: list[ConfigFile], source: Source) -> None:
+def leave_base_run_dir(
+    tree: dict[str, Any], files: list[ConfigFile], defaults: dict[str, Any], source: Source
+) -> None:
     """Drop an inherited `run.dir`, unless it names another folder here than in every base."""
     written, origin = _value(tree, "run.dir"), source.origins.get("run.dir")
     bases = [file for file in files[:-1] if origin and file.origins.get("run.dir") is origin]
     if not (bases and origin and written) or re.fullmatch(r"\$\{oc\.env:[^}]*}", str(written)):
         return
-    keys = references(written)
-    earlier = (merged(files[:count], {}) for count in range(1, len(files)))
-    if all(any(_value(one, key) != _value(tree, key) for key in keys) for one in earlier):
+
+    def parts(values: dict[str, Any]) -> list[Any]:
+        whole = _merge(defaults, values, "", {}, {})
+        return [_value(whole, key) for key in references(written)]
+
+    if all(parts(merged(files[:count], {})) != parts(tree) for count in range(1, len(files))):
         return
     tree["run"] = {**tree["run"], "dir": None}
     if not bases[0].run:

@@ -48,8 +48,9 @@ def load_config(
     files = _read(path, source)
     tree = plain(extending.merged(files, source.origins))  # a copy
     _apply_overrides(tree, [overrides] if isinstance(overrides, str) else overrides, source)
-    extending.leave_base_run_dir(tree, files, source)
-    interpolation.resolve(tree, plain(Config()), source)
+    defaults = plain(Config())
+    extending.leave_base_run_dir(tree, files, defaults, source)
+    interpolation.resolve(tree, defaults, source)
     return _build(tree, source)
 
 
@@ -225,4 +226,5 @@ def run_dir_of(config: Config) -> str:
     data = getattr(config.options, "data", None)
     if isinstance(data, str | Path) and "options.data" not in config.source.from_environment:
         name = "-".join([name, *re.findall(r"\w+", Path(os.path.abspath(data)).name)])
-    return os.path.join("runs", name[:80])
+    overfit = config.data.overfit_samples  # so that the real run does not find this one
+    return os.path.join("runs", name[:80] + f"-overfit-{overfit}" * bool(overfit))

@@ -1,16 +1,14 @@
 """After a divergence: the last healthy weights, and the command that goes on from them."""
 
 import contextlib
-import itertools
 import json
 import os
-import re
 import shlex
-import shutil
-import sys
 from pathlib import Path
 
+from robusttrain.rundir import commands
 from robusttrain.rundir.events import Event
+from robusttrain.rundir.files import read_json
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.healthy import healthy_checkpoint
 
@@ -22,7 +20,9 @@ def advice(folder: RunFolder) -> str:
     if not (alarms := [event for event in latest.values() if event["kind"] == "diverged"]):
         return ""
     lines = ["This run went wrong.", *(f"  {event['message'].split('. ')[0]}." for event in alarms)]
-    settings = {"run.dir": _new_folder(folder)}
+    settings: dict[str, str | None] = {"run.dir": commands.free_name(folder.name)}
+    if "continued" in read_json(folder.marker):
+        settings["train.continue_from"] = None
     if found := _healthy_weights(folder, alarms):
         settings["train.init_from"] = folder.shown(found[1])
         plan = f"The last healthy weights are those of step {found[0]}. To go on from them"
@@ -33,7 +33,7 @@ def advice(folder: RunFolder) -> str:
         plan += ", with a new schedule and a third of the learning rate,"
     else:
         plan += ", lower the learning rate in build_optimizer, and then"
-    overrides = [f"{key}={_as_text(value)}" for key, value in settings.items()]
+    overrides = [commands.as_override(key, value) for key, value in settings.items()]
     if (path := alarms[-1]["import_path"]) is None:
         return "\n".join([*lines, f"{plan}, call fit() with these overrides:", f"  {overrides}"])
     return "\n".join([*lines, f"{plan} run:", f"  {_command(folder, path, overrides)}"])
@@ -58,23 +58,8 @@ def _step_of(weights: Path) -> int:
     return 0
 
 
-def _new_folder(folder: RunFolder) -> str:
-    name = os.path.normpath(folder.name)
-    name = str(folder.path) if os.path.basename(name) in (".", "..") else name
-    return next(new for n in itertools.count(2) if not os.path.lexists(new := f"{name}-{n}"))
-
-
-def _as_text(value: str) -> str:
-    """Quoted for YAML, where an override would otherwise read it as something else."""
-    is_plain = re.fullmatch(r"[\w./\\][\w./\\ -]*", value)
-    return value if is_plain else json.dumps(value.replace("${", "\\${"), ensure_ascii=False)
-
-
 def _command(folder: RunFolder, import_path: str, overrides: list[str]) -> str:
-    script = shutil.which("robusttrain")
-    is_ours = script and os.path.dirname(script) == os.path.dirname(sys.executable)
-    program = ["robusttrain"] if is_ours else [sys.executable, "-m", "robusttrain"]
-    command = shlex.join([*program, "fit", folder.shown(folder.config), *overrides])
+    command = shlex.join([*commands.program(), "fit", folder.shown(folder.config), *overrides])
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     if not import_path or import_path in map(os.path.abspath, paths):
         return command
