@@ -13,9 +13,9 @@ from robusttrain.wording import listed
 
 _ID_TAG = "robusttrain.id"
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_BATCH, _LONGEST_NAME, _LONGEST_VALUE = 1000, 240, 5000
+_BATCH, _LONGEST_NAME, _LONGEST_VALUE = 1000, 200, 5000
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the uploader retries, and says why
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # then the uploader says why, and retries
     "MLFLOW_LOGGING_LEVEL": "WARNING",
 }
 
@@ -30,7 +30,6 @@ class MlflowRun:
 
         self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
         self._warn, self._names = warn, _Names()
-        self._refused: set[str] = set()
         run = self._find_or_create(project, identity)
         self._id, self._status = run.info.run_id, run.info.status
         self.address = f"run {self._id} of the experiment {project}, in {self._client.tracking_uri}"
@@ -41,26 +40,22 @@ class MlflowRun:
         self._known = {name: self._stored(name) for name in run.data.metrics}
 
     def send(self, history: History) -> None:
-        renamed = {self._names.allowed(name): values for name, values in history.items()}
-        if changed := [name for name in history if self._is_newly_renamed(name)]:
-            pairs = [f"{name!r} as {self._names.allowed(name)!r}" for name in sorted(changed)]
-            self._warn(f"MLflow does not allow some names, so it gets {listed(pairs, 3)}.")
-        wanted = {name: values for name, values in renamed.items() if name not in self._refused}
-        try:
-            self._log(take_new(wanted, self._known))
-        except Exception:
-            # Only a store that answers has refused a name. It may have taken a part of the batch.
-            stored = self._client.get_run(self._id).data.metrics
-            for name, values in wanted.items():
-                self._known[name] = self._stored(name) if name in stored else {}
-                self._log_one_name(name, values)
+        points = take_new(self._renamed(history), self._known)
+        now = int(time.time() * 1000)
+        metrics = [self._entities.Metric(name, value, now, step) for step, name, value in points]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(self._id, metrics[start : start + _BATCH], synchronous=True)
 
     def finish(self, state: str) -> None:
         if self._status != _STATUSES[state]:
             self._client.set_terminated(self._id, _STATUSES[state])
 
-    def _is_newly_renamed(self, name: str) -> bool:
-        return (allowed := self._names.allowed(name)) != name and allowed not in self._known
+    def _renamed(self, history: History) -> History:
+        names = {name: self._names.allowed(name) for name in history}
+        changed = (pair for pair in names.items() if pair[0] != pair[1])
+        if pairs := [f"{old!r} as {new!r}" for old, new in changed if new not in self._known]:
+            self._warn(f"MLflow does not allow some names, so it gets {listed(pairs, 3)}.")
+        return {names[name]: values for name, values in history.items()}
 
     def _find_or_create(self, project: str, identity: RunIdentity) -> Any:
         client = self._client
@@ -78,7 +73,7 @@ class MlflowRun:
         """Params cannot change, so a key that has another value on a resume gets a tag."""
         names, params, tags = _Names(), [], []
         for key, value in _flat(config):
-            name, text = names.allowed(key.replace("/", "_")), value[:_LONGEST_VALUE]
+            name, text = names.allowed(key), value[:_LONGEST_VALUE]
             if name not in stored.params:
                 params.append(self._entities.Param(name, text))
             elif stored.tags.get(f"now.{name}", stored.params[name]) != text:
@@ -90,23 +85,6 @@ class MlflowRun:
         points = self._client.get_metric_history(self._id, name)
         return {one.step: one.value for one in sorted(points, key=lambda one: one.timestamp)}
 
-    def _log(self, points: list[tuple[int, str, float]]) -> None:
-        now = int(time.time() * 1000)
-        metrics = [self._entities.Metric(name, value, now, step) for step, name, value in points]
-        for start in range(0, len(metrics), _BATCH):
-            self._client.log_batch(self._id, metrics[start : start + _BATCH], synchronous=True)
-
-    def _log_one_name(self, name: str, values: dict[int, float]) -> None:
-        try:
-            self._log(take_new({name: values}, self._known))
-        except Exception as error:
-            # A file store cannot hold both `val/iou` and `val/iou/cat`.
-            is_clash = isinstance(error, IsADirectoryError | NotADirectoryError | FileExistsError)
-            if not (is_clash or getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE"):
-                raise
-            self._refused.add(name)
-            self._warn(f"MLflow refuses the metric {name!r} ({error}). Rename it to have it there.")
-
 
 class _Names:
     """Turns names into ones that MLflow takes. Two never become one."""
@@ -116,12 +94,19 @@ class _Names:
 
     def allowed(self, name: str) -> str:
         if name not in self._given:
-            parts = (re.sub(r"[^\w.\- ]|^\.+|[. ]$|^$", "_", part) for part in name.split("/"))
-            new = "/".join(parts)[:_LONGEST_NAME]
-            if new in self._given.values():
-                new += f"-{zlib.crc32(ascii(name).encode()):08x}"
+            parts = name[:_LONGEST_NAME].split("/")
+            new = "/".join(re.sub(r"[^\w.\- ]|^\.+|[. ]$|^$", "_", part) for part in parts)
+            # A store of files, also behind a server, cannot hold both `val/iou` and `val/iou/cat`.
+            if self._clashes(new):
+                new = ".".join(new.rsplit("/", 1))
+            if self._clashes(new):
+                new = f"{new.replace('/', '.')}-{zlib.crc32(ascii(name).encode()):08x}"
             self._given[name] = new
         return self._given[name]
+
+    def _clashes(self, name: str) -> bool:
+        pairs = (sorted([f"{name}/", f"{taken}/"], key=len) for taken in self._given.values())
+        return any(longer.startswith(shorter) for shorter, longer in pairs)
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

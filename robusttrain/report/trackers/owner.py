@@ -14,6 +14,7 @@ from robusttrain.config.schema import Config
 from robusttrain.process.fork_server import run_python
 from robusttrain.report.trackers import uploader
 from robusttrain.report.trackers.history import TITLES, Upload
+from robusttrain.rundir import console
 from robusttrain.rundir.files import read_json
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch.messages import name_exit
@@ -21,6 +22,7 @@ from robusttrain.watch.outcome import Ending
 
 _PROJECT_VARIABLES = {"mlflow": "MLFLOW_EXPERIMENT_NAME", "wandb": "WANDB_PROJECT"}
 _MOST_STARTS = 3
+_QUIET_SECONDS = 5.0
 
 
 class Trackers:
@@ -48,8 +50,9 @@ class Trackers:
         """For the last rows, and for a bounded time."""
         self.end(Ending.FAILED)
         deadline = time.monotonic() + uploader.closing_limit() + 10
-        while self._uploaders:
-            self._uploaders.pop().wait(deadline)
+        with contextlib.suppress(KeyboardInterrupt):  # they also end by themselves
+            while self._uploaders:
+                self._uploaders.pop().wait(deadline)
 
 
 class _UploaderProcess:
@@ -67,6 +70,9 @@ class _UploaderProcess:
             _send(self._process, ending)
 
     def wait(self, deadline: float) -> None:
+        self._thread.join(_QUIET_SECONDS)
+        if self._thread.is_alive():
+            console.warn(f"Waiting for {self._title} to take the last rows. Ctrl-C skips the wait.")
         self._thread.join(max(deadline - time.monotonic(), 0))
         if self._thread.is_alive():  # it is stopped, or it would have given up by itself
             with self._lock:

@@ -75,13 +75,10 @@ class Uploader:
                 problem = self._try_to_send(self._upload.is_training)
                 pause = min(2 * pause, _MOST_RETRY_SECONDS) if problem else _POLL_SECONDS
                 self._note(problem)
-        # A start that never came to train leaves no new run, and a refused one changes none.
-        has_run = self._folder.has_work() and self._ending is not Ending.REFUSED
-        if is_started or is_ready(self._folder) or (has_run and self._upload.is_training):
-            state = self._earlier_state or str(self._ending)
-            state = state if state in ("finished", "stopped") else "failed"
+        if state := self._final_state(is_started or is_ready(self._folder)):
             # Twice: a scheduler's signal to every process also ends the library's own helper.
-            if problem := self._try_to_send(False, state) and self._try_to_send(False, state):
+            problem = self._try_to_send(False, state) and self._try_to_send(False, state)
+            if problem:
                 self._give_up(problem)
 
     def watch(self, owner: int) -> NoReturn:
@@ -102,6 +99,17 @@ class Uploader:
                 _exit()
             if waited > Waits.tracker:
                 self._note(f"no answer for {Waits.tracker:.0f} s")
+
+    def _final_state(self, is_started: bool) -> str:
+        """Empty for a start that must neither make a tracked run nor change one."""
+        state, folder = self._earlier_state or str(self._ending), self._folder
+        if not is_started:
+            if self._ending is Ending.REFUSED or not (
+                self._upload.is_training and folder.has_work()
+            ):
+                return ""
+            state = "finished" if folder.final_weights.exists() else state
+        return state if state in ("finished", "stopped") else "failed"
 
     def _try_to_send(self, as_running: bool, final_state: str = "") -> str:
         """What went wrong, if anything. The next try then asks the tracker what it has."""

@@ -45,18 +45,19 @@ class WandbRun:
         self.address = upload if run.offline else str(run.url)
         self._known: History = {}
         self._next = 0 if run.offline else run.step
-        self._assumed = self._next  # the server has the steps before this one
-        for file in sorted(logs.glob(f"*run-*/run-{run.id}.wandb")):
-            for row in _rows_in(file, project):
-                if run.offline or row["_step"] < self._next:
-                    self._remember(row)
+        files = logs.glob(f"*run-*/run-{run.id}.wandb")
+        rows = [row for file in sorted(files) for row in _rows_in(file, project)]
+        # The logs of earlier steps have been deleted, or are on another machine.
+        self._first_logged = min([self._next, *(row["step"] for row in rows if "epoch" in row)])
+        # Online, a kill may have come before a logged row was uploaded.
+        for row in [row for row in rows if run.offline or row["_step"] < self._next]:
+            self._remember(row)
 
     def send(self, history: History) -> None:
         new = take_new(history, self._known)
         for step, points in itertools.groupby(new, key=lambda point: point[0]):
             row = {name: value for _, name, value in points}
-            # The logs have been deleted, or are on another machine.
-            if step < self._assumed and "epoch" in row:
+            if step < self._first_logged and "epoch" in row:  # a row of training, not a score
                 continue
             own_step = max(step, self._next)
             self._run.log({**row, "step": step}, step=own_step, commit=True)
