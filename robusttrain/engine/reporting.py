@@ -1,15 +1,13 @@
 """Where rank 0 sends rows, progress and weights."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from robusttrain.checkpoint.weights import write_weights
-from robusttrain.config.loading import storable
 from robusttrain.engine.base_trainer import BaseTrainer
+from robusttrain.engine.loading import model_facts
 from robusttrain.engine.runtime import Progress
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.report.metrics import MetricsLog
@@ -58,7 +56,7 @@ class Reporter:
                 )
             self.writers.append(QueuedWriter(f"The writer {name}", writer, self.events))
         if for_training:
-            self._facts()  # fails now, rather than when the first weights are written
+            model_facts(trainer)  # fails now, rather than when the first weights are written
             self.metrics.resume(self.progress.row)
             self.display = ProgressDisplay(trainer.step, trainer.total_steps)
         if trainer.config.log.mlflow or trainer.config.log.wandb:
@@ -92,7 +90,8 @@ class Reporter:
         if self.is_active:
             step = self.progress.step
             rescue.relocate(self.folder)
-            write_weights(path, model.state_dict(), **self._facts(), step=step, metrics=metrics)
+            facts = model_facts(self.trainer)
+            write_weights(path, model.state_dict(), **facts, step=step, metrics=metrics)
 
     def write_best_weights(self, model: nn.Module, metrics: dict[str, float]) -> None:
         try:
@@ -106,14 +105,3 @@ class Reporter:
             self.display = None
         while self.writers:
             self.writers.pop().close(self.trainer.step)
-
-    def _facts(self) -> dict[str, Any]:
-        config, description = self.trainer.config, self.trainer.describe()
-        try:
-            description = json.loads(json.dumps(dict(description)))
-        except (TypeError, ValueError) as error:
-            raise ConfigError(
-                f"describe() must return a mapping that JSON holds: {error}"
-            ) from None
-        options = storable(config)["options"]
-        return {"trainer": config.trainer, "options": options, "description": description}
