@@ -30,7 +30,7 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
         "weights",
         metavar="RUN_OR_WEIGHTS",
         type=lambda text: Path(run_folder(text)),
-        help="a .safetensors file, or a run folder: its final weights, or its best until it ends",
+        help="a weights file, or a run folder: its final weights, or its best until it ends",
     )
     parser.add_argument(
         "--trainer",
@@ -53,4 +53,4 @@ def run_folder(text: str) -> str:
 def require_weights(path: Path) -> None:
     """Report a mistyped path before torch is imported, which takes seconds."""
     if not os.path.exists(path):
-        raise DataError(f"{path}: does not exist. Give a run folder or a .safetensors file.")
+        raise DataError(f"{path}: does not exist. Give a run folder or a weights file.")

@@ -24,7 +24,7 @@ from robusttrain.engine.train_data import TrainData
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir import commands, console
 from robusttrain.rundir.experiment import changed_keys
-from robusttrain.rundir.files import PARTIAL_SUFFIX, replacing
+from robusttrain.rundir.files import PARTIAL_SUFFIX
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.remedies import PlannedSkip, SmallerMicroBatch, StalledSample, TermRole
 from robusttrain.watch import heartbeat
@@ -80,6 +80,8 @@ class Continuation:
         self._notes: list[str] = []
         self._edited: set[str] = set()  # "code", "train", and the validation sets
         self._keeps_scores = True
+        # Not yet under its own name: the config of a start that is refused must be free to change.
+        self._best = folder.path / f".{folder.best_weights.name}{PARTIAL_SUFFIX}"
         # The old run's own starting weights may still stand in the config.
         is_new = self._changed.pop("train.init_from", not before)
         if is_new and (init_from := self._config.train.init_from):
@@ -175,6 +177,8 @@ class Continuation:
         heartbeat.current().enter(Phase.RESTORING)
         lines = self._optimizer.apply(self._keeps_scores)
         del self._optimizer, self._stored
+        if self._comm.rank == 0 and self._best.exists():
+            self._best.replace(self._folder.best_weights)
         state.save(in_background=False)
         self._comm.barrier("the wait for the first checkpoint")
         if self._comm.rank == 0:
@@ -219,15 +223,12 @@ class Continuation:
 
     def _copy_best(self, progress: Progress) -> bool:
         """False if the old run's best weights are gone, or are from after the checkpoint."""
-        target = self._folder.best_weights
         with contextlib.suppress(OSError, DataError):
             if self._run and progress.best is not None:
-                with replacing(target) as scratch:
-                    shutil.copyfile(self._run.best_weights, scratch)
-                best = read_weights(target)
+                best = read_weights(shutil.copyfile(self._run.best_weights, self._best))
                 if best.step <= progress.step and progress.best in best.metrics.values():
                     return True
-        target.unlink(missing_ok=True)
+        self._best.unlink(missing_ok=True)
         return False
 
     def _copy_remedies(self, kinds: list[Any]) -> None:

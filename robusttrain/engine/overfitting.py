@@ -74,12 +74,12 @@ def readers(
     )
 
 
-def sets_sampler_aside(trainer: BaseTrainer, reader: Reader) -> bool:
+def sets_sampler_aside(trainer: BaseTrainer, reader: Reader, folder: RunFolder) -> bool:
     """A sampler is written for the whole set."""
     if not isinstance(reader.dataset, HeldSamples):
         return False
     whole = dataclasses.replace(reader, dataset=reader.dataset.source)
-    if samplers.build_sampler(trainer, whole):
+    if samplers.build_sampler(trainer, whole, folder):
         trainer.notify("build_sampler's sampler is not used with data.overfit_samples.")
     return True
 

@@ -72,14 +72,17 @@ class Handover:
         ended = {_key(group): _settings(group) for group in groups}
         states = stored.get("parts", [stored])
         states = states if len(states) == len(parts) else [{}] * len(parts)
+        added = ended.keys() - self._built.keys()
+        for key in added:
+            self._follow_first_group(key, ended[key])
         kept = {key for key in ended if self._has_same_rate(key)}
         for key, group in zip(ended, groups, strict=True):
-            group.update(_copied(self._built.get(key, {"lr": _base_rate(group)})))
+            group.update(_copied(self._built[key]))
         for part, fresh, state in zip(parts, self._fresh, states, strict=True):
             if part.scheduler is None:
                 continue
             own = {_key(group) for group in _groups_of(part, groups)}
-            if own <= self._built.keys():  # else a hook has added a group, to the scheduler too
+            if not own & added:  # else the hook has given the scheduler its new group too
                 if own <= kept and len(state.get("base_lrs", ())) == len(fresh.get("base_lrs", ())):
                     fresh = fresh | {
                         k: state[k] for k in {"base_lrs"} & state.keys() & fresh.keys()
@@ -92,9 +95,9 @@ class Handover:
                 if counts.get("mode") == part.plateau.mode:
                     vars(part.plateau).update({key: counts[key] for key in _PLATEAU_COUNTS})
         for key, group in zip(ended, groups, strict=True):
-            built, old = self._built.get(key, {}), self._old.get(key, {})
+            built, old = self._built[key], self._old.get(key, {})
             for name, value in ended[key].items():
-                if built and name in SET_BY_SCHEDULERS and name not in built:
+                if name in SET_BY_SCHEDULERS and name not in built:
                     del group[name]
                 elif name in _SCHEDULED and key not in kept:
                     continue
@@ -115,9 +118,17 @@ class Handover:
                     schedule.after_step(step + 1)
         return rates[0], rates[-1]
 
+    def _follow_first_group(self, key: int, ended: Settings) -> None:
+        """A group that a hook has added is not described, so it changes as the first one does."""
+        old, new = next(iter(self._old.values())), next(iter(self._built.values()))
+        own = ended | {"lr": _base_rate(ended)}
+        self._old[key] = before = as_json(own)
+        shared = {name: new[name] for name in new if before.get(name) == old.get(name)}
+        ratio = float(_base_rate(new)) / (_base_rate(old) or 1)
+        rates = {name: own[name] * ratio for name in ("lr", "initial_lr") if name in own}
+        self._built[key] = own | shared | rates
+
     def _has_same_rate(self, key: int) -> bool:
-        if key not in self._built:  # a hook has added the group
-            return True
         built, old = as_json(self._built[key]), self._old.get(key)
         names = SET_BY_SCHEDULERS if "initial_lr" in built else ("initial_lr", "lr")
         return old is not None and all(old.get(name) == built.get(name) for name in names)
