@@ -98,6 +98,10 @@ def _departures(config: Config, trial: Trial, gpus: int) -> list[str]:
         notes.append(f"{trial.ranks} ranks stood in for {config.run.devices}: there is {have}.")
     if train.precision not in ("auto", trial.precision):
         notes.append(f"It ran in fp32: {train.precision}'s rounding would hide small differences.")
+    if train.continue_from:
+        notes.append("train.continue_from was off: the trials began at step 0.")
+    if config.data.overfit_samples:
+        notes.append("data.overfit_samples was off, so that the real reading of data was tested.")
     if train.compile:
         notes.append("train.compile was off, so that each layer could be watched.")
     if train.batch_size_per_device:

@@ -11,7 +11,6 @@ from robusttrain.checkpoint.store import CheckpointStore, load_checkpoint
 from robusttrain.checkpoint.weights import starting_weights
 from robusttrain.data.loader import Loader, LoaderContext, fitting_workers
 from robusttrain.data.reading import Reader
-from robusttrain.data.sampling import Start
 from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.gradients import GradientReducer
@@ -20,14 +19,18 @@ from robusttrain.engine import (
     batching,
     building,
     changes,
+    continuing,
+    dry_run,
     eval_sets,
     loading,
+    overfitting,
     overview,
     post_step,
     samplers,
 )
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.callbacks import build_callbacks
+from robusttrain.engine.continued_optimizer import record_as_built
 from robusttrain.engine.ending import EarlyEnd
 from robusttrain.engine.evaluation import Evaluator
 from robusttrain.engine.health import Health
@@ -72,16 +75,19 @@ class Assembly:
         self._folder = folder = self._store.folder
         self._events, self._remedies = folder.events(self._comm.rank), folder.remedies()
 
-    def training(self, checkpoint: Path | None) -> Loop:
+    def training(self, checkpoint: Path | None, earlier: continuing.Continuation | None) -> Loop:
         trainer, comm, config, progress = self._trainer, self._comm, self._config, self._progress
-        init_from = None if checkpoint else config.train.init_from
+        init_from = None if checkpoint or earlier else config.train.init_from
         start = starting_weights(init_from) if init_from else None
-        reader = building.build_reader(trainer, comm, "train")
-        val_readers = eval_sets.for_validation(trainer, comm)
-        assert reader
-        workers = self._workers(reader)
-        first, workers = batching.first_start(trainer, comm, self._folder, reader, workers)
+        reader, val_readers = self._datasets()
+        ranks, workers = comm.world_size, self._workers(reader)
+        if earlier:
+            ranks, workers = earlier.first_start(reader, workers)
+        first, workers = batching.first_start(trainer, comm, self._folder, reader, workers, ranks)
         changes.announce_data(trainer, self._folder, reader, *val_readers)
+        if earlier:
+            earlier.choose_start(bool(val_readers))
+        self._cleanup.enter_context(continuing.without_second_warmup(trainer, self._folder))
 
         self._runtime.model = model = building.build_model(trainer)
         building.prepare_for_training(trainer, model)
@@ -91,11 +97,13 @@ class Assembly:
             building.require_equal_weights(comm, model)
         sync_bn = building.build_sync_bn(trainer, comm, model)
 
-        sampling = samplers.build_sampler(trainer, reader, self._folder)
+        is_overfit = overfitting.sets_sampler_aside(trainer, reader, self._folder)
+        sampling = None if is_overfit else samplers.build_sampler(trainer, reader, self._folder)
         plan = batching.plan_batches(trainer, comm, self._remedies, first, bool(sync_bn))
         loader, events = self._loader(reader, workers), self._events
         set_total = functools.partial(setattr, self._runtime, "total_steps")
-        context = OrderContext(config, comm, progress, events, Start(), bool(sync_bn), set_total)
+        began = continuing.start_of(self._folder)
+        context = OrderContext(config, comm, progress, events, began, bool(sync_bn), set_total)
         order, plan = samplers.build_order(context, reader, sampling, plan)
         data = TrainData(config, comm, progress, events, loader, plan, order, bool(sync_bn))
         self._runtime.total_steps = data.total_steps
@@ -113,7 +121,9 @@ class Assembly:
         state = TrainingState(trainer, comm, parts, user, data, progress, self._store)
         freezer = Freezer(model, config.train.freeze)
         self.show(overview.training(trainer, data, val_readers, parts, precision, sync_bn, scaling))
-        self._restore(state, checkpoint)
+        if not checkpoint:
+            record_as_built(trainer, self._folder, parts)
+        earlier.restore(state, parts, data) if earlier else self._restore(state, checkpoint)
         if config.train.compile:
             model.compile()
 
@@ -168,11 +178,23 @@ class Assembly:
     def evaluator(self, readers: list[Reader], precision: Precision, size: int) -> Evaluator:
         trainer, loaders = self._trainer, [self._loader(one, self._workers(one)) for one in readers]
         set_input = self._runtime.set_eval_input
-        return Evaluator(trainer, self._comm, self._events, loaders, precision, size, set_input)
+        most = dry_run.EVALUATION_BATCHES if self._folder.is_dry_run else None
+        return Evaluator(
+            trainer, self._comm, self._events, loaders, precision, size, set_input, most
+        )
 
     def show(self, lines: dict[str, str]) -> None:
         if self._comm.rank == 0 and not self._runtime.is_quiet:
             console.say("\n".join(f"  {name:<10} {text}" for name, text in lines.items()))
+
+    def _datasets(self) -> tuple[Reader, list[Reader]]:
+        trainer, comm = self._trainer, self._comm
+        reader = building.build_reader(trainer, comm, "train")
+        val_readers = eval_sets.for_validation(trainer, comm)
+        assert reader
+        if self._config.data.overfit_samples:
+            return overfitting.readers(trainer, comm, self._folder, reader, val_readers)
+        return reader, val_readers
 
     def _post_step_tasks(
         self, hooks: Hooks, validation: Validation, checkpoints: PeriodicCheckpoint

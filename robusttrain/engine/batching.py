@@ -7,7 +7,7 @@ from robusttrain.data.sampling import LARGEST_SHUFFLE, BatchPlan
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.rundir import rescue
+from robusttrain.rundir import going_on, rescue
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.remedies import Remedies, SmallerMicroBatch
 from robusttrain.watch.resources import gigabytes, memory_state
@@ -24,10 +24,18 @@ class FirstStart:
 
 
 def first_start(
-    trainer: BaseTrainer, comm: Communicator, folder: RunFolder, reader: Reader, workers: int
+    trainer: BaseTrainer,
+    comm: Communicator,
+    folder: RunFolder,
+    reader: Reader,
+    workers: int,
+    ranks: int,
 ) -> tuple[FirstStart, int]:
-    """What was fixed at the run's first start, and the number of loader workers to use now."""
-    config, ranks = trainer.config.train, comm.world_size
+    """What was fixed at the run's first start, and the number of loader workers to use now.
+
+    A new run takes `ranks` as its first, for its batch and its rate.
+    """
+    config = trainer.config.train
     samples = None if reader.is_stream else len(reader.dataset)
     if samples and trainer.config.data.shuffle:
         _require_memory_to_shuffle(samples, comm.rank_info.local_size)
@@ -42,7 +50,8 @@ def first_start(
         raise DataError(
             f"The training set has {samples} samples, but had {first.samples} when the run in "
             f"{folder.name} began, so it cannot be resumed. Put the data back, or set run.dir to a "
-            f"new folder and train.init_from={folder.name}."
+            f"new folder, where train.init_from={folder.name} starts from only its weights.\n"
+            + going_on.advice(trainer.config, folder.name, [], has_new_data=True)
         )
     if samples is None and first.world_size != comm.world_size:
         raise ConfigError(
@@ -57,10 +66,10 @@ def first_start(
     if samples and first.batch_size == samples < wanted:
         message = f"The training set has only {samples} samples, so the batch is {samples}"
         trainer.notify(f"{message}, not {wanted}.", "warning")
-    if first.batch_size < ranks:
+    if first.batch_size < comm.world_size:
         raise ConfigError(
-            f"The global batch is {first.batch_size}, too small for {ranks} ranks: each needs "
-            f"a sample. Raise train.batch_size, or set run.devices={first.batch_size}."
+            f"The global batch is {first.batch_size}, too small for {comm.world_size} ranks: each "
+            f"needs a sample. Raise train.batch_size, or set run.devices={first.batch_size}."
         )
     return first, workers
 

@@ -24,6 +24,7 @@ from robusttrain.engine import (
 from robusttrain.engine.assembly import Assembly
 from robusttrain.engine.base_trainer import BaseTrainer, attach, call_hook
 from robusttrain.engine.callbacks import build_callbacks
+from robusttrain.engine.continuing import Continuation, start_of
 from robusttrain.engine.loop import Loop
 from robusttrain.engine.loss_log import stored_roles
 from robusttrain.engine.reporting import Reporter
@@ -84,19 +85,22 @@ class Session:
         has_final_weights = self._folder.final_weights.exists()
         if has_final_weights and not checkpoint:
             return self._already_finished()
-        self._runtime.resuming = checkpoint is not None
-        loop = self._assembly.training(checkpoint)
-        self._state = state = loop.state
+        earlier = None
+        if self._config.train.continue_from and not checkpoint:
+            earlier = Continuation(self._trainer, self._comm, self._folder, self._progress)
+        self._runtime.resuming = bool(checkpoint or earlier)
+        loop = self._assembly.training(checkpoint, earlier)
+        state = loop.state
         if has_final_weights and self._progress.finished:
             return self._already_finished()
-        first_step = 0
+        first_step = start_of(self._folder).step
         if self._folder.is_dry_run:
             loop = dry_run.shortened(loop, first_step)
         self._store.describe_model(loading.model_facts(self._trainer))
         self._open_reporter(for_training=True)
         on_ready()
         try:
-            self._train(state, loop)
+            self._train(loop, earlier)
         except Drifted as error:
             file = self._folder.path / "drifted.safetensors"
             with state.evaluated_weights() as model:
@@ -151,11 +155,16 @@ class Session:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _train(self, state: TrainingState, loop: Loop) -> None:
+    def _train(self, loop: Loop, earlier: Continuation | None) -> None:
+        def after_resume() -> None:
+            if earlier:
+                earlier.finish(loop.state)
+            self._state = loop.state  # a rescue before now would save the earlier run's rates
+
         try:
-            loop.run()
+            loop.run(after_resume)
         except StopRequested:
-            state.save(in_background=False)
+            loop.state.save(in_background=False)
             self._comm.barrier("the wait for the checkpoint")
             raise
 
@@ -194,10 +203,11 @@ class Session:
         weights = read_weights(folder.final_weights)
         self._progress.step = weights.step
         if self._comm.rank == 0:
+            advice = going_on.advice(self._config, folder.name, [])
             console.say(
                 f"The run in {self._folder.name} has already finished, at step {weights.step}: "
                 f"{format_metrics(weights.metrics)}\nTo train again, set run.dir to a new folder."
-                + f"\n{going_on.advice(self._config, folder.name, [])}"
+                + f"\n{advice}"
                 * bool(folder.saved_steps())
             )
         return weights.metrics

@@ -57,7 +57,8 @@ class Trial:
             train.batch_size = self.batch
         train.precision, train.compile = self.precision, False  # type: ignore[assignment]
         config.optim.lr_scaling = "none"
-        config.data.workers = self.workers
+        config.data.workers, config.data.overfit_samples = self.workers, None
+        train.continue_from = None
         config.eval.every_epochs, config.eval.every_steps, config.eval.patience = 1, None, None
         config.checkpoint.every_steps, config.checkpoint.every_seconds = self.kill_at, 1e9
         config.log.every_steps, config.log.tensorboard, config.log.report = 1, False, False
