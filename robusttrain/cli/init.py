@@ -28,6 +28,7 @@ class _Template:
     metric: str
     quick: tuple[str, ...] = ()
     """Settings under which the project's test is short and needs no download."""
+    exports: bool = True
 
 
 _TEMPLATES = {
@@ -37,6 +38,7 @@ _TEMPLATES = {
         "Detector", "map", ("options.pretrained=false", "options.image_size=128")
     ),
     "rtdetr": _Template("RTDETR", "map", ("options.pretrained=false", "options.image_size=128")),
+    "temporal": _Template("Temporal", "map", ("options.pretrained=false",), exports=False),
 }
 
 
@@ -84,6 +86,7 @@ def _files(name: str, project: str) -> dict[str, str]:
         text = Template((_OWN / f"{file}.txt").read_text("utf-8"))
         return text.substitute(vars(template), name=project, quick=quick)
 
+    readme = filled("README.md")
     config = source("configs", ".yaml").replace(f"configs/{name}.yaml", "config.yaml")
     return {
         "trainer.py": source("recipes", ".py"),
@@ -91,6 +94,6 @@ def _files(name: str, project: str) -> dict[str, str]:
             r"(?m)^trainer: *\S+", f"trainer: trainer:{template.trainer}", config
         ),
         "test_trainer.py": filled("test_trainer.py"),
-        "README.md": filled("README.md"),
+        "README.md": readme if template.exports else re.sub(r"robusttrain export.*\n", "", readme),
         ".gitignore": "runs/\npredictions/\n__pycache__/\n",
     }

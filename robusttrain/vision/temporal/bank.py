@@ -38,19 +38,14 @@ class Instances(NamedTuple):
     def pack(self) -> Tensor:
         return torch.cat(list(self), -1)
 
-    def moved(self) -> "Instances":
-        """Where they will be one frame later, if they keep their velocity."""
-        centers, sizes = self.boxes.chunk(2, -1)
-        return self._replace(boxes=torch.cat([centers + self.velocity, sizes], -1))
-
 
 def recall(memory: Sequence[Tensor | None], blank: Tensor, classes: int) -> Instances:
     """The instances that each image's previous frame left, moved to this frame."""
     states = [blank if state is None else state for state in memory]
-    instances = Instances.unpack(torch.stack(states), classes).moved()
+    instances = Instances.unpack(torch.stack(states), classes)
     centers, sizes = instances.boxes.chunk(2, -1)
-    # An unused place gets a box of one cell, since sizes are divided by.
-    return instances._replace(boxes=torch.cat([centers, sizes.where(instances.age > 0, 1)], -1))
+    sizes = sizes.where(instances.age > 0, 1)  # they are divided by, also in unused places
+    return instances._replace(boxes=torch.cat([centers + instances.velocity, sizes], -1))
 
 
 def associate(carried: Instances, scores: Tensor, boxes: Tensor) -> Tensor:

@@ -31,5 +31,7 @@ def score_clips(
         truth = replace(frames, flags=flags).select(np.array(list(by_index), np.int64))
         found = Detections.join(list(by_index.values()))
         hidden = average_precision(truth, found, len(data.classes), max_detections).overall()
-        scores |= {f"{name}_hidden": hidden[name] for name in ("map", "map50")}
+        # Early in the mapping, since the console shows only the first few.
+        first = {name: scores[name] for name in ("map", "map50")}
+        scores = first | {f"{name}_hidden": hidden[name] for name in first} | scores
     return scores
