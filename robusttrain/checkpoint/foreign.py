@@ -63,7 +63,8 @@ def is_safetensors(path: Path) -> bool:
 
 def flatten(content: Any) -> tuple[dict[str, torch.Tensor], list[str]]:
     """Every tensor by its dotted path, and the paths of the state dicts, such as "ema.module."."""
-    tensors, entries = {}, []
+    tensors: dict[str, torch.Tensor] = {}
+    entries = []
     for prefix, holder, is_submodule in _holders(content, "", set(), 0, False):
         own = {f"{prefix}{key}": value for key, value in holder.items() if _is_dense(value)}
         tensors |= {name: value.detach() for name, value in own.items()}

@@ -87,7 +87,7 @@ def _guess(modules: Mapping[str, nn.Module], own: Mapping[str, Any], classes: in
     """By where a layer stands, and by what it is called."""
     layers = {path: module for path, module in modules.items() if isinstance(module, _LAYERS)}
     inputs = [_sizes(layer)[0] for layer in layers.values()]
-    named, unnamed, doubtful = [], [], []
+    named, unnamed, doubtful = list[str](), list[str](), list[str]()
     for (path, layer), next_input in zip(layers.items(), [*inputs[1:], None], strict=False):
         outputs = _sizes(layer)[1]
         if any(isinstance(modules[later], _LAYERS) for later in _followers(path, modules)):

@@ -105,7 +105,7 @@ def _differences(trainer: BaseTrainer, weights: Weights) -> dict[str, tuple[Any,
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}"
         flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
@@ -161,7 +161,7 @@ def _choices(kind: Any) -> list[Any]:
 
 def _settings(changes: Mapping[str, tuple[Any, Any]], side: int = 1) -> str:
     def written(value: Any) -> str:
-        return (value if isinstance(value, str) else json.dumps(value, separators=",:"))[:80]
+        return (value if isinstance(value, str) else json.dumps(value, separators=(",", ":")))[:80]
 
     settings = [f"options.{key}={written(pair[side])}" for key, pair in changes.items()]
     return listed(settings, 12, separator=" ")
