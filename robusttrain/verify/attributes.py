@@ -66,7 +66,7 @@ def describe_attributes(trainer: Any) -> dict[str, str]:
 def _describe(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"  # rounding is no news
-    if isinstance(value, (*SCALARS, itertools.count)):
+    if isinstance(value, (*SCALARS, itertools.count)) or _is_size(value):
         return repr(value)[:60]
     if isinstance(value, list | set | dict):
         return f"a {type(value).__name__} of {len(value)}"
@@ -80,12 +80,19 @@ def _describe(value: Any) -> str:
     return ""
 
 
+def _is_size(value: Any) -> bool:
+    """Such as a kernel's. Equal ones may be one object at one start, and several at the next."""
+    return type(value) is tuple and all(type(item) is int for item in value)
+
+
 def _is_users(module: Any) -> bool:
     return bool(getattr(module, "__file__", None)) and not is_library(module.__name__)
 
 
 def _is_machinery(value: Any) -> bool:
     if type(value) in (dict, OrderedDict, set) and not value:  # each module has a dozen
+        return True
+    if _is_size(value):
         return True
     module = value.__module__ if inspect.isfunction(value) else type(value).__module__
     ours = ("robusttrain.engine", "robusttrain.config", "robusttrain.verify", "robusttrain.dist")
