@@ -13,11 +13,11 @@ from robusttrain.rundir.remedies import Remedies, TermRole
 _WRAP = "wrap it in robusttrain.Logged(...)"
 
 
-class _Part(NamedTuple):
+class _Share(NamedTuple):
     """A term of one micro-batch."""
 
     total: float
-    count: float | None  # what the total is divided by; None for the sum of the factors
+    divisor: float | None  # None for the sum of the factors
     factor: int
     role: Role
     has_gradient: bool
@@ -48,7 +48,7 @@ class LossLog:
             for t, value in terms
         ]
         ranks = self._comm.all_gather_object(own, "the exchange of logged values")
-        every = [(name, _Part(*fields)) for rank in ranks for name, fields in rank]  # type: ignore[arg-type]
+        every = [(name, _Share(*fields)) for rank in ranks for name, fields in rank]  # type: ignore[arg-type]
         by_name = defaultdict(list)
         for name, part in every:
             by_name[name].append(part)
@@ -60,18 +60,18 @@ class LossLog:
         reporters: dict[str, int] = defaultdict(int)
         total = 0.0
         for name, part in every:
-            count = None if name in metrics else part.count
+            count = None if name in metrics else part.divisor
             values[name] += part.total / (count or 1)
             total += part.total / count if count and part.role is not Role.LOGGED else 0.0
             reporters[name] += 0 if count else part.factor
         merged = {f"train/{name}": values[name] / (reporters[name] or 1) for name in sorted(values)}
         return {f"train/{TOTAL}": total, **merged}
 
-    def _is_metric(self, name: str, parts: list[_Part]) -> bool:
+    def _is_metric(self, name: str, parts: list[_Share]) -> bool:
         is_unsure = any(part.role is Role.UNSURE for part in parts)
         return is_unsure and not self._is_loss.get(name, not names_a_metric(name))
 
-    def _learn(self, name: str, parts: list[_Part]) -> None:
+    def _learn(self, name: str, parts: list[_Share]) -> None:
         """A constant zero shows nothing: many losses are that on an empty batch."""
         roles, known = {part.role for part in parts}, self._is_loss.get(name)
         if any(part.has_gradient for part in parts):

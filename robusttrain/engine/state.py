@@ -223,6 +223,7 @@ class TrainingState:
 
         If the evaluation between them is interrupted, both run again, from the state before.
         """
+        self._user.record_unseen()  # so that every later change is known to be the evaluation's
         parts, large = self._components, list(self._user.attributes.large.settled.values())
         self._undo_eval_hooks = full_backup(parts.model, parts.optimizer, arrays_in(large))
         self._user.ignore_reading(deep=True)
@@ -365,6 +366,8 @@ class TrainingState:
 
     def _undo_evaluation(self) -> bool:
         undo, self._undo_eval_hooks = self._undo_eval_hooks, None
+        if undo:
+            self._user.note_evaluation(deep=True)
         return undo is None or undo()
 
     def _parameter_names(self) -> list[str]:

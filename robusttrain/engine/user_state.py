@@ -65,6 +65,7 @@ class UserState:
         self.roster = name_callbacks([], self._model, None)
         self._is_active = False  # whether the last step changed anything
         self._changed_in_evaluation: set[Key] = set()
+        self._has_just_evaluated = False
         self._equal_step_hooks = 0.0  # calls that changed the state, all of them alike on all ranks
 
     def watch(self, stored: StoredRoster | None) -> None:
@@ -87,6 +88,9 @@ class UserState:
 
     def ignore_reading(self, deep: bool) -> None:
         self.attributes.ignore_reading(deep)
+        if self._has_just_evaluated:  # torchmetrics' objects are put back after on_eval_end
+            self._has_just_evaluated = False
+            self.note_evaluation()
 
     def has_changed(self) -> bool:
         """Quick. What changed in the last step may do so again in the backward pass, unseen."""
@@ -114,12 +118,15 @@ class UserState:
         extra, is_replayed = self._extra(), where in (TRAIN_START, EPOCH_START)
         covered = {address(array) or -1 for array in values.arrays_in(extra)}
         updates, unsaved = attributes.record(covered, is_frequent, is_replayed)
+        self._has_just_evaluated = where == "on_eval_end"
         if where == STEP:
             self._is_active = bool(updates)
         if is_replayed:
             epoch = self._trainer.epoch if where == EPOCH_START else replay.BEFORE_EPOCHS
             position = epoch, self._trainer.step
-            updates |= replay.record_call(own, updates, unsaved, position, has_new_structure)
+            evaluated = self._changed_in_evaluation
+            made = [one for one in unsaved if one.value is not None or one.key not in evaluated]
+            updates |= replay.record_call(own, updates, made, position, has_new_structure)
         elif unsaved or has_new_structure:
             updates |= dict.fromkeys(self._guards(where, updates, unsaved))
             found |= self._not_saved(where, unsaved, has_new_structure)
@@ -174,10 +181,14 @@ class UserState:
         """A step or a hook is complete."""
         self.attributes.large.settle()
 
-    def prepare_save(self) -> None:
+    def record_unseen(self) -> None:
         """On all ranks. It records nothing of an evaluation or a step that was given up."""
         updates = self.attributes.record_hidden() | self.attributes.record_large()
         self.accept(self.exchange(Recorded(updates, {}, False), buffers_differ=False)[0])
+
+    def prepare_save(self) -> None:
+        """On all ranks."""
+        self.record_unseen()
         self.records.gather()
 
     def prepare_rescue(self, interrupted: str | None) -> None:
