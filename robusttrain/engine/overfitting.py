@@ -59,8 +59,8 @@ def readers(
     names = listed([name for name, _ in held], 4)
     trainer.notify(
         f"OVERFITTING, as data.overfit_samples asks: this run trains on "
-        f"{counted(len(held), 'fixed sample')} ({names}), and scores the same ones. The loss "
-        "should fall to about 0. Its scores and its weights say nothing about other data."
+        f"{counted(len(held), 'fixed sample')} ({names}), and scores the same ones. The score "
+        "should near its top. It says nothing about other data, and nor do the weights."
         + f" They are repeated to fill batches of {batch}."
         * (length > len(held))
     )
