@@ -2,13 +2,16 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from robusttrain.data.reading import StepBatches
 from robusttrain.data.sampling import NO_VISIT
 from robusttrain.distributed.communicator import Communicator
+from robusttrain.engine.totals import lists_in
 from robusttrain.errors import ConfigError, TrainingFailed
 from robusttrain.state import values
 from robusttrain.state.records import SET, RankRecords, StateRecord, Updates, stored_for
@@ -86,6 +89,28 @@ class SlotStates:
         """The states of `visits` once this step counts."""
         merged, self.written = self.states | self.written, {}
         return {visit: merged[visit] for visit in visits if visit in merged}
+
+
+class ScoredSlotStates(SlotStates):
+    """For evaluation, where sequences run side by side and their results come interleaved."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._visits: list[int] = []
+        self._has_one_entry_a_frame = True
+
+    def end_step(self, fetched: StepBatches, totals: Mapping[str, Any]) -> None:
+        self.states = self.following(fetched.open_visits)
+        self._visits += itertools.chain.from_iterable(fetched.visits)
+        self._has_one_entry_a_frame &= all(
+            len(one) == len(self._visits) for one in lists_in(totals)
+        )
+
+    def sort_by_sequence(self, totals: Mapping[str, Any]) -> None:
+        """All lists or none: one may say how to cut another."""
+        order = sorted(range(len(self._visits)), key=self._visits.__getitem__)
+        for entries in lists_in(totals) if self._has_one_entry_a_frame else ():
+            entries[:] = [entries[place] for place in order]
 
 
 class SharedSlotStates(SlotStates):

@@ -20,7 +20,7 @@ from robusttrain.data.sequences import Sequences, sequence_requests
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
-from robusttrain.engine.carry import NEVER_CARRIED, SlotStates
+from robusttrain.engine.carry import NEVER_CARRIED, ScoredSlotStates
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
 from robusttrain.engine.metric_objects import MetricObjects
 from robusttrain.engine.own_collectives import OwnCollectives
@@ -126,7 +126,7 @@ class Evaluator:
         totals: dict[str, Any] = {}
         scored, unreadable, self._first_batch = 0, 0, ""
         has_frames = isinstance(loader.reader.dataset, Sequences)
-        slots = SlotStates(self.comm.device) if has_frames else None
+        slots = ScoredSlotStates(self.comm.device) if has_frames else None
         for fetched in itertools.islice(self._batches(loader), self.most_batches):
             if flags[Flag.ABORT]:
                 raise PeerLost(f"Rank {self.comm.rank} lost contact with the others.")
@@ -148,7 +148,9 @@ class Evaluator:
                 scored += len(indices)
                 heartbeat.note_progress()
             if slots:
-                slots.states = slots.following(fetched.open_visits)
+                slots.end_step(fetched, totals)
+        if slots:
+            slots.sort_by_sequence(totals)
         if slots and scored and not (slots.was_used or self._has_doubted or self.comm.rank):
             self._has_doubted = True
             self._announce("doubt", NEVER_CARRIED.format(split="scored", method="eval_batch"))

@@ -1,7 +1,7 @@
 """Add up what `eval_batch` returns, over batches and then over ranks."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,14 @@ def add_into(totals: dict[Any, Any], part: Any, path: str = "") -> None:
                 f"eval_batch gave a {type(value).__name__} for '{name}'. Give a number or a tensor "
                 "to have it added up, or a list to have it joined."
             )
+
+
+def lists_in(totals: Mapping[Any, Any]) -> Iterator[list[Any]]:
+    for value in totals.values():
+        if isinstance(value, Mapping):
+            yield from lists_in(value)
+        elif isinstance(value, list):
+            yield value
 
 
 def on_host(value: Any) -> Any:

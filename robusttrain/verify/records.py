@@ -137,7 +137,11 @@ def read_record(folder: Path, rows: list[dict[str, Any]]) -> TrialRecord:
             else:
                 record.prints |= {Key(step, identity, name): one for name, one in value.items()}
     for (split, step), found in record.batches.items():
-        merged = _merged([batch for _, batch in found], counts[step], split)
+        batches = [batch for _, batch in found]
+        if split != "train" and split not in record.streams:  # frames come in the batch's order
+            samples = sorted((s for one in batches for s in one.samples), key=lambda s: s.index)
+            batches = [replace(batches[0], samples=samples)]
+        merged = _merged(batches, counts[step], split)
         record.prints |= {Key(step, item, name): one for item, name, one in merged}
     for row in rows:
         for name, value in row.items():

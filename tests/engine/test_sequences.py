@@ -54,10 +54,8 @@ def test_the_updates_are_those_of_a_plain_loop(one_rank):
 
 def test_evaluation_keeps_each_sequence_whole_and_in_order(one_rank):
     scored = json.loads((one_rank.folder / "scored.json").read_text())
-    for clip, length in enumerate(LENGTHS):
-        frames = [[clip, time] for time in range(length) if (clip, time) != UNREADABLE]
-        histories = [history for history in scored if history[0][0] == clip]
-        assert histories == [frames[: end + 1] for end in range(len(frames))]
+    clips = [[[c, t] for t in range(n) if (c, t) != UNREADABLE] for c, n in enumerate(LENGTHS)]
+    assert scored == [frames[: end + 1] for frames in clips for end in range(len(frames))]
 
 
 def test_state_follows_its_slot_through_accumulation_a_kill_and_other_ranks(space, one_rank):
