@@ -87,11 +87,11 @@ class Cell(nn.Module):
         torch.manual_seed(0)
         self.read = nn.Linear(3, 4)
         self.norm = nn.BatchNorm1d(2) if norm else nn.Identity()
-        self.cell, self.head = nn.GRUCell(4, 4), nn.Linear(4, 1)
+        self.cell, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
         self.double()
 
     def forward(self, frames, memory):
-        memory = self.cell(self.norm(self.read(frames).view(-1, 2, 2)).flatten(1), memory)
+        memory = (self.norm(self.read(frames).view(-1, 2, 2)).flatten(1) + self.cell(memory)).tanh()
         return (self.head(memory)[:, 0] - frames[:, 1]).square().mean(), memory
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 from harness import PYTHON
-from tracked import QUIET
+from report.tracked import QUIET
 
 PAGE = (Path(__file__).parents[2] / "docs/examples.md").read_text("utf-8")
 FIT_ALL = """
 import json, sys, project, robusttrain
-runs = {name: robusttrain.load_config("project.yaml", [f"run.dir={name}"]) for name in sys.argv[1:]}
+quick = ["log.report=false", "log.tensorboard=false"]
+runs = {n: robusttrain.load_config("project.yaml", [f"run.dir={n}", *quick]) for n in sys.argv[1:]}
 metrics = {name: getattr(project, name)(config).fit() for name, config in runs.items()}
 print(json.dumps(metrics), file=open("metrics.json", "w"), flush=True)
 """
@@ -28,6 +29,10 @@ def write_project(space):
         space.write(text.split()[1], text)
 
 
+def losses(metrics):
+    return [value for name, value in metrics.items() if name.endswith("/loss")] or [0]
+
+
 def test_each_trainer_trains(space):
     write_project(space)
     space.write("fit_all.py", FIT_ALL)
@@ -35,7 +40,7 @@ def test_each_trainer_trains(space):
     output = space.launch([PYTHON[0], "fit_all.py", *names]).finish()
     metrics = json.loads((space.folder / "metrics.json").read_text())
     assert len(names) == 7
-    assert all(0 < metrics[name]["train/loss"] < 3 for name in names)
+    assert all(0 < value < 3 for name in names for value in losses(metrics[name]))
     assert {"val/clean/loss", "val/noisy/loss"} <= metrics["ThreeSets"].keys()
     assert "the budget is spent" in output
 
