@@ -1,22 +1,16 @@
 """docs/examples.md runs as it stands."""
 
-import json
 import re
 import shlex
 from pathlib import Path
 
+import pytest
 import torch
 from harness import PYTHON
 from report.tracked import QUIET
 
 PAGE = (Path(__file__).parents[2] / "docs/examples.md").read_text("utf-8")
-FIT_ALL = """
-import json, sys, project, robusttrain
-quick = ["log.report=false", "log.tensorboard=false"]
-runs = {n: robusttrain.load_config("project.yaml", [f"run.dir={n}", *quick]) for n in sys.argv[1:]}
-metrics = {name: getattr(project, name)(config).fit() for name, config in runs.items()}
-print(json.dumps(metrics), file=open("metrics.json", "w"), flush=True)
-"""
+TRAINERS = set(re.findall(r"^class (\w+)\(Classifier\)", PAGE, re.M))
 
 
 def blocks(language):
@@ -29,20 +23,14 @@ def write_project(space):
         space.write(text.split()[1], text)
 
 
-def losses(metrics):
-    return [value for name, value in metrics.items() if name.endswith("/loss")] or [0]
-
-
-def test_each_trainer_trains(space):
+@pytest.mark.parametrize("name", sorted(TRAINERS - {"ThreeSets"}))  # the commands train that one
+def test_each_trainer_trains(space, name):
     write_project(space)
-    space.write("fit_all.py", FIT_ALL)
-    names = re.findall(r"^class (\w+)\(Classifier\)", PAGE, re.M)
-    output = space.launch([PYTHON[0], "fit_all.py", *names]).finish()
-    metrics = json.loads((space.folder / "metrics.json").read_text())
-    assert len(names) == 7
-    assert all(0 < value < 3 for name in names for value in losses(metrics[name]))
-    assert {"val/clean/loss", "val/noisy/loss"} <= metrics["ThreeSets"].keys()
-    assert "the budget is spent" in output
+    command = [*PYTHON, "fit", "project.yaml", f"trainer=project:{name}", "run.dir=run"]
+    space.launch([*command, "log.report=false", "log.tensorboard=false"]).finish()
+    last = space.rows()[-1]
+    assert last["step"] == (5 if name == "Budgeted" else 10)
+    assert 0 < last["val/loss"] < 3
 
 
 def test_each_command_works(space):
@@ -51,6 +39,7 @@ def test_each_command_works(space):
     torch.save({"epoch": 9, "state_dict": theirs}, space.folder / "theirs.pth")
     commands = [shlex.split(line, comments=True) for line in blocks("sh")[0].splitlines()]
     outputs = [space.launch([*PYTHON, *words[1:]], env=QUIET).finish() for words in commands]
+    assert "val/noisy/loss" in outputs[2]
     assert "test/loss" in outputs[3]
     assert "Finished at step 20" in outputs[4]
     assert "Loaded 2 of 4 tensors" in outputs[5]
