@@ -100,8 +100,8 @@ def live_through_everything(folder):
             space.launch([*PYTHON, "fit", "child.yaml", "run.devices=1"]).finish(status)
             note(name)
         (folder / "shared/base.yaml").unlink()
-        scoring = [*PYTHON, "eval", "runs/child", "run.devices=1"]
-        space.launch(scoring, env={"PYTHONPATH": f"shared:{':'.join(sys.path)}"}).finish()
+        (folder / "shared/mine.py").rename(folder / "mine.py")
+        space.launch([*PYTHON, "eval", "runs/child", "run.devices=1"]).finish()
         note("scored")
     return seen
 

@@ -126,7 +126,7 @@ class Uploader:
                 self._run.finish(final_state)
         except Exception as error:
             self._run = None
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:500].rstrip('.')}"
         finally:
             self._is_calling = False
         return ""

@@ -44,7 +44,8 @@ class WandbRun:
         upload = f"run {run.id}, offline. To upload it: wandb sync {shlex.quote(str(logs))}"
         self.address = upload if run.offline else str(run.url)
         self._known: History = {}
-        self._next = 0 if run.offline else run.step
+        # Where the server's history ends. In some versions `run.step` is 0 after a resume.
+        self._next = 0 if run.offline else max(run.step, run.summary.get("_step", -1) + 1)
         files = logs.glob(f"*run-*/run-{run.id}.wandb")
         rows = [row for file in sorted(files) for row in _rows_in(file, project)]
         # The logs of earlier steps have been deleted, or are on another machine.
