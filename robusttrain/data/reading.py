@@ -358,4 +358,4 @@ def _stand_ins(choice: Choice, slot: int) -> Iterator[Draw]:
     yield (own := choice.draws[slot])
     if own.visit == NO_VISIT:
         others = choice.draws[slot + 1 :] + choice.draws[:slot]
-        yield from (other._replace(seed=own.seed) for other in others[:_MAX_REPLACEMENTS])
+        yield from (replace(other, seed=own.seed) for other in others[:_MAX_REPLACEMENTS])

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +62,8 @@ class BatchPlan:
         return [own[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
 
 
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
     index: int  # names the sample in messages and remedies
     key: Any  # what the dataset is given
     seed: int

@@ -3,7 +3,6 @@
 import itertools
 import operator
 import types
-import zlib
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch.utils import data
 
 from robusttrain.data.generators import OwnGenerators
+from robusttrain.data.identity import digest
 from robusttrain.data.objects import reachable
 from robusttrain.data.references import is_trainer
 from robusttrain.data.seeding import Purpose, mix, seed_generators
@@ -45,10 +45,9 @@ class DrawnEpoch:
     keys: Any  # an array of indices, or a list of whatever else the dataset takes
     bounds: np.ndarray | None  # where a batch sampler's batches begin, and where the last ends
 
-    def checksum(self) -> int:
+    def checksum(self) -> str:
         is_array = isinstance(self.keys, np.ndarray)
-        keys = zlib.crc32(self.keys if is_array else repr(self.keys).encode(errors="replace"))
-        return keys if self.bounds is None else zlib.crc32(self.bounds, keys)
+        return digest([self.keys if is_array else repr(self.keys), self.bounds])
 
 
 class UserSampler:

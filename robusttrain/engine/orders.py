@@ -185,8 +185,9 @@ class SamplerOrder(Order):
     def _draw(self, epoch: int) -> DrawnEpoch:
         drawn = self._sampler.draw(epoch, self._shape)
         if isinstance(drawn.keys, list):  # as a checkpoint would give them back
-            keys = Snapshotter().take({"what the sampler yields": drawn.keys}, copy=False)
-            drawn = DrawnEpoch(*revive(keys, torch.device("cpu")).values(), drawn.bounds)
+            stored = Snapshotter().take({"the sampler's keys": drawn.keys}, copy=False)
+            (keys,) = revive(stored, torch.device("cpu")).values()
+            drawn = DrawnEpoch(keys, drawn.bounds)
         sums = self._context.comm.all_gather_object(drawn.checksum(), "the comparison of the order")
         if others := [rank for rank, one in enumerate(sums) if one != sums[0]]:
             raise ConfigError(

@@ -2,16 +2,15 @@
 
 import dataclasses
 import inspect
-from typing import Any
 
 from robusttrain.data.reading import Reader
-from robusttrain.data.references import names_in
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.data.sequences import Sequences
 from robusttrain.data.user_sampler import SamplerShape, UserSampler
 from robusttrain.engine.base_trainer import BaseTrainer, overrides
 from robusttrain.engine.building import seed_for
 from robusttrain.engine.orders import Order, OrderContext, SamplerOrder, SequenceOrder
+from robusttrain.engine.subclass_checks import uses_itself
 from robusttrain.errors import ConfigError
 from robusttrain.rundir.folder import RunFolder
 
@@ -79,7 +78,6 @@ def _why_unused(trainer: BaseTrainer, reader: Reader) -> str:
         inspect.signature(trainer.build_sampler).bind(reader.dataset)
     except TypeError:
         return "it has other arguments. To have it used, write build_sampler(self, dataset)."
-    method: Any = type(trainer).build_dataset
-    if hasattr(method, "__code__") and "build_sampler" in names_in(method.__code__):
-        return "build_dataset calls it itself. To have it used, remove that call."
+    if uses_itself(type(trainer), "build_sampler"):
+        return "another of your methods calls it. To have it used, remove that call."
     return ""

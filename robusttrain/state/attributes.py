@@ -59,11 +59,12 @@ class Attributes:
         self._model, self._device = model, trainer.device
         self.finder = finder = Finder(trainer, model, ignored, callbacks.values())
         in_data = [h for path, one in datasets.items() for h in finder.find(one, path, True)]
-        rest = finder.find(model, "model") + finder.find(trainer, "self")
+        rest = finder.find(model, "model")
+        rest += [] if sampler is None else finder.find(sampler, "sampler", only_new=True)
+        rest += finder.find(trainer, "self")
         rest += finder.find(trainer.options, "self.options", only_new=True)
         rest += finder.find(trainer.config.optim, "self.config.optim")
         rest += [holder for path, one in callbacks.items() for holder in finder.find(one, path)]
-        rest += [] if sampler is None else finder.find(sampler, "sampler", only_new=True)
         tensors = {f"model.{name}": value for name, value in model.named_parameters()}
         self.built = {**finder.objects, **tensors}
         self._paths = {id(value): path for path, value in self.built.items()}

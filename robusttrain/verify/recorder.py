@@ -141,7 +141,7 @@ class Recorder:
 
     def build_sampler(self, own: Any, dataset: Any) -> Any:
         """A sampler draws from the whole set, so its epochs are cut in place of the set."""
-        excerpt = dataset.dataset if isinstance(dataset, Sequences) else dataset
+        excerpt: Any = dataset.dataset if isinstance(dataset, Sequences) else dataset
         if (sampler := own(excerpt.dataset)) is None:
             return None
         require_usable(sampler, excerpt.dataset)
