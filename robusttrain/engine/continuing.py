@@ -27,6 +27,7 @@ from robusttrain.rundir.experiment import changed_keys
 from robusttrain.rundir.files import PARTIAL_SUFFIX
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.rundir.remedies import PlannedSkip, SmallerMicroBatch, StalledSample, TermRole
+from robusttrain.state import outdated
 from robusttrain.watch import heartbeat
 from robusttrain.watch.heartbeat import Phase
 from robusttrain.wording import counted, listed
@@ -65,7 +66,7 @@ class Continuation:
         self._source = source = str(self._config.train.continue_from)
         heartbeat.current().enter(Phase.RESTORING)
         copy = folder.checkpoints / f".earlier{PARTIAL_SUFFIX}"  # where all machines see it
-        found = earlier.copy_checkpoint(source, copy, self._events) if comm.rank == 0 else None
+        found: Any = earlier.copy_checkpoint(source, copy, self._events) if comm.rank == 0 else None
         run, self._record = comm.broadcast_object(found, "the choice of a checkpoint")
         self._stored = earlier.load_copy(source, copy)
         comm.barrier("the wait for the earlier checkpoint")
@@ -130,6 +131,7 @@ class Continuation:
             key.startswith(("options", "trainer")) for key in changed
         )
         has_new_batch = old.get("batch_size") != now["batch_size"]
+        self._drop_outdated_state(has_new_data, has_new_batch)
         about_scores = {"eval.monitor", "eval.mode", "options.val_data"}
         self._keeps_scores = not (
             has_new_folder or edited - {"code", "train"} or changed & about_scores
@@ -191,7 +193,7 @@ class Continuation:
 
     def _place(self, progress: Progress, has_new_data: bool) -> Start:
         old, now = self._first, self._folder.record["first_start"]
-        has_new_order = has_new_data or self._changed.keys() & {"run.seed", "data.shuffle"}
+        has_new_order = has_new_data or bool(self._changed.keys() & {"run.seed", "data.shuffle"})
         if now["samples"] is None:  # a stream's place is found by reading it again
             old, now = ({**one, "workers": max(one.get("workers", 0), 1)} for one in (old, now))
             has_new_order = has_new_order or old != now
@@ -207,6 +209,17 @@ class Continuation:
         in_older = (old["samples"] or 0) if is_over else progress.batch * old["batch_size"]
         place = (self._stored.get("data") or {}).get("place", in_older)
         return Start(progress.step, progress.epoch, progress.batch, place)
+
+    def _drop_outdated_state(self, has_new_data: bool, has_new_batch: bool) -> None:
+        """A shuffled list of the old indices, for one, would hide the new samples."""
+        roots = ["train_set"] * has_new_data + ["sampler"] * (has_new_data or has_new_batch)
+        roots += ["val_set"] * bool(self._edited - {"code", "train"})
+        paths = {"optim": "self.config.optim", "options": "self.options"}  # a hook may write there
+        parts = (key.partition(".") for key in self._changed)
+        keys = [(paths[section], name) for section, _, name in parts if section in paths]
+        if dropped := outdated.drop(self._stored.get("ranks") or [], roots, keys):
+            names = listed([f"{path}.{name}" for path, name in dropped], 6)
+            self._notes.append(f"Left as they are built now, and not restored: {names}.")
 
     def _is_warmup_over(self) -> bool:
         optim, group = self._config.optim, self._stored["optimizer"]["param_groups"][0]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import PYTHON, assert_close, faults, shared_run
+from ordered import Sampled, seen_by_step
 from safetensors.torch import load_file
 from subjects import Faulty, Squares, Toy, new_net
 from timm import scheduler as timm
@@ -175,6 +176,20 @@ def test_changed_data_begins_an_epoch_and_a_new_average_begins_at_the_old_weight
     Path("run/model.safetensors").unlink()
     with pytest.raises(DataError, match=r"(?s)steps = 20.*continue_from = 'run'.*dir = 'run-2'"):
         make("optim.ema_decay=null", kind=Growing).fit()
+
+
+def test_a_sampler_and_a_hook_do_not_bring_back_the_old_indices_or_options(space, make, capsys):
+    class Writing(Sampled):
+        def on_epoch_start(self, epoch):
+            self.options.val_size = self.options.val_size + 1
+
+    make("train.steps=7", kind=Writing).fit()
+    new = "options.size=30", "options.val_size=20"
+    (trainer := make(*GO_ON[:2], "train.epochs=3", *new, kind=Writing)).fit()
+    assert {index for step in seen_by_step(space)[7:] for index in step} == set(range(30))
+    assert seen_by_step(space)[7] == [3]  # its count of epochs goes on
+    assert trainer.options.val_size == 21
+    assert "sampler.indices" in capsys.readouterr().out
 
 
 def test_a_constant_rate_does_not_warm_up_again_after_an_early_stop(make):
