@@ -204,3 +204,8 @@ class Project(Trainer):
     def compute_losses(self, model, batch):
         self.callbacks[-1].due(self, "step" if model.training else "eval")
         return entries(model, batch)
+
+
+class OnlyOnRankZero(Project):
+    def build_callbacks(self):
+        return [Count(1)] * (self.rank == 0)

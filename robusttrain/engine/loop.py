@@ -72,12 +72,18 @@ class Loop:
             self.recovery.require_an_update()
 
     def _end_if_requested(self, before_epoch: bool = False) -> bool:
-        if is_agreed := self.early_end.is_agreed(before_epoch):
-            if self.validation.is_due_after_stream(is_last=True):
-                self.progress.owed = [EVALUATE, LOG]
-                self.tasks.run_pending()
-            self.progress.stopped_early = True
-        return is_agreed
+        """If any rank has asked for it, log and evaluate the latest step as the last."""
+        if not self.early_end.is_agreed(before_epoch):
+            return False
+        progress = self.progress
+        if progress.row.get("step") != progress.step and (row := self.train_step.logged_values()):
+            progress.row = {"step": progress.step, "epoch": progress.epoch, **row}
+            progress.owed = [LOG]
+        if self.validation.is_due_after_stream(is_last=True):
+            progress.owed = [EVALUATE, LOG]
+        self.tasks.run_pending()
+        progress.stopped_early = True
+        return True
 
     def _begin_epoch(self, follows_another: bool) -> None:
         if follows_another:
@@ -115,9 +121,9 @@ class Loop:
             if not result.is_taken:
                 self.recovery.review(result, fetched)
         pending, row = self.tasks.due_after(step), None
+        self.train_step.keep_for_log(result, agreement.counts)
         if LOG in pending:
-            values = self.train_step.logged_values(result, agreement.counts)
-            row = {"step": step.number, "epoch": step.epoch, **values}
+            row = {"step": step.number, "epoch": step.epoch, **self.train_step.logged_values()}
         if result.is_taken:
             self.state.prepare_update(result.state_has_changed)
         else:

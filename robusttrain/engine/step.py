@@ -74,6 +74,7 @@ class TrainStep:
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
         self._is_tuned = False
+        self._latest: tuple[StepResult, Mapping[str, float], dict[str, Any]] | None = None
         self._norm_on_host = 0.0  # of the gradients as the optimizer will get them
         self._norms = list(self._sync_bn.layers.values()) if self._sync_bn else []
         if self._comm.world_size == 1:
@@ -160,9 +161,16 @@ class TrainStep:
         for parameter in self._components.parameters:
             parameter.grad = None
 
-    def logged_values(self, result: StepResult, counts: Mapping[str, float]) -> dict[str, float]:
-        """The learning rates, and the step's losses over all ranks, merged by name."""
-        rates = learning_rates(self._components.optimizer)
+    def keep_for_log(self, result: StepResult, counts: Mapping[str, float]) -> None:
+        """Before the update. A request to stop may later make this step the last."""
+        self._latest = result, counts, learning_rates(self._components.optimizer)
+
+    def logged_values(self) -> dict[str, float]:
+        """The latest step's learning rates, and its losses over all ranks, merged by name."""
+        if not self._latest:  # it was taken before this start
+            return {}
+        result, counts, kept = self._latest
+        rates = {name: float(rate) for name, rate in kept.items()}
         if not result.is_taken:
             return {**rates, "skipped": 1}
         losses = self._loss_log.merged([(term, value) for term, _, value in result.terms], counts)

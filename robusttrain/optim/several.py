@@ -110,11 +110,11 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def learning_rates(optimizer: Optimizer) -> dict[str, float]:
+def learning_rates(optimizer: Optimizer) -> dict[str, Any]:
     """For the log: `lr` is the first group's, and `lr/NAME` that of each of several optimizers."""
     several = optimizer.items() if isinstance(optimizer, Optimizers) else []
     named = {"lr": optimizer, **{f"lr/{name}": one for name, one in several}}
-    return {name: float(one.param_groups[0]["lr"]) for name, one in named.items()}
+    return {name: one.param_groups[0]["lr"] for name, one in named.items()}
 
 
 def _renumbered(groups: list[dict[str, Any]], by: int) -> list[dict[str, Any]]:

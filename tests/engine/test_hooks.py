@@ -194,8 +194,10 @@ def test_eval_runs_its_hooks_and_takes_the_entries_as_training_did(project):
     ],
 )
 def test_where_a_request_to_stop_ends_the_run(project, space, where, last_step, epochs):
-    trainer = project(faults(f"stop@{where}"))
-    assert "val/loss" in trainer.fit()
+    trainer = project(faults(f"stop@{where}"), "log.every_steps=50")
+    final = trainer.fit()
+    assert "val/loss" in final and ("train/loss" in final) == (last_step > 0)
+    assert [row["step"] for row in space.rows()] == [last_step]
     calls = trainer.callbacks[0].calls
     assert (trainer.step, calls.get("epoch_start", 0)) == (last_step, epochs)
     assert calls["eval_end"] == calls["train_end"] == 1
@@ -245,10 +247,16 @@ def test_the_hook_sees_unscaled_gradients_and_no_skipped_step(project, space):
     assert trainer.norms == pytest.approx(logged)
 
 
-def test_a_hook_that_treats_the_ranks_differently_is_refused(space):
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        (faults("drift@gradients:0:1"), "on_before_optimizer_step left other gradients on rank"),
+        ("trainer=with_hooks:OnlyOnRankZero", "test trainer.rank inside a hook"),
+    ],
+)
+def test_hooks_that_treat_the_ranks_differently_are_refused(space, setting, said):
     space.write("config.yaml", with_hooks.CONFIG)
-    output = space.fit(faults("drift@gradients:0:1"), status=2)
-    assert "on_before_optimizer_step left other gradients on rank" in output
+    assert said in space.fit(setting, status=2)
 
 
 def test_nan_in_the_weights_from_the_last_hook_is_not_written(project, space):
