@@ -5,13 +5,23 @@ import json
 import signal
 import socket
 import sys
+from collections import defaultdict
 
 import psutil
 import pytest
 import yaml
 from harness import CONFIG, PYTHON, Workspace, assert_close, wait_until, waits
 from once import made_once
-from tracked import QUIET, history_of, mlflow_history, query, values_of, wandb_rows, wandb_starts
+from tracked import (
+    QUIET,
+    history_of,
+    mlflow_history,
+    query,
+    values_of,
+    wandb_records,
+    wandb_rows,
+    wandb_starts,
+)
 
 from robusttrain import ConfigError, load_config
 from robusttrain.errors import EXIT_STOPPED
@@ -175,7 +185,6 @@ def test_a_dry_run_is_not_tracked_and_going_on_is_another_run(space):
     space.environment |= QUIET | PATIENT | {"WANDB_DIR": str(space.folder)}
     common = "run.devices=1", "log.tensorboard=false", "log.wandb=a"
     space.fit(*common, "train.steps=2", "--dry-run")
-    assert not wandb_starts(space.folder)
     space.fit(*common, "train.steps=2", "log.wandb=false")
     assert not wandb_starts(space.folder)
     assert "already finished" in space.fit(*common, "train.steps=2")
@@ -191,8 +200,14 @@ def test_a_dry_run_is_not_tracked_and_going_on_is_another_run(space):
     job.wait_for_text("The uploader for Weights & Biases was killed")
     job.open_gate()
     job.finish()
-    assert len({file.name for file in space.folder.glob("wandb/*run-*/*.wandb")}) == 2
-    assert wandb_rows(space.folder)[-1]["step"] == 3
+    steps = defaultdict(list)
+    for file in space.folder.glob("wandb/*run-*/*.wandb"):
+        rows = (record.history for record in wandb_records(file) if record.HasField("history"))
+        steps[file.stem.removeprefix("run-")] += [row.step.num for row in rows]
+    ids = [
+        json.loads((space.folder / run / "run.json").read_text())["id"] for run in ("run", "more")
+    ]
+    assert steps == {ids[0]: [1, 2], ids[1]: [3]}
 
 
 def test_a_dead_or_silent_server_is_announced_and_does_not_hold_the_run(space):
