@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from robusttrain.vision import ClipData
+from robusttrain.vision.datasets.boxes.demo_clips import write_clips
 from robusttrain.vision.datasets.clips import find_clips
 
 
@@ -74,3 +75,13 @@ def test_balancing_repeats_whole_clips(tmp_path):
     data = ClipData(write_yolo(tmp_path, frames), val_fraction=0, balance_classes=True)
     assert names(data, "train") == [*frames, "e/0", "e/1", "e/2"]
     assert data.split("train").clip_ids.tolist() == np.repeat(range(6), 3).tolist()
+
+
+def test_a_test_split_is_read_as_clips_whose_hidden_boxes_count(tmp_path):
+    write_clips(tmp_path, {"train": 1, "val": 1, "test": 2})
+    data = ClipData(tmp_path)
+    frames = data.split("test")
+    lines = " ".join(message for message, _ in data.split_notices("test"))
+    assert (frames.hidden.any(), frames.flags.any()) == (True, False)
+    assert "Clips in test (2," in lines
+    assert "ignored in scoring" not in lines + said(data)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from robusttrain.vision.datasets.audit import Finding
+from robusttrain.vision.datasets.audit import Audit, Finding
 from robusttrain.vision.datasets.boxes import demo_clips
 from robusttrain.vision.datasets.boxes.annotations import DIFFICULT, PLAIN, Annotations
 from robusttrain.vision.datasets.boxes.scan import ScanSettings
 from robusttrain.vision.datasets.clips import find_clips
+from robusttrain.vision.datasets.named import Notices
 from robusttrain.vision.datasets.split import hold_out
 from robusttrain.vision.detection.data import DetectionData
 from robusttrain.wording import counted, listed
@@ -59,8 +60,10 @@ class ClipData(DetectionData):
         settings["val_fraction"] = float(chosen.val_fraction >= 1)
         super().__init__(demo_clips.folder() if data is None else data, val_data, **settings)
         self.is_demo = data is None
-        self.findings = [_for_clips(finding) for finding in self.findings]
-        self._balances, self._frames = balance_classes, dict[str, Frames]()
+        self.findings = [replace(one, message=_for_clips(one.message)) for one in self.findings]
+        self._balances = balance_classes
+        self._frames: dict[str, Frames] = {}
+        self._said: dict[str, list[str]] = {}
         if not self.val and chosen.val_fraction > 0:
             self._hold_out(chosen.val_fraction, chosen.split_seed)
         for name in ["train"] * bool(self.train) + [f"val/{n}" for n in self.val_names]:
@@ -77,12 +80,21 @@ class ClipData(DetectionData):
         if name not in self._frames:
             images = super().split(name)
             clips = _clips(images)
-            self._report(name, images, clips)
+            audit = _audit(name, images, clips)
+            self.notes += audit.notes
+            self.findings += audit.findings
+            self._said[name] = [*audit.notes, *(finding.message for finding in audit.findings)]
             places = list(clips.values())
             if name == "train" and self._balances:
                 places = self._balanced(images, places)
             self._frames[name] = Frames.of(images, places)
         return self._frames[name]
+
+    def split_notices(self, name: str) -> Notices | None:
+        if (notices := super().split_notices(name)) is None:
+            return None
+        own = [(line, "data") for line in self._said[name]]
+        return [(_for_clips(message), kind) for message, kind in notices] + own
 
     def natural_size(self, limit: int) -> int:
         return demo_clips.SIDE if self.is_demo else super().natural_size(limit)
@@ -136,20 +148,23 @@ class ClipData(DetectionData):
         )
         return [clip for clip, count in zip(clips, copies, strict=True) for _ in range(count)]
 
-    def _report(self, split: str, images: Annotations, clips: dict[str, list[int]]) -> None:
-        if not (lengths := [len(places) for places in clips.values()]):
-            return
-        self.notes.append(
-            f"Clips in {split} ({len(clips):,}, of {min(lengths):,} to {max(lengths):,} frames; "
-            f"* is the frame number): {listed(list(clips), 3)}."
-        )
-        short = [name for name, places in clips.items() if len(places) < _SHORTEST_USEFUL_CLIP]
-        if len(short) > len(clips) / 2:
-            message = f"Most clips in {split} have one or two frames, too few for a memory to help."
-            self.findings.append(Finding("short_clip", f"{message} {_LAYOUT}", short))
-        if mixed := [n for n, places in clips.items() if np.ptp(images.sizes[places], 0).any()]:
-            message = f"Clips in {split} have frames of several sizes, so they may not be clips."
-            self.findings.append(Finding("mixed_clip", f"{message} {_LAYOUT}", mixed))
+
+def _audit(split: str, images: Annotations, clips: dict[str, list[int]]) -> Audit:
+    if not (lengths := [len(places) for places in clips.values()]):
+        return Audit()
+    note = (
+        f"Clips in {split} ({len(clips):,}, of {min(lengths):,} to {max(lengths):,} frames; "
+        f"* is the frame number): {listed(list(clips), 3)}."
+    )
+    findings = []
+    short = [name for name, places in clips.items() if len(places) < _SHORTEST_USEFUL_CLIP]
+    if len(short) > len(clips) / 2:
+        message = f"Most clips in {split} have one or two frames, too few for a memory to help."
+        findings.append(Finding("short_clip", f"{message} {_LAYOUT}", short))
+    if mixed := [name for name, places in clips.items() if np.ptp(images.sizes[places], 0).any()]:
+        message = f"Clips in {split} have frames of several sizes, so they may not be clips."
+        findings.append(Finding("mixed_clip", f"{message} {_LAYOUT}", mixed))
+    return Audit([note], findings=findings)
 
 
 def _clips(images: Annotations) -> dict[str, list[int]]:
@@ -160,8 +175,6 @@ def _clips(images: Annotations) -> dict[str, list[int]]:
     return clips if len(clips) != 1 else {f"{Path(root).name}/{n}": v for n, v in clips.items()}
 
 
-def _for_clips(finding: Finding) -> Finding:
-    if finding.kind != "difficult":
-        return finding
-    message = f"Boxes marked difficult: {finding.count:,}; taken as hidden objects, and scored."
-    return replace(finding, message=message)
+def _for_clips(message: str) -> str:
+    """What the scan says of difficult boxes does not hold here."""
+    return message.replace("trained on, and ignored in scoring", "taken as hidden, and scored")

@@ -1,4 +1,4 @@
-"""A detector with a memory of its instances, after the instance bank of Sparse4D v2.
+"""A detector with a memory of its instances, after the instance bank of Sparse4D.
 
 A dense head proposes objects in the frame. Those of the previous frame move on by their velocity,
 and each takes the proposal that fits it. One small network then refines them all, and the best are
