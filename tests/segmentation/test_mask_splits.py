@@ -45,6 +45,19 @@ def test_the_test_split_is_the_datas_own_whatever_validates():
         assert "All 3 images of the test split are already used for validation" in warnings(data)[0]
 
 
+def test_an_image_that_is_listed_for_testing_and_for_more_is_scored_with_a_warning():
+    write_set(Path("data"), seeds=range(7))
+    for name, seeds in {"train": [0, 1, 2], "val": [3, 4], "test": [2, 4, 5, 6]}.items():
+        Path(f"data/{name}.txt").write_text("".join(f"s{seed:02}\n" for seed in seeds))
+    Path("data/images/s02.png").rename("blob")  # as in a store that names files by their content
+    Path("data/images/s02.png").symlink_to(Path("blob").resolve())
+    data = read("data")
+    assert [sorted(loaded(data, [split])) for split in SEEDS] == [[0, 1, 2], [3, 4], [2, 4, 5, 6]]
+    trained, validated = warnings(data)
+    assert "1 of the 4 images of the test split are trained on too" in trained
+    assert "1 of the 4 images of the test split are already used for validation" in validated
+
+
 def test_a_test_split_that_is_missing_or_has_no_labels():
     with_splits("data", "train", "val")
     with pytest.raises(DataError, match=r"no test split with masks. It needs a folder named test"):

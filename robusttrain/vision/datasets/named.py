@@ -26,8 +26,9 @@ def overlap_notices(
     split: str, files: Iterable[str], used: Mapping[str, Iterable[str]], fix: str
 ) -> Notices:
     """`used` has the images of "train" and of each validation set. `fix` says how to part them."""
-    own, notices = {os.path.realpath(file) for file in files}, []
-    names = {os.path.basename(file) for file in own}
+    real, notices = {file: os.path.realpath(file) for file in files}, []
+    own = set(real.values())
+    names = {os.path.basename(file) for file in (*real, *own)}  # a link may have another name
     shared = {
         label: own & {os.path.realpath(file) for file in others if os.path.basename(file) in names}
         for label, others in used.items()

@@ -156,7 +156,7 @@ class SegmentationData:
         if not members.size:
             raise DataError(
                 f"{root} has no {split} split with masks. It needs a folder named test, or a "
-                f"test.txt with images that no other list names. {ELSEWHERE}"
+                f"test.txt. {ELSEWHERE}"
             )
         self._pixel_counts[split] = pixels = self._count_pixels(members)
         if not pixels.any():
@@ -263,7 +263,7 @@ def _read_folders(
     folders = validation_folders(settings.val_data)
     if settings.data or not folders:
         files, scan, findings = read(settings.data or demo_folder())
-        sets = {"test": np.flatnonzero(scan.pairs["split"] == SPLITS.index("test"))}
+        sets = {"test": np.flatnonzero(scan.pairs["tested"])}
     else:
         label = next(iter(folders))
         files, scan, findings = read(folders.pop(label))

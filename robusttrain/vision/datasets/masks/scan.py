@@ -38,6 +38,7 @@ PAIR = np.dtype(
         ("kind", "i1"),
         ("lossy", "?"),
         ("split", "i1"),
+        ("tested", "?"),  # in the test split, even if it is in another too
         ("digest", "i8"),
     ]
 )
@@ -46,7 +47,7 @@ VALUE = np.dtype(
     [("pair", "i4"), ("code", "i8"), ("index", "i2"), ("count", "i4"), ("solid", "i4")]
 )
 
-_SCAN_KIND = "segmentation-1"
+_SCAN_KIND = "segmentation-2"
 _ASPECT_TOLERANCE = 0.02
 _THUMBNAIL = (128, 128)
 
@@ -94,12 +95,14 @@ def _scan(files: FileList, image_pattern: str | None, mask_pattern: str | None) 
     problems: dict[str, list[str]] = defaultdict(list)
     oddities: dict[str, list[str]] = defaultdict(list)
     results = map_with_progress(partial(_inspect, files.root), pairing.pairs, "Scanning images")
-    for names, split, info in zip(pairing.pairs, splits.of_image, results, strict=True):
+    for index, (names, info) in enumerate(zip(pairing.pairs, results, strict=True)):
         if isinstance(info, DataError):
             kind = getattr(info, "kind", "unreadable")
             problems[kind].append(str(info).removeprefix(f"{files.root}/"))
             continue
+        split = splits.of_image[index]
         info.pair["split"], info.values["pair"] = SPLITS.index(split), len(kept)
+        info.pair["tested"] = split == "test" or index in splits.tested
         kept.append(names)
         pairs.append(info.pair.tobytes())
         values.append(info.values.tobytes())

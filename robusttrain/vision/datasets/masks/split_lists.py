@@ -27,6 +27,7 @@ class Splits:
     lists: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # listed for train or val, but not found
     in_both: list[str] = field(default_factory=list)
+    tested: set[int] = field(default_factory=set)  # by a test list, whatever others name them
 
 
 def read_splits(files: FileList, images: list[str]) -> Splits:
@@ -100,6 +101,7 @@ def _read_list(
 def _assign(splits: Splits, members: dict[str, set[int]], owner: str, images: list[str]) -> None:
     train = members["train"] or members["trainval"] - members["val"]
     splits.in_both += [images[index] for index in sorted(train & members["val"])]
+    splits.tested |= members["test"]
     for index, image in enumerate(images):
         if index in members["val"]:
             splits.of_image[index] = "val"
