@@ -43,9 +43,13 @@ class _WrongType(Exception):
     pass
 
 
-def refuse(source: Source, key: str, problem: str) -> NoReturn:
-    """Raise a `ConfigError` that gives the place, the key, and then the cause and the fix."""
-    place = source.origins.get(key, Origin(source.name)).place
+def refuse(source: Source, key: str, problem: str, entry: Any = None) -> NoReturn:
+    """Raise a `ConfigError` that gives the place, the key, and then the cause and the fix.
+
+    `entry` is the part of a mapping that is at fault. Another file may have added it.
+    """
+    origin = source.origins.get(f"{key}.{entry}") or source.origins.get(key)
+    place = origin.place if origin else source.name
     if place == COMMAND_LINE:
         place = f"{source.name}, as set on {place}"
     raise ConfigError(f"{place}: {key} {problem}")
@@ -132,13 +136,14 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
         if _spelling(value) == _spelling(default):
             return default
         shown = "empty" if value is None else repr(value)[:80]
-        refuse(source, key, f"must be {_describe(kind)}, but is {shown}. Change it or remove it.")
-    items = result.values() if isinstance(result, dict) else result
-    for number in items if isinstance(result, dict | list | tuple) else [result]:
+        problem = f"must be {_describe(kind)}, but is {shown}. Change it or remove it."
+        refuse(source, key, problem, _wrong_entry(kind, value, key, source))
+    items = result if isinstance(result, list | tuple) else [result]
+    for name, number in result.items() if isinstance(result, dict) else enumerate(items):
         for bound, (holds, words) in _BOUNDS.items():
             limit = field.metadata.get(bound)
             if limit is not None and type(number) in (int, float) and not holds(number, limit):
-                refuse(source, key, f"must be {words} {limit}, but is {number}. Change it.")
+                refuse(source, key, f"must be {words} {limit}, but is {number}. Change it.", name)
     if field.metadata.get("folder") and isinstance(result, dict):
         return {
             n: type(v)(_existing_folder(str(v), f"{key}.{n}", source)) for n, v in result.items()
@@ -146,6 +151,15 @@ def _bind_field(field: Any, kind: Any, value: Any, key: str, source: Source) -> 
     if field.metadata.get("folder") and result is not None:
         return type(result)(_existing_folder(str(result), key, source))
     return result
+
+
+def _wrong_entry(kind: Any, value: Any, key: str, source: Source) -> Any:
+    for name, item in value.items() if isinstance(value, Mapping) else ():
+        try:
+            _convert(kind, {name: item}, key, source)
+        except _WrongType:
+            return name
+    return None
 
 
 def _spelling(value: Any) -> str:
@@ -226,6 +240,9 @@ def _convert_mapping(kinds: tuple[Any, ...], value: Any, key: str, source: Sourc
         try:
             converted = _convert(kinds[1], item, f"{key}.{name}", source)
         except _WrongType:
+            origin = source.origins.get(f"{key}.{name}")
+            if item is None and origin and origin.text:  # `null` takes out an entry of a base
+                continue
             if not isinstance(item, Mapping):
                 raise
             # `train.freeze.backbone.layer1=2` names one module, not two levels.

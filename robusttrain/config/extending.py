@@ -36,6 +36,11 @@ class ConfigFile:
 
     @classmethod
     def read(cls, path: Path, name: str) -> "ConfigFile":
+        if path.suffix in (".safetensors", ".pth", ".pt", ".ckpt"):
+            raise ConfigError(
+                f"{name}: is a weights file, not a config. Give a config or a run there, and add "
+                f"eval.weights={name} to score it, or train.init_from={name} to start from it."
+            )
         origins: dict[str, Origin] = {}
         try:
             tree = parse_yaml(read_text(path, MAX_CONFIG_BYTES), name, origins)

@@ -204,3 +204,14 @@ def test_a_downloaded_run_lends_its_settings_and_not_its_code(write, tmp_path, b
     write({"download/config.yaml": "extends: inner/base.yaml"})
     with pytest.raises(ConfigError, match="line 1: extends cannot be used inside a run folder"):
         load_config("download")
+
+
+def test_an_entry_that_a_child_adds_to_a_mapping_has_its_own_line_and_null_takes_one_out(write):
+    write({"base.yaml": "optim:\n  lr_multipliers: {body: 0.1, head: 2}"})
+    child = "extends: base.yaml\noptim:\n  lr_multipliers:\n    head: "
+    for wrong in ("fast", "-1", ""):
+        write({"child.yaml": child + wrong})
+        with pytest.raises(ConfigError, match=r"^child.yaml, line 4: optim.lr_multipliers must"):
+            load_config("child.yaml")
+    write({"child.yaml": child + "null"})
+    assert load_config("child.yaml").optim.lr_multipliers == {"body": 0.1}
