@@ -92,12 +92,31 @@ def class_names(content: Any) -> list[str] | None:
 
 
 def _as_names(value: Any) -> list[str] | None:
+    value = _from_numpy(value)
     if isinstance(value, Mapping):
         if all(type(index) is int for index in value.values()):
             value = {index: name for name, index in value.items()}
         value = [value.get(index, value.get(str(index))) for index in range(len(value))]
-    is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
-    return list(value) if is_names else None
+    names = [_from_numpy(name) for name in value] if isinstance(value, list | tuple) else []
+    # transformers calls them LABEL_0, LABEL_1... until they are given names.
+    is_names = all(isinstance(name, str) and not re.fullmatch(r"LABEL_\d+", name) for name in names)
+    return names if is_names else None
+
+
+def _from_numpy(value: Any) -> Any:
+    """NumPy's text, such as a LabelEncoder's classes, from what was pickled of it."""
+    match (value.state or value.arguments) if isinstance(value, StandIn) else None:
+        case (1, (int(),), StandIn(), _, list(objects)):
+            return objects
+        case (1, (int(count),), StandIn(arguments=(str(kind), *_)), _, bytes(data)) if (
+            kind[:1] == "U"
+        ):
+            text = data.decode("utf-32-le", "replace")
+            width = len(text) // max(count, 1) or 1
+            return [text[at : at + width].rstrip("\0") for at in range(0, len(text), width)]
+        case (StandIn(arguments=(str(kind), *_)), bytes(data)) if kind[:1] == "U":
+            return data.decode("utf-32-le", "replace")
+    return value
 
 
 def _holders(

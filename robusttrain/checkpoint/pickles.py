@@ -27,19 +27,30 @@ SAVE_AGAIN = (
 )
 _BLOCKED_MODULES = ("os", "posix", "nt", "sys")  # torch allows no stand-in for these
 _PICKLES_IN_OLD_FORMAT = 5  # a magic number, a version, the system, the content, the storages' keys
+_SUBCLASS_OF_TENSOR = ("torch._tensor._rebuild_from_type_v2", 0)  # takes the class second
 _FILLS = {"SETITEM": OrderedDict, "SETITEMS": OrderedDict, "APPEND": list, "APPENDS": list}
 
 
 class StandIn:
-    """In place of an object of any other class. It only keeps the object's pickled state."""
+    """In place of an object of any other class. It only keeps what was pickled of the object."""
 
+    arguments: tuple[Any, ...] = ()
     state: Any = None
 
     def __init__(self, *arguments: Any) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+
+
+class _TensorStandIn(torch.Tensor):
+    """In place of a subclass of Tensor, such as MONAI's MetaTensor. It keeps only the values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def load_pickled(path: Path) -> Any:
@@ -118,11 +129,13 @@ def _stand_in(kind: type | None) -> type:
     """torch fills only plain containers, and calls only what is registered."""
     if kind is None:
         return type("StandIn", (StandIn,), {})
+    if kind is torch.Tensor:
+        return type("StandIn", (_TensorStandIn,), {})
     return type("Maker", (), {"__new__": lambda *_: StandIn if kind is type else kind()})
 
 
 def _uses(path: Path, operations: Iterator[tuple[Any, Any, Any]]) -> dict[str, type | None]:
-    """For each name, whether its result is used as a dict, a list or a class."""
+    """For each name, whether its result is used as a dict, a list, a tensor or a class."""
     uses: dict[str, type | None] = {}
     stack: list[tuple[str, int]] = []  # the name that a value comes from, and after how many calls
     marks, memo = [], {}
@@ -149,6 +162,8 @@ def _uses(path: Path, operations: Iterator[tuple[Any, Any, Any]]) -> dict[str, t
             if pickletools.markobject in needs:
                 start = marks.pop() - needs.index(pickletools.markobject)
             source, calls = stack[start] if start < len(stack) else ("", 0)
+            if code == "TUPLE" and stack[start - 1 : start] == [_SUBCLASS_OF_TENSOR]:
+                uses[stack[start + 1][0]] = torch.Tensor
             is_call = code in ("REDUCE", "NEWOBJ")
             if source and calls == 1 and (is_call or code in _FILLS):
                 uses[source] = type if is_call else _FILLS[code]

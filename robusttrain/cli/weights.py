@@ -25,7 +25,7 @@ def checked_config(arguments: argparse.Namespace) -> Config | None:
     if arguments.overrides and not arguments.config:
         raise ConfigError(
             f"{arguments.overrides[0]} is one argument too many. Settings need --config CONFIG, "
-            "and several images need a folder."
+            "several images need a folder, and the place for the result needs --output."
         )
     return config_from(arguments) if arguments.config else None
 

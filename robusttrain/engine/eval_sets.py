@@ -48,8 +48,11 @@ def for_scoring(trainer: BaseTrainer, comm: Communicator) -> list[Reader]:
             "build_dataset return it for another name, and give that name."
         )
     # The model may take its shape from the training set, as in `fit`; but there may be none.
-    with contextlib.suppress(NotImplementedError, DataError):
-        known = _build(trainer, "train")
+    try:
+        with contextlib.suppress(NotImplementedError, DataError):
+            known = _build(trainer, "train")
+    except FileNotFoundError as error:
+        trainer.notify(f'Scoring without the training set: build_dataset("train") says {error}')
     sets = _build(trainer, split) if split == "val" else _other_split(trainer, split, known)
     if not (readers := _readers(trainer, comm, sets)):
         raise ConfigError(f'There is nothing to evaluate: build_dataset("{split}") gave no data.')

@@ -121,7 +121,7 @@ class Session:
         self._preflight("eval")
         weights = loading.weights_to_score(self._config, comm, self._store)
         self._runtime.resuming = weights is not None
-        if weights and self._config.eval.weights:
+        if weights and (self._config.eval.weights or not self._folder.has_work()):
             self._cleanup.enter_context(stored_options.applied(trainer, self._runtime, weights))
         readers = eval_sets.for_scoring(trainer, comm)
         self._runtime.model = model = building.build_model(trainer)

@@ -1,6 +1,7 @@
 """Match the classes of a weights file to the trainer's by name, and say what came of it."""
 
 from collections.abc import Iterable, Mapping
+from shlex import quote
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from robusttrain.checkpoint.class_heads import by_name, class_keys, plain_name
 from robusttrain.checkpoint.head_search import find_heads
 from robusttrain.checkpoint.weights import Weights
 from robusttrain.errors import DataError
+from robusttrain.rundir.commands import as_override
 from robusttrain.wording import listed
 
 Notice = tuple[str, str]  # a message and its kind
@@ -40,10 +42,9 @@ def follow_classes(
         theirs = theirs if "class_outputs" in weights.description else theirs[1:]
     keys = class_keys(ours, theirs)
     outputs = weights.description.get("class_outputs", list(heads.outputs))
-    is_alike = outputs == list(heads.outputs) and all(
-        stored[name].shape == own[name].shape for name in present
-    )
-    if keys[0] == keys[1] and (is_alike or whole):
+    fits = all(stored[name].shape == own[name].shape for name in present)
+    # `whole` refuses a head of another size later, by its shape.
+    if keys[0] == keys[1] and (outputs == list(heads.outputs) if fits else whole):
         return stored, None
     moved = {
         name: by_name(own[name], stored[name], heads.rows[name], heads, keys, weights.description)
@@ -52,9 +53,11 @@ def follow_classes(
     done = {name: tensor for name, tensor in moved.items() if tensor is not None}
     is_exact = heads.is_certain and done and len(done) == len(moved)
     if whole and not (is_exact and set(keys[0]) == set(keys[1])):
+        given = weights.options.get("classes")
+        example = f", as in {quote(as_override('options.classes', given))}" if given else ""
         raise DataError(
             f"{weights.path} was trained on the classes {theirs}, but this data has {ours}, so the "
-            "result would be wrong. Give the classes in the weights' order"
+            f"result would be wrong. Give the classes in the weights' order{example}"
             + (f", or {_DECLARE}." if set(keys[0]) == set(keys[1]) else ".")
         )
 

@@ -12,6 +12,7 @@ import enum
 import functools
 import inspect
 import json
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -26,16 +27,17 @@ from robusttrain.engine.runtime import Runtime
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.wording import listed, says
 
+_SIZE = r"(image|img|im|input|crop|tile|patch|window)_?(size|sz|side|shape|width|height|hw|w|h)"
 _PREPROCESSING = (
-    r"(image|img|im|input|crop|tile|patch|window)_?(size|sz|side|shape|width|height|hw|w|h)|sizing"
-    r"|resize|rescale|resolution|scale|crop|side|stride|pad|padding|letterbox|keep_ratio|mean|std"
-    r"|norm|normali[sz]\w+|standardi[sz]\w+|interpolation|antialias|bgr|rgb|gr[ae]y(scale)?"
-    r"|preprocess\w*"
+    rf"{_SIZE}|sizing|resize|rescale|resolution|scale|crop|side|stride|pad|padding|letterbox"
+    r"|keep_ratio|mean|std|norm|normali[sz]\w+|standardi[sz]\w+|interpolation|antialias|bgr|rgb"
+    r"|gr[ae]y(scale)?|preprocess\w*"
 )
 _DATA = (
     r"data\w*|root|dir|path|files?|folder|split|folds?|fraction|seed|samples|subset|class(es)?"
-    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|noise|(val|test)_size"
+    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|noise"
 )
+_SIZE_OF_A_SET = r"(val|test)_size"  # or of its images
 _LOADS_SOMETHING = r"pretrained|download|remote|trust|hub|weights|checkpoint|import|plugin"
 _TRAINING_ONLY = r"aug\w*|jitter|random|flip|scale_range|train|loss|focal|lr|dropout|grad|clip_norm"
 
@@ -73,12 +75,15 @@ def applied(trainer: BaseTrainer, runtime: Runtime, weights: Weights) -> Iterato
 
 def trained_with(trainer: BaseTrainer, weights: Weights) -> str:
     """The overrides that would give the options of the weights."""
-    return _settings(_differences(trainer, weights))
+    # A published detector has another network than one on a backbone alone.
+    published = {k: pair for k, pair in _changes(trainer, weights).items() if k == "pretrained"}
+    return _settings(_differences(trainer, weights) | published)
 
 
 def other_preprocessing(trainer: BaseTrainer, weights: Weights, own: Mapping[str, Any]) -> str:
-    """How two descriptions differ in their preprocessing, where no option accounts for it."""
-    if any(_is_preprocessing(trainer, key) for key in _differences(trainer, weights)):
+    """How two descriptions differ in their preprocessing, where no override accounts for it."""
+    changed = _differences(trainer, weights)
+    if any(_is_override(trainer, key) and _is_preprocessing(trainer, key) for key in changed):
         return ""
     own, stored = json.loads(json.dumps(dict(own), default=str)), weights.description
     keys = [key for key in own if key in stored and says(key, f"{_PREPROCESSING}|size")]
@@ -86,7 +91,22 @@ def other_preprocessing(trainer: BaseTrainer, weights: Weights, own: Mapping[str
 
 
 def _differences(trainer: BaseTrainer, weights: Weights) -> dict[str, tuple[Any, Any]]:
-    """The config's value and the file's, for each option that could change a prediction."""
+    """The changes that could change a prediction."""
+
+    def counts(key: str) -> bool:
+        name = key.rpartition(".")[2]
+        if says(key, _LOADS_SOMETHING) or _field(trainer, key)[1].get("folder"):
+            return False
+        if re.fullmatch(f"{_SIZE}|mean|std", name):  # also in a section such as `augment`
+            return True
+        may_be_input = says(name, f"{_PREPROCESSING}|{_SIZE_OF_A_SET}") or name == "size"
+        return not says(key, _TRAINING_ONLY) and (may_be_input or not says(key, _DATA))
+
+    return {key: pair for key, pair in _changes(trainer, weights).items() if counts(key)}
+
+
+def _changes(trainer: BaseTrainer, weights: Weights) -> dict[str, tuple[Any, Any]]:
+    """The config's value and the file's, for each option in which they differ."""
     own, stored = _flat(storable(trainer.config)["options"]), _flat(weights.options)
     # The recipes choose an automatic size by the data, which may now be other data.
     sizing = weights.description.get("sizing")
@@ -98,9 +118,6 @@ def _differences(trainer: BaseTrainer, weights: Weights) -> dict[str, tuple[Any,
         key: (value, stored[key])
         for key, value in own.items()
         if key in stored and json.dumps(value) != json.dumps(stored[key])
-        if not says(key, f"{_LOADS_SOMETHING}|{_TRAINING_ONLY}")
-        if not says(key, _DATA) or says(key.rpartition(".")[2], _PREPROCESSING)
-        if not _field(trainer, key)[1].get("folder")
     }
 
 
@@ -134,7 +151,7 @@ def _may_take(trainer: BaseTrainer, key: str, pair: tuple[Any, Any]) -> bool:
             return all(map(is_inert, value))
         return isinstance(value, int | float | None) or value in choices
 
-    may_be_data = says(key.rpartition(".")[2], _DATA)
+    may_be_data = says(key.rpartition(".")[2], f"{_DATA}|{_SIZE_OF_A_SET}")
     return _is_preprocessing(trainer, key) and not may_be_data and is_inert(pair[1])
 
 

@@ -31,9 +31,12 @@ def test_predict_and_export_a_pth_file_with_a_config(segmenter, command):
     tensors = read_weights(segmenter.run / "model.safetensors").tensors
     torch.save({"model_state": {f"module.{k}": v for k, v in tensors.items()}}, "theirs.pth")
     picture = segmenter.data / "val/images/20.png"
+    without_data = [word for word in segmenter.arguments if not word.startswith("options.data=")]
     refused = command("export", "theirs.pth")
     assert (refused.status, "--config CONFIG" in refused.text) == (2, True)
 
+    forgetful = command("predict", "theirs.pth", picture, "--config", *without_data)
+    assert "add options.data=FOLDER" in forgetful.text
     done = command("predict", "theirs.pth", picture, "--config", *segmenter.arguments)
     assert "does not record its preprocessing" in done.text
     expected = Predictor.load(segmenter.run)(picture)

@@ -114,6 +114,27 @@ def test_objects_of_classes_that_are_not_imported(load, saved, tmp_path, monkeyp
     assert set(torch.serialization.get_safe_globals()) == allowed
 
 
+class WithMetadata(torch.Tensor):
+    """Like MONAI's MetaTensor."""
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_subclasses_of_tensor_give_their_values(saved, is_zip):
+    tensors = {name: value.as_subclass(WithMetadata) for name, value in GOOD.items()}
+    tensors["head.bias"].affine = np.eye(2)
+    found = read_weights(saved(tensors, _use_new_zipfile_serialization=is_zip)).tensors
+    assert {type(value) for value in found.values()} == {torch.Tensor}
+    assert_close(found, GOOD, 0)
+
+
+def test_class_names_from_numpy_are_names_and_placeholders_are_not(saved):
+    names = ["cat", "猫", "guinea pig"]
+    for classes in (np.array(names), np.array(names, object), list(np.array(names))):
+        assert read_weights(saved({**GOOD, "classes": classes})).description == {"classes": names}
+    for classes in (np.arange(3), {0: "LABEL_0", 1: "LABEL_1"}):
+        assert not read_weights(saved({**GOOD, "id2label": classes})).description
+
+
 class Calls:
     def __init__(self, function, *arguments):
         self.call = function, arguments

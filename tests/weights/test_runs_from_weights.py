@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,7 @@ from pets import CONFIG, Pets, loss_of, network, samples
 from PIL import Image
 from torch.nn import functional as F
 
-from robusttrain import DataError, load_config
+from robusttrain import ConfigError, DataError, load_config
 from robusttrain.checkpoint.weights import read_weights, write_weights
 from robusttrain.vision import Predictor
 
@@ -64,6 +65,42 @@ def test_eval_on_two_ranks_takes_the_preprocessing_and_says_so(pet, space):
     output = space.launch(command).finish()
     assert output.count("Took options.gain=2.0 options.input_scale=1.5 options.interp") == 1
     assert space.rows()[-1]["val/loss"] == pytest.approx(loss_of(network(), gain=3))
+
+
+def test_so_does_scoring_the_weights_that_a_run_would_start_from(pet, space):
+    write(space.folder / "w.safetensors", **TRAINED)
+    scores = pet("train.init_from=w.safetensors").evaluate()
+    assert scores["val/loss"] == pytest.approx(loss_of(network(), gain=3))
+
+
+def test_a_size_is_never_passed_over_for_the_section_that_it_is_in(pet, space):
+    class Nested(Pets):
+        @dataclass
+        class Options(Pets.Options):
+            augment: dict[str, int] = field(default_factory=lambda: {"image_size": 8, "crop": 1})
+            data: dict[str, int] = field(default_factory=lambda: {"size": 8, "fold": 0})
+
+    sections = {"augment": {"image_size": 4, "crop": 0}, "data": {"size": 4, "fold": 1}}
+    write(space.folder / "w.safetensors", **sections)
+    pet("eval.weights=w.safetensors", kind=Nested).evaluate()
+    said = (space.run / "events.jsonl").read_text()
+    assert "Took options.augment.image_size=4 from" in said
+    assert "trained with options.data.size=4, but" in said
+
+
+def test_scoring_needs_no_training_files_and_other_classes_get_the_override(pet, space):
+    class Elsewhere(Pets):
+        def build_dataset(self, split):
+            return open("train.csv") if split == "train" else super().build_dataset(split)
+
+    write(space.folder / "w.safetensors", classes=["cat", "dog", "eel"])
+    scores = pet("eval.weights=w.safetensors", kind=Elsewhere).evaluate()
+    assert scores["val/loss"] == pytest.approx(loss_of(network()))
+    assert "Scoring without the training set" in (space.run / "events.jsonl").read_text()
+    with pytest.raises(DataError, match=r"""as in 'options.classes=\["cat", "dog", "eel"]'"""):
+        pet("eval.weights=w.safetensors", "options.classes=[0,1,2]").evaluate()
+    with pytest.raises(ConfigError, match=r"not a config.*add eval.weights=w.safetensors"):
+        load_config("w.safetensors")
 
 
 def test_an_override_is_obeyed_and_pointed_out(pet, space):

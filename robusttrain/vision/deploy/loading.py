@@ -97,6 +97,12 @@ def configured_trainer(weights: Weights, config: AnyConfig | None, trainer_class
 
 def from_config(trainer: Any, weights: Weights) -> tuple[nn.Module, dict[str, Any]]:
     """The network with its weights, and its description, as `eval` would have them."""
+    is_recipe = type(trainer).build_dataset.__module__.startswith("robusttrain.recipes.")
+    if is_recipe and not any(getattr(trainer.options, key, "") for key in ("data", "val_data")):
+        warn(
+            "options.data is not set, so the classes and the image size are the generated demo's. "
+            f"Unless {weights.path} was trained on that, add options.data=FOLDER."
+        )
     runtime = Runtime(resuming=True)
     attach(trainer, runtime)
     with stored_options.applied(trainer, runtime, weights):
