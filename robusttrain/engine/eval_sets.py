@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from robusttrain.data.identity import dataset_facts, digest
 from robusttrain.data.objects import attributes, reachable
@@ -56,7 +57,33 @@ def for_scoring(trainer: BaseTrainer, comm: Communicator) -> list[Reader]:
     sets = _build(trainer, split) if split == "val" else _other_split(trainer, split, known)
     if not (readers := _readers(trainer, comm, sets)):
         raise ConfigError(f'There is nothing to evaluate: build_dataset("{split}") gave no data.')
+    question_random_splits(trainer, known.get("train"), readers)
     return readers
+
+
+def question_random_splits(trainer: BaseTrainer, train: Any, readers: Sequence[Reader]) -> None:
+    """Each split is built under its own seed, so an unseeded `random_split` differs by split."""
+    trained = _subset_in(train)
+    for reader in readers:
+        if trained is None or (own := _subset_in(reader.dataset)) is None:
+            continue
+        scored = np.asarray(own.indices)
+        shared = int(np.isin(scored, np.asarray(trained.indices)).sum())
+        # A set that lies wholly inside the training set was chosen so.
+        if 0 < shared < len(scored) and _is_same(own.dataset, trained.dataset, True, reader.split):
+            trainer.notify(
+                f"{shared:,} of the {len(scored):,} samples of the {reader.split} set are trained "
+                "on too, which flatters the score. build_dataset has another seed for each split: "
+                "give random_split a generator=torch.Generator().manual_seed(0), or seed your own "
+                "shuffle, and train again.",
+                "warning",
+            )
+
+
+def _subset_in(dataset: Any) -> Subset[Any] | None:
+    """The dataset, or the one that it wraps to add a transform."""
+    inside = [dataset, *attributes(dataset).values()]
+    return next((one for one in inside if isinstance(one, Subset)), None)
 
 
 def by_path(readers: Sequence[Reader]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from engine.named_sets import SIZES, TEST, Named, Shifted
 from harness import PYTHON, faults, shared_run
 from PIL import Image
 from safetensors.torch import load_file
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset, random_split
 
 from robusttrain import ConfigError, DataError
 from robusttrain.checkpoint.weights import read_weights
@@ -258,3 +258,23 @@ def test_a_test_split_that_is_knowingly_the_validation_set_is_pointed_out(make, 
     assert "not a score on unseen data" in space.events("warning")[0]["message"]
     with pytest.raises(ConfigError, match=r"eval.split is train.*another name"):
         make("eval.split=train", kind=Knowing).evaluate()
+
+
+def split_at_random(seed=None, firsts=(0, 0, 0)):
+    class Splitting(subjects.Toy):
+        def build_dataset(self, split):
+            place = ["train", "val", "test"].index(split)
+            generator = torch.Generator().manual_seed(seed) if seed else torch.default_generator
+            whole = Shifted(40, firsts[place])
+            whole.files = [f"{firsts[place] + index}.png" for index in range(40)]
+            return random_split(whole, [20, 10, 10], generator)[place]
+
+    return Splitting
+
+
+def test_a_random_split_that_differs_between_the_splits_is_pointed_out(make, space):
+    for harmless in (split_at_random(seed=1), split_at_random(firsts=(0, 40, 80))):
+        make("eval.split=test", kind=harmless).evaluate()
+    assert not space.events("warning")
+    make("eval.split=test", kind=split_at_random()).evaluate()
+    assert "10 samples of the test set are trained on too" in space.events("warning")[0]["message"]
