@@ -194,6 +194,7 @@ class Assembly:
         assert reader
         if self._config.data.overfit_samples:
             return overfitting.readers(trainer, comm, self._folder, reader, val_readers)
+        eval_sets.question_random_splits(trainer, reader.dataset, val_readers)
         return reader, val_readers
 
     def _post_step_tasks(

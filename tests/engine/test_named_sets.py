@@ -278,3 +278,5 @@ def test_a_random_split_that_differs_between_the_splits_is_pointed_out(make, spa
     assert not space.events("warning")
     make("eval.split=test", kind=split_at_random()).evaluate()
     assert "10 samples of the test set are trained on too" in space.events("warning")[0]["message"]
+    make("train.steps=1", kind=split_at_random()).fit()
+    assert "samples of the val set are trained on too" in space.events("warning")[1]["message"]
