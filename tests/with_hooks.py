@@ -123,12 +123,13 @@ class Surgery(Callback):
     def on_train_start(self, trainer):
         trainer.model.head.weight.data /= 2
         trainer.model.act.register_forward_hook(lambda module, inputs, output: output + 0.25)
+        self.group = trainer.optimizer["head"].param_groups[0]  # a resume must not replace it
 
     def on_before_optimizer_step(self, trainer):
         trainer.model.body.weight.grad[0] = 0
         trainer.model.head.weight.grad *= 3
         trainer.model.revisions += 1
-        trainer.optimizer["head"].param_groups[0]["eps"] *= 2
+        self.group["eps"] *= 2
 
     def on_eval_start(self, trainer):
         trainer.model.body.weight.data *= 2

@@ -42,8 +42,6 @@ class _CurrentOptimizer:
     def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
         if trainer is None:
             return self
-        if subclass_checks.assigns(owner, "optimizer"):  # it may test for it, to make it once
-            raise AttributeError(f"{owner.__name__} has not yet assigned its own self.optimizer.")
         if trainer._runtime.optimizer is None:
             raise AttributeError(
                 "self.optimizer exists once build_optimizer has run in this process, so in the "
@@ -64,6 +62,7 @@ class BaseTrainer:
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         subclass_checks.check_names(cls, BaseTrainer)
+        subclass_checks.yield_newer_names(cls, BaseTrainer)
 
     def __init__(self, config: Config | Mapping[str, Any] | str | Path | None = None) -> None:
         subclass_checks.check_complete(self, BaseTrainer)
@@ -263,6 +262,12 @@ def call_hook(trainer: BaseTrainer, name: str, *arguments: Any) -> None:
 
 def callbacks_of(trainer: BaseTrainer) -> list[Callback]:
     return trainer._runtime.callbacks
+
+
+def in_use(trainer: BaseTrainer) -> set[str]:
+    """Which of `model` and `optimizer` have not been assigned something else than the engine's."""
+    parts = {"model": trainer._runtime.model, "optimizer": trainer._runtime.optimizer}
+    return {name for name, part in parts.items() if vars(trainer).get(name, part) is part}
 
 
 def _name_of(trainer_class: type) -> str:

@@ -14,6 +14,7 @@ from robusttrain.errors import ConfigError
 
 _HOOKS = subclass_checks.hooks_of(Callback)
 _EXAMPLE = "Return a list of robusttrain.Callback objects, such as [MyCallback()]."
+_UNUSED = "The trainer does not call build_callbacks"
 
 
 def build_callbacks(trainer: BaseTrainer, comm: Communicator) -> list[Callback]:
@@ -21,7 +22,14 @@ def build_callbacks(trainer: BaseTrainer, comm: Communicator) -> list[Callback]:
         return []
     # An older subclass may have, and call, a method of this name for callbacks of its own kind.
     may_be_its_own = subclass_checks.uses_itself(type(trainer), "build_callbacks")
-    if may_be_its_own and not subclass_checks.accepts(trainer.build_callbacks, 0):
+    if not subclass_checks.accepts(trainer.build_callbacks, 0):
+        if not may_be_its_own:
+            fix = "To have it used, write build_callbacks(self)."
+            trainer.notify(f"{_UNUSED}: it has other arguments. {fix}", "warning")
+        return []
+    if may_be_its_own and not Callback.__subclasses__():  # a second call might double its effects
+        fix = "To have it used, remove that call."
+        trainer.notify(f"{_UNUSED}: another of your methods calls it. {fix}", "warning")
         return []
     seed_generators(mix(trainer.config.run.seed, Purpose.BUILD, 0, 1), trainer.device)
     built: Any = trainer.build_callbacks()

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from torch.nn import Module
+from torch.optim import Optimizer
+
 from robusttrain.data.seeding import Purpose, mix, seed_generators
-from robusttrain.engine.base_trainer import BaseTrainer, call_hook, overrides
+from robusttrain.engine.base_trainer import BaseTrainer, call_hook, in_use, overrides
 from robusttrain.engine.post_step import HOOK
 from robusttrain.engine.runtime import Progress
 from robusttrain.engine.state import TrainingState
@@ -38,6 +41,7 @@ class Hooks:
 
     def __post_init__(self) -> None:
         self.has_gradient_hook = overrides(self.trainer, BEFORE_OPTIMIZER_STEP)
+        self._said: set[str] = set()
 
     def resume(self) -> None:
         """Restore the checkpoint, if there is one, and run `on_train_start`."""
@@ -90,4 +94,13 @@ class Hooks:
         # One seed on all ranks, so that a hook that draws random numbers keeps the replicas equal.
         seed = mix(self.trainer.config.run.seed, *_SEEDS[name], position)
         seed_generators(seed, self.trainer.device)
+        before = in_use(self.trainer)
         call_hook(self.trainer, name, *arguments)
+        for part in before - in_use(self.trainer) - self._said:
+            if isinstance(vars(self.trainer)[part], Module | Optimizer):
+                self._said.add(part)
+                self.trainer.notify(
+                    f"{name} has assigned a new .{part}, but the run goes on with the one from "
+                    f"build_{part}. Change that one in place, or give the new one another name.",
+                    "warning",
+                )

@@ -26,6 +26,7 @@ from robusttrain.errors import ConfigError, PeerLost, TrainingFailed
 from robusttrain.optim.defaults import align_state
 from robusttrain.optim.ema import EMA
 from robusttrain.optim.schedule import Schedule
+from robusttrain.optim.several import load_in_place
 from robusttrain.state.records import Updates
 from robusttrain.state.replay import BEFORE_EPOCHS
 from robusttrain.state.values import arrays_in
@@ -322,7 +323,7 @@ class TrainingState:
         try:
             shape_buffers(parts.model, stored["model"], device)
             parts.model.load_state_dict(stored["model"])
-            parts.optimizer.load_state_dict(stored["optimizer"])
+            load_in_place(parts.optimizer, stored["optimizer"])
         except (RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"The checkpoint in {self._store.folder.name} does not fit the model that the code "

@@ -50,6 +50,18 @@ _OTHER_NAMES = {
 _FOREIGN_HOOKS = {other: own for own, others in _OTHER_NAMES.items() for other in others.split()}
 # A trainer with a wrong signature of an older hook may still run: that hook need not be called.
 _CHECKED_HOOKS = ("on_train_start", "on_before_optimizer_step", "on_eval_start", "on_train_end")
+# Trainer got these after subclasses had been written, which may use them for something else.
+_NEWER = "optimizer eval_set carry carried request_stop build_sampler build_callbacks"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unassigned:
+    name: str
+
+    def __get__(self, trainer: object, owner: type) -> Any:
+        if trainer is None:
+            return self
+        raise AttributeError(f"{owner.__name__} has not yet assigned its own self.{self.name}.")
 
 
 def hooks_of(base: type) -> list[str]:
@@ -73,6 +85,17 @@ def check_names(subclass: type, base: type) -> None:
                 f"{subclass.__name__}.{name} hides the trainer's own read-only self.{name}. "
                 "Give it another name."
             )
+
+
+def yield_newer_names(subclass: type, base: type) -> None:
+    """Let a subclass see its own thing: a mixin's, or none until it has assigned one."""
+    assigned = {name for code in code_of(subclass, base) for name in _assigned_in(code)}
+    for name in _NEWER.split():
+        if inspect.getattr_static(subclass, name) is vars(base)[name]:
+            if mixin := _hidden_owner(subclass, base, name):
+                setattr(subclass, name, vars(mixin)[name])
+            elif name in assigned and name not in _OPTIONAL:
+                setattr(subclass, name, _Unassigned(name))  # it may test for it, to make it once
 
 
 def check_complete(trainer: object, base: type) -> None:
@@ -101,6 +124,10 @@ def check_hooks(
         return list(inspect.signature(getattr(base, hook)).parameters)
 
     name = type(owner).__name__
+    for hook in hooks_of(base):
+        if hook not in own and (mixin := _hidden_owner(type(owner), base, hook)):
+            message = f"The trainer never calls {mixin.__name__}.{hook}. Put {mixin.__name__} first"
+            warnings.warn(f"{message} among the base classes of {name}.", stacklevel=2)
     if "on_save_state" in own and "on_load_state" not in own:
         raise ConfigError(
             f"{name} has on_save_state but no on_load_state, so a resume would lose that state. "
@@ -134,23 +161,14 @@ def uses_itself(subclass: type, method: str) -> bool:
     return any(method in names_in(code) for code in code_of(subclass) if code.co_name != method)
 
 
-@functools.lru_cache(maxsize=64)
-def assigns(subclass: type, attribute: str) -> bool:
-    """Whether a method of the class has `self.ATTRIBUTE = ...`."""
-    return any(
-        (store.opname, store.argval) == ("STORE_ATTR", attribute)
-        # Python 3.13 loads two names with one instruction.
-        and "self" in (load.argval[-1:] if isinstance(load.argval, tuple) else [load.argval])
-        for code in code_of(subclass)
-        for load, store in itertools.pairwise(instructions(code))
-    )
-
-
 def code_of(subclass: type, without: type = object) -> Iterator[CodeType]:
     for kind in subclass.__mro__:
         for member in vars(kind).values() if kind is not without else ():
-            function = getattr(member, "fget", None) or getattr(member, "func", member)
-            if code := getattr(inspect.unwrap(function), "__code__", None):
+            if isinstance(member, property | functools.cached_property):
+                member = member.fget if isinstance(member, property) else member.func
+            # Not of any other object: a config's __getattr__ may raise anything.
+            function = inspect.unwrap(member) if inspect.isroutine(member) else None
+            if code := getattr(function, "__code__", None):
                 yield code
 
 
@@ -159,6 +177,25 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from instructions(inner)
+
+
+def _assigned_in(code: CodeType) -> Iterator[str]:
+    """Each NAME of a `self.NAME = ...`."""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for load, store in itertools.pairwise(steps):
+        # Python 3.13 loads two names with one instruction.
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else [load.argval]
+        if store.opname == "STORE_ATTR" and "self" in loaded:
+            yield store.argval
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and "self" in inner.co_freevars:  # not a local class's self
+            yield from _assigned_in(inner)
+
+
+def _hidden_owner(subclass: type, base: type, name: str) -> type | None:
+    """A mixin that defines `name`, but is listed after `base`, which therefore hides it."""
+    later = subclass.__mro__[subclass.__mro__.index(base) + 1 :]
+    return next((kind for kind in later if name in vars(kind)), None)
 
 
 def _check_options(name: str, options: Any) -> None:

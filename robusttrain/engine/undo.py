@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from robusttrain.distributed.consistency import checksums
-from robusttrain.optim.several import members
+from robusttrain.optim.several import members, refill
 from robusttrain.state.probes import is_dense
 
 Undo = Callable[[], bool]  # False if that is not possible, and the state must not be saved
@@ -68,10 +68,13 @@ def full_backup(model: nn.Module, optimizer: Optimizer, others: Iterable[Any]) -
 
 
 def _backup_of_groups(optimizer: Optimizer) -> Callable[[], None]:
-    saved = [(one, [dict(group) for group in one.param_groups]) for one in members(optimizer)]
+    lists = [(one.param_groups, list(one.param_groups)) for one in members(optimizer)]
+    settings = [(group, dict(group)) for group in optimizer.param_groups]
 
     def restore() -> None:
-        for one, groups in saved:
-            one.param_groups[:] = groups
+        for groups, before in lists:
+            groups[:] = before
+        for group, content in settings:
+            refill(group, content)
 
     return restore

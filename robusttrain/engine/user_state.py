@@ -17,7 +17,7 @@ from robusttrain.distributed.buffers import Buffers
 from robusttrain.distributed.communicator import Communicator
 from robusttrain.engine.base_trainer import BaseTrainer, callbacks_of, overrides
 from robusttrain.errors import ConfigError, TrainingFailed
-from robusttrain.optim.several import members
+from robusttrain.optim.several import containers_of, members
 from robusttrain.rundir.events import EventLog
 from robusttrain.state import findings, replay, values
 from robusttrain.state.attributes import Attributes, Unsaved, address, callback_of_extra
@@ -62,7 +62,7 @@ class UserState:
         self.records = RankRecords(self._comm)
         self._has_extra = overrides(self._trainer, "on_save_state")
         self._told = {event.get("name") for event in self._events.read("state")}
-        self.roster = name_callbacks([], self._model, None)
+        self.roster = name_callbacks([], (), None)
         self._is_active = False  # whether the last step changed anything
         self._changed_in_evaluation: set[Key] = set()
         self._has_just_evaluated = False
@@ -71,7 +71,9 @@ class UserState:
     def watch(self, stored: StoredRoster | None) -> None:
         """Call it once all is built, and before anything is restored."""
         trainer, callbacks = self._trainer, callbacks_of(self._trainer)
-        self.roster = name_callbacks(callbacks, self._model, stored)
+        model, groups = self._model, containers_of(self._optimizer)
+        parts = model.named_modules(prefix="model"), model.named_parameters("model"), groups.items()
+        self.roster = name_callbacks(callbacks, itertools.chain(*parts), stored)
         if callbacks:  # their settings may differ by rank
             self.roster = self._comm.broadcast_object(self.roster, "the naming of the callbacks")
         if self.roster.notice:
@@ -79,7 +81,7 @@ class UserState:
         self._callbacks = dict(zip(self.roster.stored, callbacks, strict=False))
         ignored = [self._optimizer, *members(self._optimizer), *self._saved_elsewhere]
         self.attributes = Attributes(
-            trainer, self._model, self._datasets, ignored, self._callbacks, self._sampler
+            trainer, model, self._datasets, ignored, self._callbacks, self._sampler, groups
         )
         self._structure = self._read_structure()
 
@@ -111,7 +113,7 @@ class UserState:
         has_new_structure = deep and self._structure != (structure := self._read_structure())
         if has_new_structure:
             self._structure = structure
-            attributes.attach_new_modules()
+            attributes.follow_structure(containers_of(self._optimizer))
         attributes.scan(deep)
         attributes.dataset_has_changed |= deep and not is_frequent  # then compare all of it
         found = self._kept_on_the_side() | self._observe_large(where) if deep else {}

@@ -41,6 +41,9 @@ class Optimizers(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizers.__init__(self, state["given"])
 
+    def keys(self) -> list[Any]:
+        return list(self.named)
+
     def items(self) -> list[tuple[Any, Optimizer]]:
         return list(self.named.items())
 
@@ -108,6 +111,35 @@ def members(optimizer: Optimizer) -> list[Optimizer]:
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def containers_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The lists and dicts that the user's code may keep hold of, by a path that never changes."""
+    found: dict[str, Any] = {}
+    for number, one in enumerate(members(optimizer)):
+        path = f"optimizer[{number}]"
+        found |= {f"{path}.param_groups": one.param_groups, f"{path}.state": one.state}
+        found |= {f"{path}.param_groups[{n}]": group for n, group in enumerate(one.param_groups)}
+    return found
+
+
+def load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:
+    """torch makes new groups, so a hook that had kept one would then change it to no effect."""
+    # A wrapper with its own way to load may share the new groups with the optimizer inside it.
+    plain = [o for o in members(optimizer) if type(o).load_state_dict is Optimizer.load_state_dict]
+    before = [(one, one.param_groups, one.state) for one in plain]
+    optimizer.load_state_dict(stored)
+    for one, groups, state in before:
+        refill(state, one.state)
+        for old, new in zip(groups, one.param_groups, strict=True):
+            refill(old, new)
+        vars(one).update(param_groups=groups, state=state)
+
+
+def refill(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:
+    if target is not content:
+        target.clear()
+        target.update(content)
 
 
 def learning_rates(optimizer: Optimizer) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class Attributes:
         ignored: Iterable[Any],
         callbacks: Mapping[str, Any],
         sampler: Any,
+        in_optimizer: Mapping[str, Any],
     ) -> None:
         self._model, self._device = model, trainer.device
         self.finder = finder = Finder(trainer, model, ignored, callbacks.values())
@@ -66,7 +67,7 @@ class Attributes:
         rest += finder.find(trainer.config.optim, "self.config.optim")
         rest += [holder for path, one in callbacks.items() for holder in finder.find(one, path)]
         tensors = {f"model.{name}": value for name, value in model.named_parameters()}
-        self.built = {**finder.objects, **tensors}
+        self.built = {**finder.objects, **tensors, **in_optimizer}
         self._paths = {id(value): path for path, value in self.built.items()}
         self._attached: set[int] = set()  # objects that only a repeated hook can make again
         self._ignored = {*self._paths, *map(id, model.state_dict(keep_vars=True).values())}
@@ -135,7 +136,14 @@ class Attributes:
             self._aliases, updates[ALIASES] = aliases, StateRecord(SET, aliases)
         return updates, unsaved
 
-    def attach_new_modules(self) -> None:
+    def follow_structure(self, in_optimizer: Mapping[str, Any]) -> None:
+        """After a hook has added modules or parameter groups."""
+        for path in in_optimizer.keys() & self.built.keys():  # it may have been replaced
+            self._paths.pop(id(self.built[path]), None)
+            self._ignored.discard(id(self.built[path]))
+        self.built |= in_optimizer
+        self._paths |= {id(value): path for path, value in in_optimizer.items()}
+        self._ignored.update(map(id, in_optimizer.values()))
         for name, module in self._model.named_modules():
             if not self.finder.is_known(module):
                 self._rest.add(self.finder.find(module, f"{_ATTACHED}model.{name}"))

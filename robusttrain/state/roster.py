@@ -2,11 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from torch import nn
 
 from robusttrain.data.objects import SCALARS, attributes
 
@@ -31,13 +29,15 @@ class Roster:
 
 
 def name_callbacks(
-    callbacks: Sequence[Any], model: nn.Module, before: StoredRoster | None
+    callbacks: Sequence[Any], parts: Iterable[tuple[str, Any]], before: StoredRoster | None
 ) -> Roster:
-    """`before` is the checkpoint's roster, or None at a run's first start."""
-    parts = itertools.chain(model.named_modules(), model.named_parameters())
-    in_model = {id(part): name for name, part in parts} if callbacks else {}
+    """`before` is the checkpoint's roster, or None at a run's first start.
+
+    `parts` are those of the model and the optimizer, with their names. A callback may hold them.
+    """
+    known = {id(part): name for name, part in parts} if callbacks else {}
     now = [
-        (type(one).__name__, {k: _text(v, in_model) for k, v in attributes(one).items()})
+        (type(one).__name__, {k: _text(v, known) for k, v in attributes(one).items()})
         for one in callbacks
     ]
     earlier = {path: entry for path, entry in (before or {}).items() if entry}
@@ -88,12 +88,12 @@ def _differ(one: Settings, other: Settings) -> bool:
     return any(not _FLOAT.fullmatch(text) for _, text in one.items() ^ other.items())
 
 
-def _text(value: Any, in_model: Mapping[int, str], depth: int = 3) -> str:
+def _text(value: Any, known: Mapping[int, str], depth: int = 3) -> str:
     if isinstance(value, SCALARS):
         return repr(value)[:200]
-    if id(value) in in_model:
-        return f"model.{in_model[id(value)]}"
+    if id(value) in known:
+        return known[id(value)]
     if depth and isinstance(value, list | tuple | dict):
         items = itertools.islice(value.items() if isinstance(value, dict) else value, _MOST_ITEMS)
-        return f"[{', '.join(_text(item, in_model, depth - 1) for item in items)}]"
+        return f"[{', '.join(_text(item, known, depth - 1) for item in items)}]"
     return str(getattr(value, "__qualname__", type(value).__name__))

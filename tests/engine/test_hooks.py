@@ -323,7 +323,7 @@ def test_callbacks_of_one_class_are_told_apart_by_their_settings(before, now, ge
         callbacks = [Count(by) for by, _ in settings]
         for callback, (_, time) in zip(callbacks, settings, strict=True):
             callback.time = time
-        return name_callbacks(callbacks, nn.Identity(), stored).stored
+        return name_callbacks(callbacks, (), stored).stored
 
     old = list(stored := paths(before, None))
     new = list(paths(now, stored))[: len(now)]
@@ -387,21 +387,61 @@ def test_other_wrong_uses_are_refused(project, members, said):
         project(**members).fit()
 
 
-def test_a_subclass_keeps_the_new_names_for_things_of_its_own(project):
-    def build_model(self):
-        self.callbacks = self.build_callbacks()
-        return with_hooks.new_model()
+@pytest.mark.parametrize("has_callback_classes", [True, False])
+def test_a_subclass_keeps_the_new_names_for_things_of_its_own(
+    project, make, monkeypatch, has_callback_classes
+):
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
 
-    def on_step_end(self):
-        if not hasattr(self, "optimizer"):
-            self.optimizer = "adam"
+    class Mixin:
+        def carried(self):
+            return "the mixin's"
 
-    members = {"build_model": build_model, "build_callbacks": lambda self: [print]}
-    members["on_step_end"] = on_step_end
-    members |= giving("compute_losses", with_hooks.entries)
-    trainer = project("train.steps=1", request_stop=False, **members)
+        def on_eval_end(self, metrics): ...
+
+    class Older(Project, Mixin):
+        settings, calls = Settings(), 0
+
+        def build_model(self):
+            self.callbacks = self.build_callbacks()
+            return with_hooks.new_model()
+
+        def build_callbacks(self):
+            self.calls += 1
+            return [print]
+
+        def compute_losses(self, model, batch):
+            if not any(hasattr(self, name) for name in ("optimizer", "carry", "request_stop")):
+                self.optimizer = self.carry = self.request_stop = self.carried()
+            if not model.training and not hasattr(self, "eval_set"):
+                self.eval_set = self.carried()
+            return with_hooks.entries(model, batch)
+
+    if not has_callback_classes:
+        monkeypatch.setattr(Callback, "__subclasses__", list, raising=False)
+    with pytest.warns(UserWarning, match="never calls Mixin.on_eval_end. Put Mixin first"):
+        trainer = make("train.steps=1", kind=Older)
     trainer.fit()
-    assert (trainer.optimizer, trainer.callbacks) == ("adam", [print])
+    own = {trainer.optimizer, trainer.carry, trainer.request_stop, trainer.eval_set}
+    assert (own, trainer.callbacks) == ({"the mixin's"}, [print])
+    assert has_callback_classes or trainer.calls == 1
+
+
+def test_what_the_run_will_not_use_is_named(project, space):
+    def on_step_end(self):
+        class Local:
+            def __init__(self):
+                self.optimizer = None  # which is not the trainer's
+
+        assert self.optimizer.keys() == ["body", "head"]
+        self.model = with_hooks.new_model()
+
+    members = {"on_step_end": on_step_end, "build_callbacks": lambda self, model: []}
+    project("train.steps=2", **members, **giving("compute_losses", with_hooks.entries)).fit()
+    arguments, model = (event["message"] for event in space.events("warning"))
+    assert "write build_callbacks(self)" in arguments
+    assert "on_step_end has assigned a new .model, but the run goes on" in model
 
 
 def test_a_list_of_optimizers_with_the_default_schedule_equals_one(project, space):
