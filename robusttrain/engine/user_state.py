@@ -271,9 +271,9 @@ class UserState:
         """What `on_save_state` gives: the trainer's, and each callback's."""
         if not self._has_extra:
             return {}
-        extra: dict[Any, Any] = dict(self._trainer.on_save_state())
+        extra = _saved_by(self._trainer)
         for path, callback in self._callbacks.items():
-            extra |= {(path, k): v for k, v in dict(callback.on_save_state(self._trainer)).items()}
+            extra |= {(path, k): v for k, v in _saved_by(callback, self._trainer).items()}
         return extra
 
     def load_extra(self, entries: Mapping[Key, Entry]) -> None:
@@ -311,6 +311,17 @@ class UserState:
             if self._comm.rank == 0 and name not in self._told:
                 self._told.add(name)
                 self._events.announce("state", self._trainer.step, message, name=name)
+
+
+def _saved_by(owner: Any, *arguments: Any) -> dict[Any, Any]:
+    state = owner.on_save_state(*arguments)
+    try:
+        return dict(state)
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"{type(owner).__name__}.on_save_state returned {type(state).__name__}. Return a "
+            'dict, such as {"count": self.count}, or {} if there is nothing to save yet.'
+        ) from None
 
 
 def _has_weights(value: Any) -> bool:

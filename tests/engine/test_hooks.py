@@ -361,6 +361,10 @@ def sgd(module):
             lambda: [callback(on_save_state=lambda self, trainer: {})()],
             r"Define on_load_state\(self, trainer, state\)",
         ),
+        (
+            lambda: [callback(on_save_state=lambda self, trainer: None, on_load_state=print)()],
+            "Hook.on_save_state returned NoneType. Return a dict",
+        ),
     ],
 )
 def test_a_wrong_callback_is_refused(project, built, said):
