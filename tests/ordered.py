@@ -137,6 +137,20 @@ class Recurrent(Trainer):
         return {"loss": totals["loss"] / len(totals["seen"])}
 
 
+class Misplaced(Recurrent):
+    """It keeps the memory in the model, by the place in the rank's batch."""
+
+    def build_dataset(self, split):
+        return super().build_dataset(split) if split == "train" else None
+
+    def compute_losses(self, model, frames):
+        memory = getattr(model, "memory", ())
+        memory = memory if len(memory) == len(frames) else frames.new_zeros(len(frames), 4)
+        loss, memory = model(frames, memory * (frames[:, 1:2] > 0))
+        model.memory = memory.detach()
+        return loss
+
+
 def seen_by_step(space):
     """What all ranks were given at each step, in the order of the slots."""
     steps = {}

@@ -142,9 +142,9 @@ class Reader:
             seed = mix(self.seed, Purpose.EPOCH_HOOK, request.epoch)
             if self._tell_datasets("set_epoch", request.epoch, seed):
                 self.search_again()
-            if self.split == "train" and hasattr(self.collate, "set_epoch"):
-                self._seed(None, seed)
-                self.collate.set_epoch(request.epoch)
+        if hasattr(self.collate, "set_epoch"):  # each time: an evaluation shares this object
+            self._seed(None, mix(self.seed, Purpose.EPOCH_HOOK, request.epoch))
+            self.collate.set_epoch(request.epoch)
         seed = mix(self.seed, Purpose.STEP_HOOK, request.epoch, int(request.progress * 2**53))
         self._tell_datasets("set_progress", request.progress, seed)
         self._in_use.clear()

@@ -104,12 +104,13 @@ class Order:
 class SamplerOrder(Order):
     """Each epoch is drawn whole at its start, and checkpoints hold it.
 
-    So a resume draws nothing, and is exact even if the sampler has changed since.
+    So a resume is exact even if the sampler has changed since, and as a rule it draws nothing.
     """
 
     def __init__(
         self, context: OrderContext, sampler: UserSampler, shape: SamplerShape, batch_size: int
     ) -> None:
+        shape = sampler.fitted(shape, batch_size)
         super().__init__(context, shape.length * (shape.batch_size or 1), batch_size)
         self._sampler, self._shape, self._planned_steps = sampler, shape, self.total_steps
         self._drawn: DrawnEpoch | None = None
@@ -118,6 +119,7 @@ class SamplerOrder(Order):
         self._first_batch = 0  # the `progress.batch` at which they begin
         self._has_warned = False
         self._require_a_step(0, self.steps_per_epoch, shape.length)
+        sampler.catch_up(context.start.epoch, shape)
 
     @property
     def steps_in_epoch(self) -> int | None:
@@ -181,6 +183,21 @@ class SamplerOrder(Order):
             self._has_warned = True  # it was, when the order was drawn
             self._take(order["epoch"], DrawnEpoch(*parts), order["first_step"])
             self._has_warned = self.total_steps != self._planned_steps
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Before the sampler's attributes are restored, since the first draws did not see them."""
+        again, drawn = self._sampler.catch_up(self._epoch + 1, self._shape), self._drawn
+        if not (again and drawn and isinstance(drawn.keys, np.ndarray)):
+            return  # other keys may hold a switch that a hook has turned, as YOLOX's do
+        if len(again.keys) == len(drawn.keys) and again.checksum() != drawn.checksum():
+            self._announce(
+                "warning",
+                f"The sampler's iterator cannot be saved, so its epochs were drawn again. Epoch "
+                f"{self._epoch} came out differently, as when a hook has changed the sampler. It "
+                "goes on as it was saved, but later ones may differ from a run that never stopped. "
+                "To avoid that, let __iter__ give one epoch, from a new iterator.",
+            )
 
     def _draw(self, epoch: int) -> DrawnEpoch:
         drawn = self._sampler.draw(epoch, self._shape)

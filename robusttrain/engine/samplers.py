@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 
+from robusttrain.data.objects import reachable
 from robusttrain.data.reading import Reader
+from robusttrain.data.references import is_trainer
 from robusttrain.data.sampling import BatchPlan
 from robusttrain.data.sequences import Sequences
 from robusttrain.data.user_sampler import SamplerShape, UserSampler
@@ -61,6 +63,13 @@ def build_order(
         return SamplerOrder(context, *sampling, plan.global_size), plan
     if isinstance(reader.dataset, Sequences):
         return SequenceOrder(context, reader.dataset, plan), plan
+    inside = reachable(reader.dataset, "", is_trainer)
+    if context.comm.rank == 0 and any(isinstance(part, Sequences) for _, part in inside):
+        message = (
+            "The train set has Sequences inside another dataset, so their frames do not come in "
+            "order. Put Sequences outermost: Sequences(ConcatDataset(parts), ids)."
+        )
+        context.events.announce("warning", context.progress.step, message)
     return Order(context, len(reader.dataset), plan.global_size), plan
 
 

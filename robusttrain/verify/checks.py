@@ -65,6 +65,7 @@ class Verification:
         found, reason = {}, "two runs must agree before they can be compared with a third"
         about_data = [text for text in base.messages("warning") if _ABOUT_DATA.search(text)]
         about_data = [text.replace("Excerpt.dataset", "dataset") for text in about_data]
+        about_data += [text for text in base.messages("doubt") if "self.carry" in text]
         if error := base.record.facts.get("unscored"):
             self.notes.append(
                 f"No metric was compared: summarize raised {error}, on so few samples or on any. "
@@ -80,6 +81,7 @@ class Verification:
             found[RANKS] = self._ranks(several, one)
         if RESTART in names and is_repeatable:
             found[RESTART] = self._restart()
+        self.notes[:] = dict.fromkeys(self.notes)
         return [found.get(name) or Verdict(name, "skipped", reason) for name in names]
 
     def fit_to_cpu(self, fixed: Collection[str]) -> None:
@@ -172,7 +174,28 @@ class Verification:
                 "runs differ by chance. Here they were replaced by fixed values."
             )
         title = f"one rank and {ranks}"
-        return self._compare(RANKS, title, one, (f"on {ranks} ranks", "on one"))
+        verdict = self._compare(RANKS, title, one, (f"on {ranks} ranks", "on one"))
+        has_slots = several.record.facts.get("has_sequences") and len(several.record.steps) > 1
+        return (has_slots and not verdict.finding and self._moved_slots()) or verdict
+
+    def _moved_slots(self) -> Verdict | None:
+        """State that is kept in the model does no harm until a slot moves to another rank."""
+        trial = replace(self.base.trial, kill_at=1, resumes_alone=True)
+        moved = self.run(trial, "with a kill at step 1, and then on one rank")
+        words = f"on {trial.ranks} ranks", "after a resume on one"
+        title = f"{trial.ranks} ranks, and a resume on one"
+        if moved.has_finished:
+            verdict = self._compare(RANKS, title, moved, words)
+        else:
+            verdict = _failure(RANKS, moved, words[1])
+        if not verdict.finding:
+            return None
+        verdict.finding.cause = (
+            f"{verdict.finding.cause * (not moved.has_finished)} A sequence's state is kept in the "
+            "model or in the trainer, where it does not follow its slot to another rank."
+        ).lstrip()
+        verdict.finding.fix = "Read it with self.carried(), and hand it on with self.carry()."
+        return verdict
 
     def _restart(self) -> Verdict:
         step = self.base.record.steps[-1]

@@ -15,11 +15,9 @@ from robusttrain.data.collating import call_collate
 from robusttrain.data.identity import sample_namer
 from robusttrain.data.sampling import Draw
 from robusttrain.data.sequences import Sequences, frames_of, sequence_count
-from robusttrain.data.user_sampler import is_batch
 from robusttrain.verify.fingerprints import fingerprints_in
 from robusttrain.verify.randomness import Levelled
 from robusttrain.verify.records import BatchRecord, SampleRecord
-from robusttrain.verify.trial import STEPS_PER_EPOCH
 
 
 class Tagged(NamedTuple):
@@ -76,21 +74,6 @@ def excerpt_of(dataset: Any, size: int) -> Any:
         clips += [(number, index) for index in frames.tolist()]
     ids, indices = zip(*clips[:size], strict=True)
     return Sequences(Excerpt(dataset, list(indices)), ids)
-
-
-@dataclass
-class SamplerExcerpt:
-    """The first batches of each of the sampler's epochs."""
-
-    sampler: Any
-    batch_size: int
-
-    def __iter__(self) -> Iterator[Any]:
-        for number, item in enumerate(self.sampler):
-            is_batched = is_batch(self.sampler, item, self.batch_size)
-            if number == STEPS_PER_EPOCH * (1 if is_batched else self.batch_size):
-                return
-            yield list(item) if is_batched else item
 
 
 class StreamExcerpt(IterableDataset[Tagged]):

@@ -26,7 +26,7 @@ from robusttrain.config.schema import Config
 from robusttrain.data.sampling import split_evenly
 from robusttrain.data.seeding import mix
 from robusttrain.data.sequences import Sequences
-from robusttrain.data.user_sampler import require_usable
+from robusttrain.data.user_sampler import SamplerExcerpt, require_usable
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import optimizer_of, overrides
 from robusttrain.engine.losses import terms_of
@@ -40,7 +40,6 @@ from robusttrain.verify.excerpts import (
     Envelope,
     RecordingCollate,
     Replay,
-    SamplerExcerpt,
     StreamExcerpt,
     excerpt_of,
 )
@@ -130,6 +129,8 @@ class Recorder:
         self._sizes[split] = None if is_stream else len(dataset)
         self._note(f"{split}_size", self._sizes[split])
         size = STEPS_PER_EPOCH * trial.batch if split == "train" else trial.validation_size
+        if split == "train" and isinstance(dataset, Sequences):
+            self._note("has_sequences", True)
         if not is_stream:
             return excerpt_of(dataset, size)
         if trial.replays:
@@ -146,7 +147,7 @@ class Recorder:
             return None
         require_usable(sampler, excerpt.dataset)
         excerpt.indices = None
-        return SamplerExcerpt(sampler, self.trial.batch)
+        return SamplerExcerpt(sampler, STEPS_PER_EPOCH)
 
     def build_scheduler(self, own: Any, optimizer: Any, total_steps: int | None) -> Any:
         """A schedule may not be defined for so few steps, as with a fixed warm-up."""
@@ -184,7 +185,7 @@ class Recorder:
         counts, record = own(batch.batch), pickle.loads(batch.record)
         with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
             found = {str(name): float(count) for name, count in counts.items()}
-            if record.split == "train":
+            if record.split == "train" and not self._is_taken_again_alone:
                 self._write("counts", self._numbered("counts", record), found)
         return counts
 
@@ -229,10 +230,17 @@ class Recorder:
                 found = term.is_trained and outputs.slope(term.value)
             if found:
                 record.slopes[term.name] = fingerprint(found[1], samples, False, found[0])
-        self._write("batch", self._numbered("train", record), record)
+        if not self._is_taken_again_alone:
+            self._write("batch", self._numbered("train", record), record)
         if (trainer.step, trainer.rank) == (self.trial.kill_at, trainer.world_size - 1):
             self._die_once()
         return returned
+
+    @property
+    def _is_taken_again_alone(self) -> bool:
+        """Then this step is cut into other batches, whose records would not replace these."""
+        trial, trainer = self.trial, self.trainer
+        return trial.resumes_alone and trainer.step == trial.kill_at and trainer.world_size > 1
 
     def _numbered(self, kind: str, record: BatchRecord) -> tuple[Any, ...]:
         """A sampler may give two micro-batches of a step the same samples."""
@@ -334,7 +342,7 @@ class Recorder:
 
     def _die_once(self) -> None:
         """In mid-step, once the checkpoint is whole: a restart from step 0 would prove nothing."""
-        if not (mark := self.trial.records / "killed").exists():
+        if not (mark := self.trial.kill_mark).exists():
             folder, deadline = RunFolder(self.trainer.run_dir), time.monotonic() + _SAVE_SECONDS
             while not folder.saved_steps() and time.monotonic() < deadline:
                 heartbeat.note_progress()

@@ -103,6 +103,19 @@ class Runner:
     def run(self, trial: Trial, show: Callable[[int, list[Event]], None]) -> TrialResult:
         """`show` is called often, with the number of steps that have begun and the events."""
         trial.records.mkdir(parents=True)
+        folder, outcome = RunFolder(self.run_dir), self._start(trial, show)
+        if trial.resumes_alone and trial.kill_mark.exists():
+            outcome = self._start(trial, show)
+        record = read_record(trial.records, list(read_lines(folder.metrics)))
+        result = TrialResult(trial, outcome, record, _events_in(folder))
+        shutil.rmtree(trial.records.parent, ignore_errors=True)
+        if not self._has_preloaded and (modules := record.facts.get("modules")):
+            self._has_preloaded = True
+            for server in self._servers:
+                server.preload(modules)
+        return result
+
+    def _start(self, trial: Trial, show: Callable[[int, list[Event]], None]) -> Outcome:
         folder, server = RunFolder(self.run_dir), self._servers[trial.is_fresh]
         with contextlib.closing(server.start(_supervise)) as child:
             with contextlib.suppress(OSError):
@@ -121,14 +134,7 @@ class Runner:
                 outcome = Outcome(Ending.CRASH, what, traceback=log[-2000:])
             _end_descendants(server.pid)
         self._obey_stop()
-        record = read_record(trial.records, list(read_lines(folder.metrics)))
-        result = TrialResult(trial, outcome, record, _events_in(folder))
-        shutil.rmtree(trial.records.parent, ignore_errors=True)
-        if not self._has_preloaded and (modules := record.facts.get("modules")):
-            self._has_preloaded = True
-            for server in self._servers:
-                server.preload(modules)
-        return result
+        return outcome
 
     def _obey_stop(self) -> None:
         if reason := self._stop.reason or signals.console_stop_reason():

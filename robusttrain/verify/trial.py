@@ -24,6 +24,7 @@ class Trial:
     workers: int = 0
     precision: str = "fp32"
     kill_at: int | None = None
+    resumes_alone: bool = False  # after the kill, on one rank
     is_probe: bool = False  # only times the first step
     is_fresh: bool = False  # in another interpreter, where sets have another order
     replays: bool = False  # reads the samples that the ranks of another trial drew from a stream
@@ -33,6 +34,10 @@ class Trial:
     @property
     def records(self) -> Path:
         return self.scratch / "trial" / "records"
+
+    @property
+    def kill_mark(self) -> Path:
+        return self.records / "killed"
 
     @property
     def replay_file(self) -> Path:
@@ -47,6 +52,9 @@ class Trial:
         config = copy.deepcopy(self.config)
         train, guards = config.train, config.guards
         config.run.devices, config.run.max_restarts = self.ranks, int(self.kill_at is not None)
+        if self.resumes_alone:  # the runner starts it a second time
+            config.run.devices = 1 if self.kill_mark.exists() else self.ranks
+            config.run.max_restarts = 0
         if train.steps:
             train.steps = self.epochs * STEPS_PER_EPOCH
         else:

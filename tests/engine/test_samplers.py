@@ -14,7 +14,8 @@ from torch.utils import data
 
 from robusttrain import ConfigError, DataError, Trainer, load_config
 from robusttrain.checkpoint.snapshot import Snapshotter, revive
-from robusttrain.data.sampling import BatchPlan, Sampler, Start
+from robusttrain.data.reading import Reader
+from robusttrain.data.sampling import BatchPlan, Request, Sampler, Start
 from robusttrain.data.user_sampler import UserSampler
 
 GROUPED = ("trainer=ordered:Sampled", "train.epochs=3", "data.workers=0")
@@ -68,7 +69,7 @@ class Numbers(data.Dataset):
         return torch.tensor([float(range(self.size)[index] * scale), random.random()])
 
 
-def train(tmp_path, make, dataset=None, **settings):
+def train(tmp_path, make, dataset=None, fails_at=None, **settings):
     """The batches of a run in this process."""
 
     class Own(Trainer):
@@ -82,6 +83,7 @@ def train(tmp_path, make, dataset=None, **settings):
             return make(dataset)
 
         def compute_losses(self, model, batch):
+            assert self.step != fails_at, "the fault"
             with (tmp_path / "batches").open("a") as file:
                 print(batch.tolist(), file=file)
             return model(batch).square().mean()
@@ -130,8 +132,59 @@ def test_epochs_of_other_lengths_are_whole_and_announced(tmp_path, capfd):
 def test_an_endless_sampler_goes_on_as_in_a_plain_loop(tmp_path):
     indices, _ = train(tmp_path, lambda dataset: Endless())
     assert list(itertools.chain(*indices)) == list(itertools.islice(Endless(), 16))
-    resumed = UserSampler(Endless(), Numbers(), 0)
-    assert resumed.draw(1, resumed.try_out(4)).keys.tolist() == indices[2] + indices[3]
+
+
+class Held:
+    """As in mmengine: one generator, which a dropped `iter` would close."""
+
+    def __init__(self):
+        self.indices = (index % 11 for index in itertools.count())
+
+    def __iter__(self):
+        yield from self.indices
+
+
+class Buckets:
+    """As in mmdetection: it hands out a list of its own, and then empties it."""
+
+    def __init__(self, sampler):
+        self.sampler, self.buckets = sampler, [[], []]
+
+    def __iter__(self):
+        for index in self.sampler:
+            (bucket := self.buckets[index % 2]).append(index)
+            if len(bucket) == 4:
+                yield bucket
+                bucket.clear()
+
+
+def test_a_sampler_with_a_live_iterator_resumes_as_in_a_plain_loop(tmp_path):
+    settings = {"make": lambda dataset: Buckets(Held()), "steps": 12, "batch_size": 4}
+    with pytest.raises(Exception, match="the fault"):
+        train(tmp_path, fails_at=5, **settings)
+    indices, _ = train(tmp_path, **settings)
+    assert indices == list(map(list, itertools.islice(Buckets(Held()), 12)))
+
+
+@pytest.mark.parametrize("make", [Held, lambda: data.RandomSampler(range(11), True, 10**10)])
+def test_an_endless_samplers_epoch_is_whole_batches_and_can_be_found_again(make):
+    trial, straight, resumed = (UserSampler(make(), Numbers(11), 0) for _ in range(3))
+    shape = trial.fitted(trial.known_shape() or trial.try_out(4), 4)
+    epochs = [straight.draw(epoch, shape).keys.tolist() for epoch in range(3)]
+    resumed.catch_up(2, shape)
+    assert resumed.draw(2, shape).keys.tolist() == epochs[2] != epochs[0]
+    assert list(map(len, epochs)) == [8] * 3
+
+
+def test_a_collate_object_has_epoch_0_in_evaluation_and_its_own_again_after_it():
+    class Collate(Growing):
+        def __call__(self, samples, split):
+            return self.epoch
+
+    collate = Collate()
+    own, scored = (Reader(Numbers(), collate, split, 0, 0) for split in ("train", "val"))
+    reads = ((own, 3), (scored, 0), (own, 3))
+    assert [one.read(Request(e, [[0]]), {}).batches for one, e in reads] == [[3], [0], [3]]
 
 
 def test_keys_need_not_be_indices(tmp_path):

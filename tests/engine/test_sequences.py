@@ -120,6 +120,15 @@ def test_code_that_carries_nothing_is_questioned(tmp_path, monkeypatch, capfd):
     assert "eval_batch never calls self.carry" in said
 
 
+def test_sequences_inside_another_dataset_are_pointed_out(tmp_path, monkeypatch, capfd):
+    def build_dataset(self, split):
+        return Recurrent.build_dataset(self, split) + Frames()
+
+    with pytest.raises(ConfigError, match="no other dataset around it"):
+        fit_here(tmp_path, monkeypatch, build_dataset=build_dataset)
+    assert "Sequences outermost" in " ".join("".join(capfd.readouterr()).split())
+
+
 def test_a_state_that_holds_nan_costs_one_step(tmp_path, monkeypatch):
     def carry(self, states):
         states[0]["memory"] = states[0]["memory"] * (float("nan") if self.step == 0 else 1)

@@ -94,6 +94,13 @@ def test_pooled_dice_is_named_and_cross_entropy_is_cleared(verify):
     assert output.endswith("Not passed: ranks.\n")
 
 
+def test_a_sequences_state_in_the_model_is_found_by_a_resume_on_one_rank(check):
+    verdict, _ = check("ranks", "ordered:Misplaced")
+    assert (verdict.status, verdict.finding.step) == ("differs", 1)
+    assert "a resume on one" in verdict.summary
+    assert "self.carry()" in verdict.finding.fix
+
+
 def test_each_check_finds_its_own_fault(report):
     result = report("trainer=habits:ThreeFaults", "--epochs=2", status=1)
     ranks, workers, restart = (result[name]["finding"] for name in ("ranks", "workers", "restart"))
