@@ -103,6 +103,7 @@ class Start:
     epoch: int = 0
     batch: int = 0  # the steps of that epoch that were already taken
     place: int = 0  # and the samples that they used
+    keeps_batch: bool = True  # whether those steps had this run's batch size
 
     def steps_in(self, epoch: int, size: int, batch_size: int) -> int:
         if epoch != self.epoch:

@@ -103,7 +103,9 @@ class Assembly:
         loader, events = self._loader(reader, workers), self._events
         set_total = functools.partial(setattr, self._runtime, "total_steps")
         began = continuing.start_of(self._folder)
-        context = OrderContext(config, comm, progress, events, began, bool(sync_bn), set_total)
+        context = OrderContext(
+            config, comm, progress, events, began, bool(sync_bn), set_total, vars(trainer)
+        )
         order, plan = samplers.build_order(context, reader, sampling, plan)
         data = TrainData(config, comm, progress, events, loader, plan, order, bool(sync_bn))
         self._runtime.total_steps = data.total_steps

@@ -208,7 +208,8 @@ class Continuation:
         is_over = progress.batch == (old["samples"] or 0) // old["batch_size"]
         in_older = (old["samples"] or 0) if is_over else progress.batch * old["batch_size"]
         place = (self._stored.get("data") or {}).get("place", in_older)
-        return Start(progress.step, progress.epoch, progress.batch, place)
+        keeps_batch = old["batch_size"] == now["batch_size"]
+        return Start(progress.step, progress.epoch, progress.batch, place, keeps_batch)
 
     def _drop_outdated_state(self, has_new_data: bool, has_new_batch: bool) -> None:
         """A shuffled list of the old indices, for one, would hide the new samples."""

@@ -1,7 +1,7 @@
 """The order of the training samples: shuffled, drawn from the user's sampler, or in sequences."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class OrderContext:
     start: Start
     has_sync_bn: bool
     set_total_steps: Callable[[int], None]
+    trainer_attributes: Mapping[str, Any]
 
 
 class Order:
@@ -112,6 +113,11 @@ class SamplerOrder(Order):
     ) -> None:
         shape = sampler.fitted(shape, batch_size)
         super().__init__(context, shape.length * (shape.batch_size or 1), batch_size)
+        start, epochs = context.start, context.config.train.epochs
+        if epochs and shape.batch_size and start.keeps_batch:  # count short batches as whole ones
+            start = dataclasses.replace(start, place=max(start.place, start.batch * batch_size))
+            self.total_steps = start.steps_until(epochs, self._size, batch_size)
+        self._names = [n for n, one in context.trainer_attributes.items() if one is sampler.sampler]
         self._sampler, self._shape, self._planned_steps = sampler, shape, self.total_steps
         self._drawn: DrawnEpoch | None = None
         self._epoch, self._first_step = -1, 0  # of `_drawn`
@@ -145,6 +151,7 @@ class SamplerOrder(Order):
         if self._epoch == epoch:
             return False
         heartbeat.current().enter(Phase.REPORTING)
+        self._warn_if_replaced()
         run_hook("build_sampler", lambda: found.append(self._draw(epoch)))
         # Only now, so that no checkpoint has the order without the sampler's state after it.
         self._take(epoch, found[0], self._progress.step - self._progress.batch)
@@ -180,7 +187,8 @@ class SamplerOrder(Order):
         is_current = order and order["epoch"] >= self._start.epoch
         if order and is_current and order["batch_size"] == self._shape.batch_size:
             parts = (p.numpy() if isinstance(p, torch.Tensor) else p for p in order["drawn"])
-            self._has_warned = True  # it was, when the order was drawn
+            # It was when the order was drawn, unless that was for another run's schedule.
+            self._has_warned = not self._start.step or self._progress.step > self._start.step
             self._take(order["epoch"], DrawnEpoch(*parts), order["first_step"])
             self._has_warned = self.total_steps != self._planned_steps
             self._catch_up()
@@ -197,6 +205,17 @@ class SamplerOrder(Order):
                 f"{self._epoch} came out differently, as when a hook has changed the sampler. It "
                 "goes on as it was saved, but later ones may differ from a run that never stopped. "
                 "To avoid that, let __iter__ give one epoch, from a new iterator.",
+            )
+
+    def _warn_if_replaced(self) -> None:
+        now, own = self._context.trainer_attributes, self._sampler.sampler
+        if replaced := [name for name in self._names if now.get(name) is not own]:
+            self._names = []
+            self._announce(
+                "warning",
+                f"self.{replaced[0]} has been replaced, but the trainer goes on with the sampler "
+                "that build_sampler returned. Change that one in place, as in "
+                f"self.{replaced[0]}.weights = weights.",
             )
 
     def _draw(self, epoch: int) -> DrawnEpoch:
@@ -231,10 +250,13 @@ class SamplerOrder(Order):
             self._context.set_total_steps(self.total_steps)
         if self.total_steps != self._planned_steps and not self._has_warned:
             self._has_warned = True
+            cause = f"epochs differ in length: epoch {epoch} has {counted(whole, 'step')}, not "
+            cause += str(self.steps_per_epoch)
+            if whole == self.steps_per_epoch:
+                cause = f"batches come to {self.total_steps} steps"
             self._announce(
                 "warning",
-                f"The sampler's epochs differ in length: epoch {epoch} has {counted(whole, 'step')}"
-                f", not {self.steps_per_epoch}. The learning rate's schedule was made for "
+                f"The sampler's {cause}. The learning rate's schedule was made for "
                 f"{self._planned_steps} steps, so it may not end with the run. To make it, set "
                 "train.steps in place of train.epochs.",
             )

@@ -19,6 +19,7 @@ from robusttrain.data.sampling import BatchPlan, Request, Sampler, Start
 from robusttrain.data.user_sampler import UserSampler
 
 GROUPED = ("trainer=ordered:Sampled", "train.epochs=3", "data.workers=0")
+REPLACED = [3] * 8
 WEIGHTED = (*GROUPED, "options.sampler=weighted")
 
 
@@ -80,7 +81,12 @@ def train(tmp_path, make, dataset=None, fails_at=None, **settings):
             return (dataset or Numbers()) if split == "train" else None
 
         def build_sampler(self, dataset):
-            return make(dataset)
+            self.sampler = make(dataset)
+            return self.sampler
+
+        def on_epoch_start(self, epoch):
+            if self.sampler == REPLACED:
+                self.sampler = [0]
 
         def compute_losses(self, model, batch):
             assert self.step != fails_at, "the fault"
@@ -111,8 +117,9 @@ class Endless:
         return 8
 
 
-def test_a_sample_that_is_drawn_twice_is_augmented_twice(tmp_path):
-    indices, batches = train(tmp_path, lambda dataset: [3] * 8)
+def test_a_sample_that_is_drawn_twice_is_augmented_twice(tmp_path, capfd):
+    indices, batches = train(tmp_path, lambda dataset: REPLACED)
+    assert "self.sampler has been replaced" in "".join(capfd.readouterr())
     assert indices == [[3] * 4] * 4
     assert len({row[1] for batch in batches for row in batch}) == 16
 
@@ -127,6 +134,15 @@ def test_epochs_of_other_lengths_are_whole_and_announced(tmp_path, capfd):
     indices, _ = train(tmp_path, lambda dataset: data.BatchSampler(Growing(), 3, False))
     assert indices == [[0, 1, 2], [3], [0, 1, 2], [3, 4, 5], [6, 7]]
     assert "set train.steps" in "".join(capfd.readouterr())
+
+
+def test_a_run_that_goes_on_after_short_batches_plans_its_true_length(tmp_path, capfd):
+    sampler, (old, new) = [[0], [1], [2], [3, 4, 5, 6]], (tmp_path / "old", tmp_path / "new")
+    old.mkdir(), new.mkdir()
+    train(old, lambda dataset: sampler, steps=3, batch_size=4)
+    settings = {"epochs": 2, "batch_size": 4, "continue_from": str(old / "run")}
+    assert train(new, lambda dataset: sampler, **settings)[0] == sampler[3:] + sampler
+    assert "length 8 steps" in " ".join("".join(capfd.readouterr()).split())
 
 
 def test_an_endless_sampler_goes_on_as_in_a_plain_loop(tmp_path):
