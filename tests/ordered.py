@@ -10,7 +10,7 @@ from subjects import Faulty, strike
 from torch import nn
 from torch.utils import data
 
-from robusttrain import Sequences, Trainer
+from robusttrain import Callback, Sequences, Trainer
 
 LENGTHS = (5, 1, 3, 7, 2, 4, 6)
 
@@ -158,3 +158,22 @@ def seen_by_step(space):
         for step, seen in map(json.loads, file.read_text().splitlines()):
             steps.setdefault(step, []).extend(seen)
     return [steps.get(step, []) for step in range(max(steps) + 1)]
+
+
+class Damping(Callback):
+    factor = 1.0
+
+    def on_before_optimizer_step(self, trainer):
+        self.factor *= 0.9 + random.random() / 10
+        trainer.model.head.weight.grad *= self.factor
+
+
+class Everyday(Sampled):
+    """For tests/project/everyday-1, whose stored run needs it as it is."""
+
+    def build_optimizer(self, model):
+        first = torch.optim.SGD(model.backbone.parameters(), lr=0.01, momentum=0.9)
+        return {"backbone": first, "head": torch.optim.AdamW(model.head.parameters(), lr=0.01)}
+
+    def build_callbacks(self):
+        return [Damping()]

@@ -142,7 +142,7 @@ class Assembly:
         hooks, reporter = Hooks(trainer, progress, state, freezer), self._reporter
         size = config.eval.batch_size or plan.largest_micro_batch
         evaluator = self.evaluator(val_readers, precision, size) if val_readers else None
-        health = Health(trainer, progress, self._events)
+        health = Health(trainer, progress, self._events, order.settling_steps if order else 0)
         validation = Validation(
             trainer,
             comm,

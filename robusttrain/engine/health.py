@@ -27,6 +27,7 @@ class Health:
     _trainer: BaseTrainer
     _progress: Progress
     _events: EventLog
+    _settling_steps: int  # at the run's start, whose losses are not typical
 
     def __post_init__(self) -> None:
         if self._trainer.rank == 0 and not self._trainer.config.guards.divergence:
@@ -37,7 +38,7 @@ class Health:
 
     def record_step(self, result: StepResult, is_last: bool) -> None:
         """Inside the commit."""
-        if not result.is_taken:
+        if not result.is_taken or self._progress.step < self._settling_steps:
             return
         self._follow_terms()
         progress, trend = self._progress, self._progress.loss_trend

@@ -24,6 +24,7 @@ from robusttrain.watch.heartbeat import Phase
 from robusttrain.watch.messages import name_ranks
 from robusttrain.wording import counted
 
+_MOST_SETTLING_STEPS = 20
 # Runs the user's code on all ranks, and records what it changes.
 RunHook = Callable[[str, Callable[[], None]], None]
 
@@ -44,6 +45,7 @@ class Order:
     """The usual one, which follows from the seed and the position. It has nothing to save."""
 
     slot_states: SharedSlotStates | None = None
+    settling_steps = 0
 
     def __init__(self, context: OrderContext, size: int, batch_size: int) -> None:
         self._context, self._progress, self._start = context, context.progress, context.start
@@ -281,6 +283,8 @@ class SequenceOrder(Order):
         self._layout = digest([sequences.frames_by_sequence, sequences.sequence_bounds])
         self._cursor = SlotCursor(sequences, config.run.seed, config.data.shuffle)
         self._cursor.place([], context.start.epoch * self._count, plan.global_size)
+        # All slots begin at a first frame, whose loss may be far below the others'.
+        self.settling_steps = min(self._size // self._count, _MOST_SETTLING_STEPS)
         self.slot_states = SharedSlotStates(context.comm, self._announce)
 
     def describe(self) -> str:

@@ -36,6 +36,12 @@ def test_a_slot_sees_its_own_sequence_in_order_from_its_first_frame(one_rank):
     assert len({history[0][2] for step in steps for history in step}) > len(LENGTHS)
 
 
+def test_a_loss_that_is_low_on_first_frames_has_not_diverged(one_rank):
+    first, *later = (row["train/loss"] for row in one_rank.rows() if "train/loss" in row)
+    assert 5 * first < min(later)
+    assert not one_rank.events("diverged")
+
+
 def test_the_updates_are_those_of_a_plain_loop(one_rank):
     model, memories = Cell(norm=False), {}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)

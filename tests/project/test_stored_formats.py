@@ -97,6 +97,19 @@ def test_the_stored_state_of_each_rank_resumes_to_the_stored_result(space):
     assert not space.events("warning")
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "spent"), [("sampler", 8, "hook:8:0-8"), ("sequences", 6, "step:5:0-5")]
+)
+def test_a_stored_order_and_its_states_resume_to_the_stored_result(space, name, step, spent):
+    stored = Path(__file__).with_name("everyday-1")
+    shutil.copytree(stored / name, space.run)
+    (space.folder / f"spent-SIGTERM@{spent}").touch()
+    output = space.launch([*PYTHON, "fit", "run", "run.devices=1"]).finish()
+    assert f"Resuming from step {step}" in output
+    assert_close(space.weights(), load_file(stored / f"{name}.safetensors"), 1e-7)
+    assert not space.events("changed") + space.events("fallback")
+
+
 def test_one_on_save_state_for_all_ranks_reaches_each_of_them(space):
     shutil.copytree(STORED, space.run)
     (space.folder / "spent-SIGTERM@step:4:0-4").touch()
