@@ -22,32 +22,22 @@ from robusttrain.optim import defaults
 from robusttrain.rundir import console
 
 
-class _CurrentModel:
+@dataclass(frozen=True)
+class _Built:
     """Not a property, so that a subclass may assign a `self.model` of its own."""
 
-    def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
-        if trainer is None:
-            return self
-        if trainer._runtime.model is None:
-            raise AttributeError(
-                "self.model exists once build_model has run in this process. After a fit() on "
-                f"several devices, load {trainer.run_dir / 'model.safetensors'} instead."
-            )
-        return trainer._runtime.model
-
-
-class _CurrentOptimizer:
-    """The same for `self.optimizer`."""
+    name: str
+    advice: str
 
     def __get__(self, trainer: "BaseTrainer | None", owner: type) -> Any:
         if trainer is None:
             return self
-        if trainer._runtime.optimizer is None:
+        if (built := getattr(trainer._runtime, self.name)) is None:
+            advice = self.advice.format(weights=trainer.run_dir / "model.safetensors")
             raise AttributeError(
-                "self.optimizer exists once build_optimizer has run in this process, so in the "
-                "hooks of a fit(). An evaluate() has none."
+                f"self.{self.name} exists once build_{self.name} has run in this process{advice}"
             )
-        return trainer._runtime.optimizer
+        return built
 
 
 class BaseTrainer:
@@ -55,8 +45,8 @@ class BaseTrainer:
     class Options:
         """The config's `options` section. A subclass declares its own."""
 
-    model = _CurrentModel()
-    optimizer = _CurrentOptimizer()
+    model = _Built("model", ". After a fit() on several devices, load {weights} instead.")
+    optimizer = _Built("optimizer", ", so in the hooks of a fit(). An evaluate() has none.")
     eval_set = set_labels.CurrentLabel()  # "val", "val/NAME" or "test", while that is scored
 
     def __init_subclass__(cls, **keywords: Any) -> None:
