@@ -40,7 +40,7 @@ class Loop:
     health: Health
     early_end: EarlyEnd
 
-    def run(self, after_resume: Callable[[], None] = lambda: None) -> None:
+    def run(self, after_resume: Callable[[], None]) -> None:
         """Returns after the last step. On a stop signal, all ranks raise `StopRequested`."""
         self.hooks.resume()
         after_resume()

@@ -3,7 +3,6 @@
 import enum
 import functools
 import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor
 
 from robusttrain.errors import ConfigError
+from robusttrain.wording import says
 
 SAMPLES = "samples"
 TOTAL = "loss"
-_METRIC_WORDS = {"acc", "accuracy", "macc", "aacc", "miou", "precision", "recall", "num", "count"}
+_METRIC_WORDS = "acc|accuracy|macc|aacc|miou|precision|recall|num|count"
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ def checked_counts(counts: Any) -> dict[str, float]:
 
 @functools.lru_cache(maxsize=256)
 def names_a_metric(name: str) -> bool:
-    return not _METRIC_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))
+    return says(name, _METRIC_WORDS)
 
 
 @functools.lru_cache(maxsize=256)

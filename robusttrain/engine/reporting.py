@@ -56,7 +56,6 @@ class Reporter:
                 )
             self.writers.append(QueuedWriter(f"The writer {name}", writer, self.events))
         if for_training:
-            model_facts(trainer)  # fails now, rather than when the first weights are written
             self.metrics.resume(self.progress.row)
             self.display = ProgressDisplay(trainer.step, trainer.total_steps)
         if trainer.config.log.mlflow or trainer.config.log.wandb:

@@ -84,6 +84,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [record for record in records if isinstance(record, dict)]
 
 
+def checkpoint_steps(checkpoints: Path) -> list[int]:
+    numbers = (file.stem.removeprefix("step-") for file in checkpoints.glob("step-*.pt"))
+    return sorted(int(number) for number in numbers if number.isdigit())
+
+
 def _sync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:

@@ -21,6 +21,7 @@ from robusttrain.rundir.experiment import changed_keys, experiment, is_experimen
 from robusttrain.rundir.files import (
     DISK_FULL,
     PARTIAL_SUFFIX,
+    checkpoint_steps,
     overwrite_json,
     read_json,
     replacing,
@@ -165,10 +166,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}.pt"
 
     def saved_steps(self) -> list[int]:
-        if self.is_lost():
-            return []
-        numbers = (file.stem.removeprefix("step-") for file in self.checkpoints.glob("step-*.pt"))
-        return sorted(int(number) for number in numbers if number.isdigit())
+        return [] if self.is_lost() else checkpoint_steps(self.checkpoints)
 
     def has_work(self) -> bool:
         return self.final_weights.exists() or any(self.checkpoints.glob("step-*"))

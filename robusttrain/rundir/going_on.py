@@ -8,7 +8,7 @@ from robusttrain.config.loading import run_dir_of
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
 from robusttrain.rundir import commands
-from robusttrain.rundir.files import read_json, read_lines
+from robusttrain.rundir.files import checkpoint_steps, read_json, read_lines
 
 # With one of these changed, the old optimizer or the old weights are not what the user wants.
 _NEED_A_NEW_START = ("optim.name", "train.init_from", "data.overfit_samples")
@@ -17,11 +17,12 @@ _NEED_A_NEW_START = ("optim.name", "train.init_from", "data.overfit_samples")
 def advice(config: Config, run: str, changed: list[str], has_new_data: bool = False) -> str:
     """For a `fit` that cannot resume `run`, since the keys `changed`, or the data, have changed."""
     new: dict[str, Any] = {"run.dir": commands.free_name(run)}
+    step = max(checkpoint_steps(Path(run, "checkpoints")), default=0)
     has_other_source = "train.continue_from" in changed and config.train.continue_from
-    if has_other_source or not _saved_step(run) or any(k in changed for k in _NEED_A_NEW_START):
+    if has_other_source or not step or any(k in changed for k in _NEED_A_NEW_START):
         return f"For a new run, {commands.fit_again(config, new)}"
-    settings = {**_longer(config, run, has_new_data), "train.continue_from": run, **new}
-    plan = f"To go on from step {_saved_step(run)} in a new folder, with the optimizer's state"
+    settings = {**_longer(config, run, step, has_new_data), "train.continue_from": run, **new}
+    plan = f"To go on from step {step} in a new folder, with the optimizer's state"
     return f"{plan}, {commands.fit_again(config, settings)}"
 
 
@@ -40,14 +41,9 @@ def require_another_folder(config: Config) -> None:
         )
 
 
-def _saved_step(run: str) -> int:
-    numbers = (file.stem.removeprefix("step-") for file in Path(run).glob("checkpoints/step-*.pt"))
-    return max((int(number) for number in numbers if number.isdigit()), default=0)
-
-
-def _longer(config: Config, run: str, has_new_data: bool) -> dict[str, int]:
+def _longer(config: Config, run: str, step: int, has_new_data: bool) -> dict[str, int]:
     """Twice the length that the run has reached, if the config's would leave nothing to train."""
-    step, train = _saved_step(run), config.train
+    train = config.train
     if train.steps:
         return {"train.steps": 2 * step} if train.steps <= step else {}
     rows = [row for row in read_lines(Path(run, "metrics.jsonl")) if "epoch" in row]
