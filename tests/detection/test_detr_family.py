@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tiny_detectors import loss_of_parts, random_samples, save_tiny_checkpoint
-from torchvision.ops import box_convert
+from tiny_detectors import labels_of, loss_of_parts, random_samples, save_tiny_checkpoint
 
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.vision import DetrCheckpoint, Sizing, collate_boxes
@@ -26,13 +25,7 @@ def test_the_loss_is_transformers_own_on_any_split(model_type, tmp_path):
     reference = save_tiny_checkpoint(tmp_path, model_type)
     model = load(tmp_path).eval()
     samples = random_samples([3, 0, 1], (96, 96))
-    labels = [
-        {
-            "class_labels": torch.tensor(sample.objects.labels),
-            "boxes": box_convert(torch.tensor(sample.objects.xyxy).float() / 96, "xyxy", "cxcywh"),
-        }
-        for sample in samples
-    ]
+    labels = labels_of(samples)
     with torch.no_grad():
         expected = reference(model.normalise(collate_boxes(samples).images), labels=labels).loss
         torch.testing.assert_close(sum(loss_of_parts(model, [samples]).values()), expected)
@@ -82,7 +75,7 @@ def test_the_head_is_kept_only_for_the_checkpoints_own_classes(tmp_path):
 
 def test_no_collective_is_left_in_the_loss(tmp_path, monkeypatch):
     accelerate = pytest.importorskip("accelerate")
-    save_tiny_checkpoint(tmp_path, "detr")
+    save_tiny_checkpoint(tmp_path, "table-transformer")  # which keeps transformers' own loss
     monkeypatch.setattr(accelerate.PartialState, "_shared_state", {"num_processes": 2})
     monkeypatch.setattr("transformers.loss.loss_for_object_detection.reduce", None)
     assert sum(loss_of_parts(load(tmp_path), [random_samples([1], (96, 96))]).values()) > 0

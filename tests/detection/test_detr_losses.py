@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from tiny_detectors import tiny_config
+from tiny_detectors import disturb, tiny_config
 
 from robusttrain.vision.detection.models.detr_losses import LOSSES
 
@@ -17,6 +17,8 @@ CASES = [
     ("rt_detr", {**OTHER_WEIGHTS, "focal_loss_alpha": 0.4, "focal_loss_gamma": 1.5}),
     ("detr", {"class_cost": 9, "eos_coefficient": 0.5, "giou_loss_coefficient": 3}),
     ("conditional_detr", {"class_cost": 9, "focal_alpha": 0.6}),
+    ("lw_detr", {"class_cost": 9, "focal_alpha": 0.6, "class_loss_coefficient": 3}),
+    ("rf_detr", {"auxiliary_loss": False, "bbox_cost": 1, "bbox_loss_coefficient": 3}),
 ]
 
 
@@ -34,13 +36,15 @@ def networks(model_type, settings):
     config = tiny_config(model_type, labels="abc")
     config.update(settings)
     theirs = transformers.AutoModelForObjectDetection.from_config(config).double().train()
-    with torch.no_grad():  # several heads start at zero, so that all layers would agree
-        for weight in theirs.parameters():
-            weight += 0.1 * torch.randn_like(weight)
-    ours = copy.deepcopy(theirs)
+    ours = copy.deepcopy(disturb(theirs))
     ours.loss_function = LOSSES[model_type]
     assert theirs.loss_function.__module__.startswith("transformers.")
     return ours, theirs
+
+
+def random_images(model_type, count):
+    side = 56 if model_type == "rf_detr" else 64
+    return torch.rand(count, 3, side, side)
 
 
 def random_labels(counts):
@@ -64,13 +68,13 @@ def test_terms_and_gradients_are_those_of_transformers(model_type, settings):
     ours, theirs = networks(model_type, settings)
     # The last has more objects than the model has queries.
     for counts in ([3, 0, 1], [0, 0], [2, 15]):
-        images, labels = torch.rand(len(counts), 3, 64, 64), random_labels(counts)
+        images, labels = random_images(model_type, len(counts)), random_labels(counts)
         actual, expected = (terms_and_gradients(each, images, labels) for each in (ours, theirs))
         assert list(actual[0]) == list(expected[0])
         torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("model_type", ["rt_detr", "detr", "deformable_detr"])
+@pytest.mark.parametrize("model_type", ["rt_detr", "detr", "deformable_detr", "lw_detr"])
 def test_nan_reaches_the_loss_and_raises_nothing(model_type):
     ours, _ = networks(model_type, {})
     output = ours(torch.full((2, 3, 64, 64), torch.nan), labels=random_labels([2, 1]))

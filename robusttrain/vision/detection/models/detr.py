@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,12 @@ from robusttrain.engine.losses import Logged, Summed
 from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widen_output
 from robusttrain.vision.detection.models.detr_losses import LOSSES
+from robusttrain.vision.detection.models.detr_tracing import ExportableResizing
 
 # These see a stretched square, and return their loss terms already weighted.
 REAL_TIME_TYPES = ("rt_detr", "rt_detr_v2", "d_fine", "deimv2")
+# These have a ViT with windows, and train several groups of queries, each on all the boxes.
+GROUPED_TYPES = ("lw_detr", "rf_detr")
 # These have a "no object" class, and a cross-entropy that is a weighted mean over all queries.
 SOFTMAX_TYPES = ("detr", "table-transformer", "yolos")
 _QUERY_WEIGHT_UNIT = 1000  # counts are integers, and the weight of "no object" is a fraction
@@ -33,14 +36,32 @@ class DetrDetector(DetectionModel):
         self.model_type: str = network.config.model_type
         if self.model_type in LOSSES:
             network.loss_function = LOSSES[self.model_type]
-        if self.model_type in REAL_TIME_TYPES:
-            # The anchors, and so all boxes, take their dtype from these layers.
-            for projection in getattr(network.model, "decoder_input_proj", ()):
-                projection.register_forward_hook(widen_output)
+        for layer in self._anchor_layers():
+            layer.register_forward_hook(widen_output)
         self.adopt(spec)
+
+    @property
+    def backbone(self) -> nn.Module | None:
+        """The backbone, if transformers has given it another name, as in DEIMv2 with HGNetV2."""
+        encoder = getattr(self.network.base_model, "conv_encoder", None)
+        return getattr(encoder, "model", None)
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Lists `backbone` as an alias, so that a config can name it in every model.
+
+        It is not registered as a submodule, which would change the names in weights files.
+        """
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if not remove_duplicate and self.backbone is not None:
+            path = f"{prefix}.backbone" if prefix else "backbone"
+            yield from self.backbone.named_modules(memo, path, remove_duplicate)
 
     def count_items(self, batch: BoxBatch) -> dict[str, int]:
         counts = {"boxes": len(batch.labels)}
+        if self.model_type in GROUPED_TYPES:
+            counts["group_boxes"] = counts["boxes"] * self.network.config.group_detr
         if self.model_type in SOFTMAX_TYPES:
             config = self.network.config
             queries = getattr(config, "num_queries", None) or config.num_detection_tokens
@@ -62,10 +83,11 @@ class DetrDetector(DetectionModel):
         with _local_box_counts():
             output = self.network(**self._inputs(batch.images, batch.sizes), labels=targets)
         counts = self.count_items(batch)
-        boxes = max(1, counts["boxes"])
+        per = "group_boxes" if self.model_type in GROUPED_TYPES else "boxes"
+        boxes = max(1, counts[per])
         terms = {name.removeprefix("loss_"): value for name, value in output.loss_dict.items()}
         if self.model_type in REAL_TIME_TYPES:
-            return {name: Summed(value * boxes, per="boxes") for name, value in terms.items()}
+            return {name: Summed(value * boxes, per) for name, value in terms.items()}
         losses: dict[str, Summed | Logged] = {
             name: Logged(terms[name].detach()) for name in ("bbox", "giou") if name in terms
         }
@@ -74,11 +96,12 @@ class DetrDetector(DetectionModel):
             entropy = sum(value for name, value in terms.items() if name.split("_")[0] == "ce")
             losses["ce"] = Summed(entropy * counts["query_weight"], per="query_weight")
             rest = rest - entropy
-        return {**losses, "matched": Summed(rest * boxes, per="boxes")}
+        return {**losses, "matched": Summed(rest * boxes, per)}
 
     def find(self, images: torch.Tensor, sizes: Sequence[Size]) -> list[Found]:
         """Post-process as transformers does. Outside training there is no padding."""
-        output = self.network(pixel_values=self.normalise(images))
+        with ExportableResizing() if torch.jit.is_tracing() else nullcontext():
+            output = self.network(pixel_values=self.normalise(images))
         logits, boxes = output.logits.float(), output.pred_boxes.float()
         outputs = torch.where(self.class_of_output >= 0)[0]
         if self.model_type in SOFTMAX_TYPES:
@@ -99,6 +122,14 @@ class DetrDetector(DetectionModel):
 
     def _class_layers(self) -> dict[str, Rows]:
         return {f"network.{name}": Rows() for name in class_layers(self.network)}
+
+    def _anchor_layers(self) -> Sequence[nn.Module]:
+        """The anchors, and so all boxes, take their dtype from the output of these layers."""
+        if self.model_type in GROUPED_TYPES:
+            return [self.network.model.backbone.projector]
+        if self.model_type in REAL_TIME_TYPES:
+            return getattr(self.network.model, "decoder_input_proj", ())
+        return ()
 
     @property
     def _masks_padding(self) -> bool:
@@ -124,20 +155,14 @@ class DetrDetector(DetectionModel):
 @contextmanager
 def _local_box_counts() -> Iterator[None]:
     """Some of transformers' losses all-reduce their box count, on a group without our timeouts."""
-    switches = [
-        (module, switch, vars(module)[switch])
-        for name in ("loss_for_object_detection", "loss_lw_detr", "loss_rf_detr")
-        if (module := sys.modules.get(f"transformers.loss.{name}"))
-        for switch in _COLLECTIVE_SWITCHES
-        if switch in vars(module)
-    ]
-    for module, switch, _ in switches:
-        setattr(module, switch, lambda: False)
+    module = sys.modules.get("transformers.loss.loss_for_object_detection")
+    names = vars(module) if module else {}
+    originals = {switch: names[switch] for switch in _COLLECTIVE_SWITCHES if switch in names}
+    names.update(dict.fromkeys(originals, lambda: False))
     try:
         yield
     finally:
-        for module, switch, original in switches:
-            setattr(module, switch, original)
+        names.update(originals)
 
 
 def class_layers(network: nn.Module) -> list[str]:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,15 @@ from typing import Any
 import torch
 
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.vision.detection.models import fine_tuning
-from robusttrain.vision.detection.models.base import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
-from robusttrain.vision.detection.models.detr import REAL_TIME_TYPES, DetrDetector, class_layers
+from robusttrain.vision.detection.models import detr_inputs, fine_tuning
+from robusttrain.vision.detection.models.base import ModelSpec
+from robusttrain.vision.detection.models.detr import DetrDetector, class_layers
 from robusttrain.vision.detection.sizing import Sizing
 from robusttrain.wording import first_line
 
-_SQUARE_TYPES = (*REAL_TIME_TYPES, "lw_detr", "rf_detr")
 _PUBLISHED = re.compile(r"(?:PekingU/)?rtdetr_(v2_)?r(18|34|50)vd(?:_coco_o365)?")
-_DEFAULT_SIZE = 640
+# Without this, transformers' default LW-DETR has no feature map.
+_MISSING_DEFAULTS = {"lw_detr": {"projector_scale_factors": [1.0]}}
 
 
 def import_transformers() -> Any:
@@ -47,7 +46,8 @@ class DetrCheckpoint:
         if not pretrained and not folder.is_dir() and (known := _PUBLISHED.fullmatch(name)):
             self.config = self._published_config(bool(known[1]), int(known[2]))
         elif not pretrained and not folder.is_dir() and name in self.transformers.CONFIG_MAPPING:
-            self.config = self.transformers.AutoConfig.for_model(name)
+            settings = _MISSING_DEFAULTS.get(name, {})
+            self.config = self.transformers.AutoConfig.for_model(name, **settings)
         else:
             with self._loading():
                 self.config = self.transformers.AutoConfig.from_pretrained(
@@ -62,16 +62,7 @@ class DetrCheckpoint:
 
     def sizing(self, image_size: int | None = None) -> Sizing:
         """Without `image_size`, the size at which the checkpoint was trained."""
-        own = self.processing.get("size")
-        own = own if isinstance(own, dict) else {"shortest_edge": own}
-        if self.config.model_type in _SQUARE_TYPES:
-            sizing = Sizing(image_size or own.get("height") or _DEFAULT_SIZE, stretch=True)
-            self._refuse_too_few_cells(sizing)
-            return sizing
-        if image_size is None and own.get("shortest_edge"):
-            longest = own.get("longest_edge") or self.processing.get("max_size") or 1333
-            return Sizing(longest, own["shortest_edge"], multiple=1)
-        return Sizing(image_size or _DEFAULT_SIZE, multiple=1)
+        return detr_inputs.sizing_for(self.config, self.processing, image_size)
 
     def build(
         self,
@@ -83,12 +74,16 @@ class DetrCheckpoint:
         notify: Callable[..., None] = lambda message, kind: None,
     ) -> DetrDetector:
         """`load=False` downloads no weights, for a model that is about to load a checkpoint."""
+        detr_inputs.require_whole_windows(self.config, sizing)
+        if notice := detr_inputs.rounding_notice(sizing):
+            notify(notice, kind="data")
         config = copy.deepcopy(self.config)
         known = [config.id2label.get(output, "") for output in range(config.num_labels)]
         kept = fine_tuning.outputs_for(classes, known) if self.pretrained else None
         if not kept:
             config.id2label = dict(enumerate(classes))
             config.label2id = {name: output for output, name in enumerate(classes)}
+        # With `eval_size`, transformers evaluates without the position embeddings that it trains.
         for fixed_size in ("anchor_image_size", "eval_size"):
             if hasattr(config, fixed_size):
                 setattr(config, fixed_size, None)
@@ -101,7 +96,7 @@ class DetrCheckpoint:
             config.num_labels,
             kept or list(range(len(classes))),
             json.loads(config.to_json_string(use_diff=False)),
-            *self._normalisation(),
+            *detr_inputs.normalisation(config, self.processing),
             max_detections,
         )
         detector = build_untrained(spec)
@@ -148,23 +143,6 @@ class DetrCheckpoint:
             self.name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
         )
         return json.loads(Path(path).read_bytes()) if path else {}
-
-    def _normalisation(self) -> tuple[Sequence[float], Sequence[float]]:
-        if not self.processing.get("do_normalize", self.config.model_type not in REAL_TIME_TYPES):
-            return (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-        given = self.processing
-        return given.get("image_mean") or IMAGENET_MEAN, given.get("image_std") or IMAGENET_STD
-
-    def _refuse_too_few_cells(self, sizing: Sizing) -> None:
-        strides = getattr(self.config, "feat_strides", None)
-        if strides:
-            least = math.sqrt(self.config.num_queries / sum(stride**-2 for stride in strides))
-            if sizing.resized(1, 1)[0] < least:
-                raise ConfigError(
-                    f"options.image_size: {sizing.longer_side} px has fewer feature cells than the "
-                    f"model's {self.config.num_queries} queries. Set it to at least "
-                    f"{math.ceil(least / 32) * 32}."
-                )
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The published losses of RT-DETR, DETR and Deformable DETR, with one host sync in a step.
+"""The published losses of RT-DETR, DETR, Deformable DETR and LW-DETR, with one host sync a step.
 
 transformers' versions wait for the device several times for each image and decoder layer. These
 take the same arguments, as a model's `loss_function`, and give the same terms. Predictions are
@@ -85,6 +85,44 @@ def detr_loss(
     return compute(logits, boxes, Objects(labels), config)
 
 
+def group_detr_loss(
+    logits: Tensor,
+    labels: Labels,
+    device: torch.device,
+    pred_boxes: Tensor,
+    config: Any,
+    outputs_class: Tensor | None,
+    outputs_coord: Tensor | None,
+    proposed_logits: Tensor,
+    proposed_boxes: Tensor,
+) -> Result:
+    """LW-DETR and RF-DETR: IoU-aware, L1 and GIoU terms, with each group of queries matched alone.
+
+    A group is stacked as if it were one more layer. The encoder's proposals come last.
+    """
+
+    def stacked(last: Tensor, every_layer: Tensor | None, proposed: Tensor) -> Tensor:
+        layers = [_last_layer_first(last, every_layer, config), widened(proposed)[:, None]]
+        return torch.cat(layers, dim=1).unflatten(2, (-1, config.num_queries)).flatten(1, 2)
+
+    objects, groups = Objects(labels), logits.shape[1] // config.num_queries
+    logits = stacked(logits, outputs_class, proposed_logits)
+    boxes = stacked(pred_boxes, outputs_coord, proposed_boxes)
+    cost = config.class_cost * _focal_cost(logits, objects, alpha=0.25, gamma=2.0)
+    pairs = match(cost, boxes, objects, config.bbox_cost, config.giou_cost)
+    places = _places(logits, objects, pairs)
+    l1, giou, iou = _box_sums(boxes[places], objects.boxes[pairs.objects])
+    positives = (*places, objects.classes[pairs.objects])
+    entropy = _iou_aware_entropy(logits, positives, iou, config.focal_alpha)
+    count = max(1, groups * len(objects))
+    entropy, l1, giou = (sums.view(-1, groups).sum(1) / count for sums in (entropy, l1, giou))
+    total = getattr(config, "class_loss_coefficient", 1) * entropy  # not in transformers 5.0
+    total = total + config.bbox_loss_coefficient * l1 + config.giou_loss_coefficient * giou
+    suffixes = ["", *(f"_{layer}" for layer in range(len(total) - 2)), "_enc"]
+    terms = {"loss_ce": entropy, "loss_bbox": l1, "loss_giou": giou}
+    return total.sum(), _by_layer(terms, suffixes), None
+
+
 def _softmax_terms(logits: Tensor, boxes: Tensor, objects: Objects, config: Any) -> Result:
     """DETR: a cross-entropy whose last class is "no object", with L1 and GIoU terms."""
     cost = config.class_cost * _softmax_cost(logits, objects)
@@ -117,6 +155,8 @@ LOSSES: dict[str, Callable[..., Result]] = {
     "detr": partial(detr_loss, _softmax_terms),
     "conditional_detr": partial(detr_loss, _focal_terms),
     "deformable_detr": partial(detr_loss, _focal_terms),
+    "lw_detr": group_detr_loss,
+    "rf_detr": group_detr_loss,
 }
 
 
@@ -167,6 +207,19 @@ def _rtdetr_terms(
         "loss_bbox": l1 * (config.weight_loss_bbox / count),
         "loss_giou": giou * (config.weight_loss_giou / count),
     }
+
+
+def _iou_aware_entropy(
+    logits: Tensor, positives: tuple[Tensor, ...], iou: Tensor, alpha: float
+) -> Tensor:
+    """A paired query's score should be a geometric mean of its present score and its IoU."""
+    scores = logits.sigmoid()
+    quality = (scores.detach()[positives] ** alpha * iou ** (1 - alpha)).clamp(min=0.01)
+    yes = torch.zeros_like(logits).index_put(positives, quality)
+    no = scores.square().index_put(positives, 1 - quality)
+    # Not the logarithm of a score, which rounds to 1 from a logit of about 6 in bf16.
+    entropy = -yes * functional.logsigmoid(logits) - no * functional.logsigmoid(-logits)
+    return entropy.sum(_OVER_ALL_BUT_LAYERS)
 
 
 def _last_layer_first(last: Tensor, every_layer: Tensor | None, config: Any) -> Tensor:
