@@ -1,6 +1,5 @@
-"""Predict many images, and write the masks, the overlays and predictions.json."""
+"""Predict many images and videos, and write the masks, the overlays and predictions.json."""
 
-import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,28 +14,33 @@ from PIL import Image
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.console import say, warn
 from robusttrain.rundir.files import write_atomically
-from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.datasets.clips import find_clips
 from robusttrain.vision.datasets.images import read_image
-from robusttrain.vision.deploy.inputs import INDEX_FORMAT, INDEX_NAME, MASKS, OVERLAYS, Input
-from robusttrain.vision.deploy.predictor import ClipPredictor, MaskPredictor, Predictor
-from robusttrain.vision.drawing import class_colors
+from robusttrain.vision.deploy import results
+from robusttrain.vision.deploy.inputs import (
+    INDEX_FORMAT,
+    INDEX_NAME,
+    MASKS,
+    OVERLAYS,
+    Input,
+    Inputs,
+)
+from robusttrain.vision.deploy.predictor import ClipPredictor, Predictor
 from robusttrain.wording import counted, listed
 
 FORMAT_VERSION = 1
-_IN_FLIGHT = 2
 _PROGRESS_SECONDS = 10.0
 _LARGEST_JPEG_SIDE = 65500
 
 
 def predict_files(
     predictor: Predictor,
-    inputs: Sequence[Input],
+    inputs: Inputs,
     output: Path,
     settings: dict[str, Any],
     source: dict[str, Any],
 ) -> dict[str, Any]:
-    """Write all results and return the index. Unreadable images are skipped and listed there.
+    """Write all results and return the index. Unreadable files are listed there.
 
     `settings` go to the predictor; `source` says in the index where the weights came from.
     """
@@ -50,34 +54,68 @@ def predict_files(
         **settings,
         "complete": False,
         "unreadable": [],
+        "passed_over": inputs.passed_over,
+        "videos": [],
         "images": [],
     }
+    progress = _ProgressLines()
+    with _index_file(output, index):
+        _predict_images(predictor, inputs.images, output, settings, index, progress)
+        for item in inputs.videos:
+            # Imported late: OpenCV is optional.
+            from robusttrain.vision.deploy.video_outputs import predict_video
+
+            if error := predict_video(predictor, item, output, settings, index["videos"], progress):
+                _note_unreadable(index, item, error)
+        index["complete"] = True
+    return index
+
+
+class _ProgressLines:
+    """Prints a line if the last one is old enough."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, line: str) -> None:
+        if time.monotonic() >= self._last + _PROGRESS_SECONDS:
+            warn(line)
+            self._last = time.monotonic()
+
+
+def _predict_images(
+    predictor: Predictor,
+    inputs: Sequence[Input],
+    output: Path,
+    settings: dict[str, Any],
+    index: dict[str, Any],
+    progress: _ProgressLines,
+) -> None:
     first_frames: set[Input] = set()
-    if isinstance(predictor, ClipPredictor):
+    if inputs and isinstance(predictor, ClipPredictor):
         inputs, first_frames = _as_clips(inputs)
     # Threads decode and encode a few images while the model runs.
-    next_line = time.monotonic() + _PROGRESS_SECONDS
     writing: deque[Future[dict[str, Any]]] = deque()
-    with _index_file(output, index), ThreadPoolExecutor(2 * _IN_FLIGHT) as pool:
+    with ThreadPoolExecutor(2 * results.IN_FLIGHT) as pool:
         for done, (item, reading) in enumerate(_read_ahead(pool, inputs), 1):
             if isinstance(predictor, ClipPredictor) and item in first_frames:
                 predictor.reset()
             try:
                 image = reading.result()
             except DataError as error:
-                warn(str(error))
-                index["unreadable"].append({"file": item.name, "error": str(error)})
+                _note_unreadable(index, item, str(error))
                 continue
             result = predictor(image, **settings)
             writing.append(pool.submit(_write, predictor, item, image, result, output))
-            if len(writing) > _IN_FLIGHT:
+            if len(writing) > results.IN_FLIGHT:
                 index["images"].append(writing.popleft().result())
-            if time.monotonic() > next_line:
-                warn(f"Predicted {done:,} of {len(inputs):,}")
-                next_line = time.monotonic() + _PROGRESS_SECONDS
+            progress(f"Predicted {done:,} of {len(inputs):,}")
         index["images"] += [future.result() for future in writing]
-        index["complete"] = True
-    return index
+
+
+def _note_unreadable(index: dict[str, Any], item: Input, error: str) -> None:
+    warn(error)
+    index["unreadable"].append({"file": item.name, "error": error})
 
 
 def _as_clips(inputs: Sequence[Input]) -> tuple[list[Input], set[Input]]:
@@ -119,7 +157,7 @@ def _read_ahead(
     pending: deque[tuple[Input, Future[np.ndarray]]] = deque()
     for item in inputs:
         pending.append((item, pool.submit(read_image, item.path)))
-        if len(pending) > _IN_FLIGHT:
+        if len(pending) > results.IN_FLIGHT:
             yield pending.popleft()
     yield from pending
 
@@ -128,72 +166,21 @@ def _write(
     predictor: Predictor, item: Input, image: np.ndarray, result: Any, output: Path
 ) -> dict[str, Any]:
     entry: dict[str, Any] = {"file": item.name, "width": image.shape[1], "height": image.shape[0]}
-    is_mask = isinstance(predictor, MaskPredictor)
-    if is_mask or isinstance(result, Boxes | str):
+    if results.is_drawable(predictor, result):
         suffix = "jpg" if max(image.shape) <= _LARGEST_JPEG_SIDE else "png"
         entry["overlay"] = f"{OVERLAYS}/{item.stem}.{suffix}"
         overlay = Image.fromarray(predictor.draw(image, result))
-        _save(overlay, output / entry["overlay"], quality=92, subsampling=0)
-    if is_mask:
-        entry["mask"] = f"{MASKS}/{item.stem}.png"
-        _save(_mask_image(result, predictor), output / entry["mask"])
-        entry["pixels"] = np.bincount(result.ravel(), minlength=len(predictor.classes)).tolist()
-    elif isinstance(result, Boxes):
-        entry["boxes"] = _box_entries(result, predictor.classes)
-    else:
-        entry["prediction"] = result
-    return entry
-
-
-def _save(picture: Image.Image, path: Path, **options: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(path, **options)
-
-
-def _mask_image(mask: np.ndarray, predictor: Predictor) -> Image.Image:
-    """Pixel values are class indices. The palette gives them the colours of the user's masks."""
-    if mask.dtype != np.uint8:
-        return Image.fromarray(mask.astype(np.uint16))
-    count = len(predictor.classes) or int(mask.max()) + 1
-    picture = Image.fromarray(mask)
-    palette = np.zeros((256, 3), np.uint8)  # full, or Pillow packs several pixels in a byte
-    palette[:count] = predictor.description.get("colors") or class_colors(count)
-    picture.putpalette(palette.tobytes())
-    return picture
-
-
-def _box_entries(boxes: Boxes, classes: Sequence[str]) -> list[dict[str, Any]]:
-    scores = [1.0] * len(boxes) if boxes.scores is None else boxes.scores.tolist()
-    rows = zip(boxes.xyxy.tolist(), boxes.labels.tolist(), scores, strict=True)
-    entries = [
-        {
-            "class": classes[label] if 0 <= label < len(classes) else str(label),
-            "label": label,
-            "score": round(score, 8),
-            "xyxy": [round(corner, 4) for corner in corners],
-        }
-        for corners, label, score in rows
-    ]
-    return sorted(entries, key=lambda entry: -entry["score"])
+        results.save(overlay, output / entry["overlay"], quality=92, subsampling=0)
+    return entry | results.record(predictor, result, output, f"{MASKS}/{item.stem}.png")
 
 
 def _write_index(output: Path, index: dict[str, Any]) -> None:
-    """One line per image, so that the file is easy to read and to grep."""
+    """One line per image or video, so that the file is easy to read and to grep."""
 
-    def dump(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=_plain)
+    def dump(key: str, value: Any) -> str:
+        if key not in ("videos", "images"):
+            return results.to_json(value)
+        return "[" + ",".join(f"\n  {results.to_json(entry)}" for entry in value) + "\n ]"
 
-    lines = [f" {dump(key)}: {dump(value)}" for key, value in index.items() if key != "images"]
-    images = ",".join(f"\n  {dump(entry)}" for entry in index["images"])
-    text = "{\n" + ",\n".join([*lines, f' "images": [{images}\n ]']) + "\n}\n"
-    # A file name that is not UTF-8 becomes a JSON escape.
-    write_atomically(output / INDEX_NAME, text.encode("utf-8", "backslashreplace"), durable=False)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise ConfigError(
-        f"The predictor returned a {type(value).__name__}, which JSON cannot hold. Return numbers, "
-        "text, lists, dicts or arrays."
-    )
+    lines = ",\n".join(f' "{key}": {dump(key, value)}' for key, value in index.items())
+    write_atomically(output / INDEX_NAME, results.encoded(f"{{\n{lines}\n}}\n"), durable=False)
