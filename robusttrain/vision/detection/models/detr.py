@@ -43,7 +43,7 @@ class DetrDetector(DetectionModel):
     @property
     def backbone(self) -> nn.Module | None:
         """The backbone, if transformers has given it another name, as in DEIMv2 with HGNetV2."""
-        encoder = getattr(self.network.base_model, "conv_encoder", None)
+        encoder = getattr(getattr(self.network, "model", None), "conv_encoder", None)
         return getattr(encoder, "model", None)
 
     def named_modules(
