@@ -33,7 +33,7 @@ class _Objective(nn.Module):
     is summed with the other gradients, so all ranks learn the global loss without another
     collective. It also makes a rank whose loss uses no parameter join the reduction.
 
-    The gradient of `exchange_flag` counts the ranks that ask for an exchange of their state. It is
+    The gradient of `exchange_flag` adds up the ranks' requests for an exchange on the host. It is
     always used, since DDP waits for the GPU to learn of a parameter that is not.
     """
 
@@ -42,13 +42,13 @@ class _Objective(nn.Module):
         self.model = model
         self.finite_flag = nn.Parameter(like.real.new_zeros(1))
         self.exchange_flag = nn.Parameter(like.real.new_zeros(1))
-        self.asks_for_exchange = False
+        self.request = 0
 
     def forward(self, forward: Forward) -> Tensor:
         # Used first, so that its gradient comes last and the last bucket ends the backward pass.
         finite_flag, exchange_flag = self.finite_flag.view(()), self.exchange_flag.view(())
         loss, health = forward()
-        loss = torch.add(loss, exchange_flag, alpha=int(self.asks_for_exchange))
+        loss = torch.add(loss, exchange_flag, alpha=self.request)
         return loss + finite_flag * health.to(finite_flag.dtype)
 
 
@@ -112,7 +112,7 @@ class GradientReducer:
             self._wrap()
         objective = self.ddp.module
         objective.finite_flag.grad = objective.exchange_flag.grad = None
-        objective.asks_for_exchange = False
+        objective.request = 0
         self.ready, self.own_squares = [], []
 
     def backward(self, forward: Forward, is_last: bool) -> None:
@@ -131,11 +131,11 @@ class GradientReducer:
         finally:
             heartbeat.current().stop_waiting()
 
-    def ask_for_exchange(self) -> None:
-        """Call it in the last forward pass."""
-        self.ddp.module.asks_for_exchange = True
+    def ask_for_exchange(self, weight: int) -> None:
+        """Call it in the last forward pass. `requests` is then the sum of the ranks' weights."""
+        self.ddp.module.request = weight
 
-    def ranks_that_asked(self) -> Tensor:
+    def requests(self) -> Tensor:
         return self.ddp.module.exchange_flag.grad[0]
 
     def global_health(self) -> Tensor:

@@ -15,6 +15,7 @@ from robusttrain.wording import says
 
 SAMPLES = "samples"
 TOTAL = "loss"
+LATE_COUNT = "the count from the forward pass"
 _METRIC_WORDS = "acc|accuracy|macc|aacc|miou|precision|recall|num|count"
 
 
@@ -22,12 +23,13 @@ _METRIC_WORDS = "acc|accuracy|macc|aacc|miou|precision|recall|num|count"
 class Summed:
     """A sum over this micro-batch, to be divided by the count `per`.
 
-    The count comes from `count_items`, added over every rank and micro-batch of the step, and is
-    at least 1. `per="samples"` is always available.
+    The count is added over every rank and micro-batch of the step, and is at least 1. `per` names
+    one of `count_items`, or "samples". For a count that depends on the predictions, `per` is this
+    micro-batch's count itself; all trained terms must then share it.
     """
 
     value: Tensor | float
-    per: str
+    per: str | Tensor | float
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +53,15 @@ class Role(enum.IntEnum):
 class Term(NamedTuple):
     """Every kind of term in one form: `value * factor`, divided by the global count `per`.
 
-    `per` is None for a logged mean, which is averaged over the samples that reported it.
+    `per` is None for a logged mean, which is averaged over the samples that reported it. If it is
+    `LATE_COUNT`, `own_count` is this micro-batch's part of that count.
     """
 
     name: str
     value: Tensor
     factor: int
     per: str | None
+    own_count: Tensor | float | None
     role: Role
     has_gradient: bool
 
@@ -78,6 +82,26 @@ def terms_of(result: Any, samples: int) -> list[Term]:
             "total would count twice. Leave 'loss' out, or rename it if it is a term of its own."
         )
     return terms
+
+
+def late_count(terms: list[Term]) -> Tensor | None:
+    """One micro-batch's part of `LATE_COUNT`, if any of its terms is divided by that."""
+    first, *others = [term for term in terms if term.per == LATE_COUNT] or [None]
+    if first is None:
+        return None
+    count = first.own_count
+    for other in others:
+        are_tensors = isinstance(count, Tensor) or isinstance(other.own_count, Tensor)
+        if other.own_count is not count and (are_tensors or other.own_count != count):
+            raise ConfigError(
+                f"'{first.name}' and '{other.name}' are Summed per two counts from the forward "
+                "pass, and a step can have only one. If they are the same, compute it once and "
+                "give both terms that tensor. If not, divide both by one of them, or count both "
+                "from the batch in count_items."
+            )
+    if not isinstance(count, Tensor):
+        return torch.tensor(count, dtype=torch.float64, device="cpu")
+    return (count.float() if count.element_size() < 4 else count).detach().reshape(())
 
 
 def denominator(term: Term, counts: Mapping[str, float]) -> float:
@@ -118,15 +142,38 @@ def _term(name: str, value: Any, samples: int, role: Role, may_reduce: bool = Tr
     factor, per = samples, None if role is Role.LOGGED else SAMPLES
     # The mean of a tensor of another name, such as "logits", would be trained on by mistake.
     takes_mean = may_reduce and (TOTAL in name.lower() or names_a_metric(name) or not per)
+    own_count = None
     if isinstance(value, Summed):
-        value, factor, per, takes_mean = value.value, 1, value.per, False
+        if isinstance(value.per, str):
+            per = value.per
+        else:
+            per, own_count = LATE_COUNT, _checked_count(name, value.per)
+        value, factor, takes_mean = value.value, 1, False
         role = role if role is Role.LOGGED else Role.LOSS
     if may_reduce and isinstance(value, list | tuple):  # one for each level or layer
         parts = [_scalar(name, part, takes_mean, role) for part in value or [0]]
         value = sum(parts[1:], parts[0])
     else:
         value = _scalar(name, value, takes_mean, role)
-    return Term(name, value, factor, per, role, value.requires_grad)
+    return Term(name, value, factor, per, own_count, role, value.requires_grad)
+
+
+def _checked_count(name: str, count: Any) -> Tensor | float:
+    if isinstance(count, numbers.Real):
+        return float(count)
+    if not isinstance(count, Tensor) or count.numel() != 1:
+        found = f"a tensor of shape {list(count.shape)}" if isinstance(count, Tensor) else count
+        raise ConfigError(
+            f"'{name}' is Summed per {found!s:.80}. Give the name of a count from count_items, or "
+            "one number, such as weights.sum()."
+        )
+    if count.requires_grad:
+        raise ConfigError(
+            f"'{name}' is Summed per a count that has a gradient, which cannot be shared between "
+            "micro-batches. Detach it. For a ratio that is trained as a whole, such as Dice, "
+            "compute it for each sample and take the mean."
+        )
+    return count
 
 
 def _scalar(name: str, value: Any, takes_mean: bool, role: Role) -> Tensor:

@@ -19,8 +19,9 @@ from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.kernels import autotuning
+from robusttrain.engine.late_count import CountShare, total_and_correction
 from robusttrain.engine.loss_log import LossLog
-from robusttrain.engine.losses import Term, denominator, terms_of
+from robusttrain.engine.losses import LATE_COUNT, SAMPLES, Term, denominator, late_count, terms_of
 from robusttrain.engine.passes import micro_batch
 from robusttrain.engine.state import Components
 from robusttrain.engine.train_data import TrainData
@@ -32,6 +33,8 @@ from robusttrain.optim.several import learning_rates, parameters_of
 from robusttrain.watch import heartbeat
 
 _ZERO = torch.zeros((), device="cpu")
+# The ranks' requests for an exchange are summed with the gradients. One for the state weighs 1.
+_ASKS_FOR_COUNTS = 4096
 
 
 @dataclass(slots=True)
@@ -46,6 +49,7 @@ class StepResult:
     variance: float = 0.0  # the largest running variance of a BatchNorm that all ranks share
     is_spike: bool = False  # finite but wild, as `Recovery.review` decides
     state_has_changed: bool = False  # the user's own, on any rank
+    late_count: float = 0.0  # of the global batch
     spoilt: str = ""  # how a hook has made this rank's gradients not finite, if it has
 
     @property
@@ -73,6 +77,7 @@ class TrainStep:
         self._transfer = Transfer(self._comm.device)
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
+        self._late_counts: list[Tensor] = []
         self._is_tuned = False
         self._latest: tuple[StepResult, Mapping[str, float], dict[str, Any]] | None = None
         self._norm_on_host = 0.0  # of the gradients as the optimizer will get them
@@ -82,7 +87,8 @@ class TrainStep:
         self._health = self._norm = torch.zeros(())  # _health: the loss, or NaN if a buffer is
 
     def compute(self, fetched: StepBatches, counts: Mapping[str, float]) -> StepResult:
-        self._terms = []
+        self._terms, self._late_counts = [], []
+        counts = {**counts, LATE_COUNT: counts[SAMPLES]}  # until the true one is known
         self.clear_gradients()
         if self._reducer:
             self._reducer.start_step()
@@ -102,7 +108,7 @@ class TrainStep:
                 heartbeat.note_progress()
         self._is_tuned = True
         self._comm.wait_for_pending()
-        return self._result()
+        return self._result(counts[SAMPLES])
 
     def revise(self, result: StepResult, hook: Callable[[], None]) -> None:
         """On all ranks: let `hook` change the gradients, and bring `result` up to date."""
@@ -163,6 +169,7 @@ class TrainStep:
 
     def keep_for_log(self, result: StepResult, counts: Mapping[str, float]) -> None:
         """Before the update. A request to stop may later make this step the last."""
+        counts = {**counts, LATE_COUNT: result.late_count}
         self._latest = result, counts, learning_rates(self._components.optimizer)
 
     def logged_values(self) -> dict[str, float]:
@@ -187,8 +194,10 @@ class TrainStep:
             on_device = self._transfer.take(batch)
             with self._precision.autocast():
                 returned = trainer.compute_losses(parts.model, on_device)
-        losses = []
-        for term in terms_of(returned, samples) if samples else ():
+        losses, terms = [], terms_of(returned, samples) if samples else []
+        if (own_count := late_count(terms)) is not None:
+            self._late_counts.append(own_count)
+        for term in terms:
             self._terms.append((term._replace(value=term.value.detach()), number))
             count = term.per and denominator(term, counts)
             if term.is_trained and count:
@@ -199,8 +208,8 @@ class TrainStep:
         health = loss.detach()
         if number == len(fetched.batches) - 1:
             self._has_changed = self._state_has_changed()
-            if self._has_changed and self._reducer:
-                self._reducer.ask_for_exchange()
+            if self._reducer and (self._has_changed or self._late_counts):
+                self._reducer.ask_for_exchange(_ASKS_FOR_COUNTS if self._late_counts else 1)
             if (buffers := parts.buffers.health()) is not None:
                 health = health + buffers
             parts.buffers.start_broadcast()
@@ -213,19 +222,27 @@ class TrainStep:
         """The gradients of parameters that the optimizer leaves out are ignored."""
         return parameters_of(self._components.optimizer)
 
-    def _result(self) -> StepResult:
+    def _result(self, samples: float) -> StepResult:
         gradients = [p.grad for p in self._optimized() if p.grad is not None]
         if self._components.scaler and gradients:
             self._components.scaler.unscale_(self._components.optimizer)
         health = self._reducer.global_health() if self._reducer else self._health
         self._norm = gradient_norm(gradients) if gradients else torch.zeros_like(health)
         shared = [health, self._norm, largest_variance(self._norms)]
-        shared.append(self._reducer.ranks_that_asked() if self._reducer else _ZERO)
+        shared.append(self._reducer.requests() if self._reducer else _ZERO)
         loss, norm, variance, asked, *values = self._read(
-            [*shared, *(t.value for t, _ in self._terms)]
+            [*shared, *(t.value for t, _ in self._terms), *self._late_counts]
         )
-        terms = [(*term, value) for term, value in zip(self._terms, values, strict=True)]
-        has_changed, self._norm_on_host = self._has_changed or asked > 0, norm
+        terms = [(*term, value) for term, value in zip(self._terms, values, strict=False)]
+        has_changed, count = self._has_changed or asked > 0, 0.0
+        if self._late_counts or asked >= _ASKS_FOR_COUNTS:
+            own = CountShare.of(values[len(terms) :], terms), self._has_changed
+            ranks = self._comm.all_gather_object(own, "the exchange of the losses' count")
+            has_changed = any(changed for _, changed in ranks)
+            count, factor = total_and_correction([share for share, _ in ranks], samples)
+            loss, norm = loss * factor if math.isfinite(count) else math.nan, norm * factor
+            self._scale_gradients(factor)
+        self._norm_on_host = norm
         return StepResult(
             math.isfinite(loss),
             norm,
@@ -234,7 +251,13 @@ class TrainStep:
             loss,
             variance,
             state_has_changed=has_changed,
+            late_count=count,
         )
+
+    def _scale_gradients(self, factor: float) -> None:
+        parameters = {*self._components.parameters, *self._optimized()}
+        if gradients := [p.grad for p in parameters if p.grad is not None]:
+            torch._foreach_mul_([*gradients, self._norm], factor)
 
     def _read(self, scalars: list[Tensor]) -> list[float]:
         """All the numbers that the host needs from this step, in one synchronisation."""

@@ -113,6 +113,8 @@ class TrainData:
                 self._count_update_time(started)
             if fetched.bad:
                 self.bad_samples.report(progress.step, fetched.bad)
+            if fetched.bad_partners:
+                self.bad_samples.report_partners(progress.step, fetched.bad_partners)
             return fetched
         fetched = self._next_of_stream()
         if progress.step < max(self.loader.workers, 1) and progress.epoch == 0:

@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from robusttrain.engine.losses import SAMPLES, TOTAL, Role, denominator, names_a_metric, terms_of
+from robusttrain.engine.losses import (
+    LATE_COUNT,
+    SAMPLES,
+    TOTAL,
+    Role,
+    denominator,
+    late_count,
+    names_a_metric,
+    terms_of,
+)
 
 _KINDS = ("losses", "logged", "unsure")
 
@@ -14,13 +23,16 @@ _KINDS = ("losses", "logged", "unsure")
 def totals(result: Any, counts: Mapping[str, float], samples: int) -> dict[str, Any]:
     """`{kind: {term: {count's name: sum}}}`, beside the counts."""
     sums: dict[str, Any] = {kind: {} for kind in _KINDS} | {"counts": dict(counts)}
-    for term in terms_of(result, samples):
+    terms = terms_of(result, samples)
+    if (count := late_count(terms)) is not None:
+        sums["counts"][LATE_COUNT] = count
+    for term in terms:
         kinds = {"logged" if term.role is Role.LOGGED else "losses": term.per}
         if term.role is Role.UNSURE:  # there is no gradient to tell by, so it is kept both ways
             kinds["unsure"] = None
         for kind, per in kinds.items():
             if per:
-                denominator(term, counts)  # raises if the count is missing
+                denominator(term, {**counts, LATE_COUNT: 0})  # raises if the count is missing
             else:
                 per = f"{SAMPLES} with {term.name}"
                 sums["counts"][per] = term.factor
@@ -37,7 +49,7 @@ def summarize(sums: Mapping[str, Any], is_loss: Mapping[str, bool]) -> dict[str,
         return {name: float(value) for name, value in sums.items() if _is_number(value)}
     losses, logged, unsure = (
         {
-            name: sum(float(total) / max(sums["counts"][per], 1) for per, total in parts.items())
+            name: sum(float(total / max(sums["counts"][per], 1)) for per, total in parts.items())
             for name, parts in sorted(sums[kind].items())
         }
         for kind in _KINDS

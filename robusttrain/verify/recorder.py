@@ -29,7 +29,7 @@ from robusttrain.data.sequences import Sequences
 from robusttrain.data.user_sampler import SamplerExcerpt, require_usable
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import optimizer_of, overrides
-from robusttrain.engine.losses import terms_of
+from robusttrain.engine.losses import LATE_COUNT, late_count, terms_of
 from robusttrain.engine.passes import is_filler
 from robusttrain.errors import RobustTrainError, TrainingFailed
 from robusttrain.launch.job import import_trainer
@@ -224,7 +224,8 @@ class Recorder:
         record.is_random |= chance.is_incomplete
         # Activation checkpointing draws the same numbers again in the backward pass.
         torch.autograd.backward = self._levelled_backward if chance.draws else self._backward
-        for term in terms_of(returned, samples):
+        terms = terms_of(returned, samples)
+        for term in terms:
             record.terms[term.name] = term.value.item(), term.factor, term.per, term.is_trained
             with Levelled() if chance.draws else contextlib.nullcontext():
                 found = term.is_trained and outputs.slope(term.value)
@@ -232,6 +233,8 @@ class Recorder:
                 record.slopes[term.name] = fingerprint(found[1], samples, False, found[0])
         if not self._is_taken_again_alone:
             self._write("batch", self._numbered("train", record), record)
+            if (count := late_count(terms)) is not None:
+                self._write("counts", self._numbered("late", record), {LATE_COUNT: count.item()})
         if (trainer.step, trainer.rank) == (self.trial.kill_at, trainer.world_size - 1):
             self._die_once()
         return returned
