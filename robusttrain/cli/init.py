@@ -38,6 +38,7 @@ _TEMPLATES = {
         "Detector", "map", ("options.pretrained=false", "options.image_size=128")
     ),
     "rtdetr": _Template("RTDETR", "map", ("options.pretrained=false", "options.image_size=128")),
+    "yolo": _Template("YOLO", "map", ("options.pretrained=false", "options.image_size=128")),
     "temporal": _Template("Temporal", "map", ("options.pretrained=false",), exports=False),
 }
 

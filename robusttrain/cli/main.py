@@ -15,7 +15,7 @@ _COMMANDS = {
     "check": "audit the data before training",
     "verify": "test that ranks, workers and restarts leave the result unchanged",
     "watch": "explain a hang in any training job, with no change to its code",
-    "predict": "run a trained model on images",
+    "predict": "run a trained model on images or videos",
     "export": "write a trained model as ONNX",
     "report": "write a run's HTML report",
     "status": "say what a run is doing, or how it ended",

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from robusttrain.vision.detection.models.base import DetectionModel
     from robusttrain.vision.detection.models.detr_checkpoint import DetrCheckpoint
     from robusttrain.vision.detection.models.torchvision_builder import build_torchvision_detector
+    from robusttrain.vision.detection.mosaic import MosaicAugmentation
     from robusttrain.vision.detection.scoring import score_detections
     from robusttrain.vision.detection.sizing import Sizing
+    from robusttrain.vision.detection.yolo.builder import build_yolo_detector
     from robusttrain.vision.drawing import draw_labels
     from robusttrain.vision.evaluation import record_evaluation
     from robusttrain.vision.segmentation.augmentation import MaskAugmentation
@@ -45,8 +47,10 @@ _EXPORTS = {
     "detection.models.base": ["DetectionModel"],
     "detection.models.detr_checkpoint": ["DetrCheckpoint"],
     "detection.models.torchvision_builder": ["build_torchvision_detector"],
+    "detection.mosaic": ["MosaicAugmentation"],
     "detection.scoring": ["score_detections"],
     "detection.sizing": ["Sizing"],
+    "detection.yolo.builder": ["build_yolo_detector"],
     "drawing": ["draw_labels"],
     "evaluation": ["record_evaluation"],
     "segmentation.augmentation": ["MaskAugmentation"],

@@ -42,7 +42,7 @@ def test_the_minimal_project_learns_and_deploys(command, tmp_path, monkeypatch):
     assert command("export", "run", "--trainer", "trainer:MyTrainer").status == 0
 
 
-@pytest.mark.parametrize("template", ["deeplab", "detector", "rtdetr"])
+@pytest.mark.parametrize("template", ["deeplab", "detector", "rtdetr", "yolo"])
 def test_a_copied_recipe_is_the_projects_own_and_accepts_its_settings(template, command, tmp_path):
     assert command("init", ".", "--template", template).status == 0
     config = load_config("config.yaml")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import time
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +12,9 @@ import torch
 
 from robusttrain.recipes.detector import Detector
 from robusttrain.recipes.rtdetr import RTDETR
+from robusttrain.recipes.yolo import YOLO
 from robusttrain.vision import Boxes
+from robusttrain.vision.detection import mosaic
 
 
 class Watched:
@@ -24,6 +28,10 @@ class Watched:
 
 
 class WatchedDetector(Watched, Detector):
+    pass
+
+
+class WatchedYOLO(Watched, YOLO):
     pass
 
 
@@ -43,6 +51,30 @@ class PoisonedRTDETR(RTDETR):
 class DoubleDetector(Detector):
     def build_model(self):
         return super().build_model().double()
+
+
+class DoubleYOLO(YOLO):
+    """Rank 1 dies once, in the second step."""
+
+    def build_model(self):
+        return super().build_model().double()
+
+    def compute_losses(self, model, batch):
+        if (self.rank, self.step) == (1, 1) and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().compute_losses(model, batch)
+
+
+class SpoiltYOLO(YOLO):
+    """After the scan, one image is damaged and another hangs whoever reads it."""
+
+    def on_train_start(self):
+        Path(self.data.train.files[10]).write_text("no image")
+        read, stuck = mosaic.open_rgb, self.data.train.files[11]
+        mosaic.open_rgb = lambda file, **how: (
+            time.sleep(999) if file == stuck else read(file, **how)
+        )
 
 
 class Replay(Detector):

@@ -17,7 +17,7 @@ from robusttrain.launch.job import import_trainer
 from robusttrain.vision import Predictor
 from robusttrain.vision.datasets.boxes.demo import demo_folder
 
-MODELS = ["fcos", "retinanet", "faster_rcnn", "rtdetr"]
+MODELS = ["fcos", "retinanet", "faster_rcnn", "rtdetr", "yolo"]
 QUICK = ["data.workers=0", "log.every_steps=1", "log.tensorboard=false", "train.precision=fp32"]
 
 
@@ -32,6 +32,8 @@ def arguments(model, *more):
     if model == "rtdetr":
         save_tiny_checkpoint("tiny")
         own = ["configs/rtdetr.yaml", "options.model=tiny"]
+    elif model == "yolo":
+        own = ["configs/yolo.yaml"]
     else:
         own = ["configs/detector.yaml", f"options.model={model}"]
         own += [f"options.{key}={value}" for key, value in SMALL.items()]
@@ -58,9 +60,10 @@ def test_ranks_without_boxes(model, cli, tmp_path):
         split="train",
     )
     write_set(tmp_path / "data", "coco", split="val")
-    watched = "WatchedRTDETR" if model == "rtdetr" else "WatchedDetector"
+    watched = {"rtdetr": "WatchedRTDETR", "yolo": "WatchedYOLO"}.get(model, "WatchedDetector")
     settings = [f"trainer=detection_trainers:{watched}", "options.data=data", "data.shuffle=false"]
     settings += ["run.devices=2", "train.batch_size=2", "train.steps=4", "guards.hang_timeout=60"]
+    settings += ["options.augment.strong_until=0"] * (model == "yolo")  # a mosaic has partners
     result = cli("fit", *arguments(model, *settings), cwd=tmp_path)
     assert result.returncode == 0, result.stdout
 
@@ -86,6 +89,18 @@ def test_fcos_ends_on_the_same_weights_on_one_rank_and_on_two(cli, tmp_path):
     trainer_for(*arguments("fcos", *settings, "run.dir=one", "run.devices=1")).fit()
     result = cli("fit", *arguments("fcos", *settings, "run.dir=two", "run.devices=2"), cwd=tmp_path)
     assert result.returncode == 0, result.stdout
+    one, two = (load_file(f"{run}/model.safetensors") for run in ("one", "two"))
+    torch.testing.assert_close(one, two, rtol=0, atol=1e-9)
+
+
+def test_yolo_with_mosaic_ends_on_the_same_weights_with_two_ranks_workers_and_a_kill(cli, tmp_path):
+    settings = ["trainer=detection_trainers:DoubleYOLO", "train.batch_size=4", "train.steps=3"]
+    settings += ["optim.name=sgd", "options.augment.mixup=0.5", "options.data=data"]
+    write_set(tmp_path / "data", "coco", [Scene(name, SCENES[0].boxes) for name in "abcdefghij"])
+    trainer_for(*arguments("yolo", *settings, "run.dir=one", "run.devices=1")).fit()
+    two = arguments("yolo", *settings, "run.dir=two", "run.devices=2", "data.workers=1")
+    result = cli("fit", *two, cwd=tmp_path)
+    assert result.returncode == 0 and "Resuming from step 1" in result.stdout, result.stdout
     one, two = (load_file(f"{run}/model.safetensors") for run in ("one", "two"))
     torch.testing.assert_close(one, two, rtol=0, atol=1e-9)
 
@@ -149,7 +164,8 @@ def test_a_copied_weights_file_predicts_and_exports_what_eval_saw(model, tmp_pat
     assert export_onnx(predictor, pictures, tmp_path / "model.onnx", {}).fallback is None
 
 
-def test_the_demo_is_learnt_offline(monkeypatch):
+@pytest.mark.parametrize("model", ["fcos", "yolo"])
+def test_the_demo_is_learnt_offline(model, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     settings = [
         "options.pretrained=true",
@@ -157,6 +173,6 @@ def test_the_demo_is_learnt_offline(monkeypatch):
         "train.steps=120",
         "eval.every_steps=120",
     ]
-    trainer = trainer_for(*arguments("fcos", *settings))
+    trainer = trainer_for(*arguments(model, *settings))
     assert trainer.fit()["val/map50"] > 0.5
     assert trainer.data.path == demo_folder()

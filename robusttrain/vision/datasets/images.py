@@ -60,9 +60,12 @@ def read_image(path: Path | str) -> np.ndarray:
     return np.array(open_rgb(path))
 
 
-def open_rgb(path: Path | str, data: bytes | None = None) -> Image.Image:
-    """The same pixels as `read_image`, as a Pillow image. Alpha is dropped, not blended."""
-    image, orientation = decode(path, data)
+def open_rgb(path: Path | str, data: bytes | None = None, shrink: float = 1) -> Image.Image:
+    """The same pixels as `read_image`, as a Pillow image. Alpha is dropped, not blended.
+
+    With `shrink`, a JPEG may come up to that many times smaller, which is much quicker.
+    """
+    image, orientation = decode(path, data, shrink)
     if image.mode in _DEEP_MODES:
         image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     if image.mode != "RGB":
@@ -87,13 +90,19 @@ def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
     return ImageFacts(width, height, orientation, mode, short_digest)
 
 
-def decode(path: Path | str, data: bytes | None = None) -> tuple[Image.Image, int]:
+def decode(
+    path: Path | str, data: bytes | None = None, shrink: float = 1
+) -> tuple[Image.Image, int]:
     """The stored pixels in their own mode, and the EXIF orientation to apply to them.
 
     `data` holds the image's bytes, if it is embedded in another file. `path` is then that file.
     """
     with _explained(path), _open(path, data) as image:
         orientation = _orientation(image)
+        if shrink >= 2:
+            image.draft(
+                None, (max(int(image.width / shrink), 1), max(int(image.height / shrink), 1))
+            )
         return _stored_pixels(image, orientation, path, data), orientation
 
 

@@ -189,6 +189,12 @@ class SegmentationPredictor(MaskPredictor):
 class DetectionPredictor(BoxPredictor):
     model: Any  # a DetectionModel
 
+    def __init__(
+        self, model: Any, description: Mapping[str, Any], device: str | torch.device = "cpu"
+    ) -> None:
+        quick = model.for_inference() if hasattr(model, "for_inference") else model
+        super().__init__(quick, description, device)
+
     @classmethod
     def build_model(cls, description: Mapping[str, Any]) -> nn.Module:
         from robusttrain.vision.detection.inference import build_detector

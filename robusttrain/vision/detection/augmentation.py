@@ -1,6 +1,7 @@
 """Random changes to a training image and its boxes, all in uint8."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torchvision.transforms.v2 import functional
 from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.detection.sizing import PADDING_COLOR, Sizing, as_tensor
 
+JITTER = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.3, "hue": 0.02}
 _LEAST_VISIBLE_SHARE = 0.25
 
 
@@ -34,7 +36,7 @@ class BoxAugmentation:
         self._flips = v2.Compose(
             [v2.RandomHorizontalFlip(self.flip), v2.RandomVerticalFlip(self.vertical_flip)]
         )
-        self._recolor = v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.3, hue=0.02)
+        self._recolor = v2.ColorJitter(**JITTER)
         self._zoom_out = v2.RandomZoomOut(list(PADDING_COLOR), (1.0, 1.6), p=self.zoom_out)
         # Small objects never reach the larger overlaps, so many trials would only cost time.
         self._crop = v2.RandomIoUCrop(0.6, sampler_options=[0.0, 0.1, 0.3, 0.5, 1.0], trials=8)
@@ -104,6 +106,11 @@ def _cut_to_fit(
     image = image[:, top : top + height, left : left + width]
     whole = boxes.as_subclass(torch.Tensor) - torch.tensor([left, top] * 2)
     cut = whole.clamp(min=0).minimum(torch.tensor([width, height] * 2))
+    return image, _on(image, cut), still_visible(cut, whole)
+
+
+def still_visible(cut: Any, whole: Any) -> Any:
+    """Which boxes keep enough of their area after a crop. Takes tensors or NumPy arrays."""
     sides, whole_sides = cut[:, 2:] - cut[:, :2], whole[:, 2:] - whole[:, :2]
     visible = sides.prod(1) >= _LEAST_VISIBLE_SHARE * whole_sides.prod(1)
-    return image, _on(image, cut), visible & (sides > 0.5).all(1)
+    return visible & (sides > 0.5).all(1)

@@ -11,14 +11,20 @@ from robusttrain.vision.datasets.images import read_image
 from robusttrain.vision.detection.augmentation import BoxAugmentation
 from robusttrain.vision.detection.batch import BoxSample
 from robusttrain.vision.detection.data import DetectionData
+from robusttrain.vision.detection.mosaic import MosaicAugmentation
 from robusttrain.vision.detection.sizing import Sizing
 from robusttrain.vision.drawing import draw_labels
 
 
 class DetectionDataset(Dataset[BoxSample]):
-    """All training samples are padded to one size, so that none depends on its batch."""
+    """All training samples are padded to one size, so that none depends on its batch.
+
+    With `rectangular`, a set that is scored comes sorted by shape, so that the images of a batch
+    pass through the model together. A sample's `index` is still that of its annotations.
+    """
 
     is_overfitted = False
+    _order: np.ndarray | None = None
 
     def __init__(
         self,
@@ -26,12 +32,18 @@ class DetectionDataset(Dataset[BoxSample]):
         split: str,
         sizing: Sizing,
         augmentation: BoxAugmentation | None = None,
+        *,
+        rectangular: bool = False,
     ) -> None:
         self.annotations = data.split(split)
         self.classes = data.classes
         self.sizing = sizing
         self.augmentation = augmentation if split == "train" else None
         self.canvas = sizing.canvas(self.annotations.sizes) if split == "train" else None
+        if rectangular and split != "train":
+            sizes, of_image = np.unique(self.annotations.sizes, axis=0, return_inverse=True)
+            shapes = np.array([sizing.padded(*sizing.resized(*size)) for size in sizes.tolist()])
+            self._order = np.lexsort(shapes.reshape(-1, 2)[of_image.ravel()].T)
         self.progress = 0.0
         self.split_notices = data.split_notices(split)
         self._audit_text: tuple[Any, Any] = data.notes, data.findings
@@ -40,6 +52,11 @@ class DetectionDataset(Dataset[BoxSample]):
         return len(self.annotations)
 
     def __getitem__(self, index: int) -> BoxSample:
+        index = self._annotation_of(index)
+        if isinstance(self.augmentation, MosaicAugmentation) and self.canvas is not None:
+            composed = self.augmentation.compose(self, index, self.canvas, self.progress)
+            if composed is not None:
+                return BoxSample(*composed, self.canvas, self.canvas, index)
         picture = read_image(self.annotations.files[index])
         objects = self.annotations.objects(index)
         size = picture.shape[0], picture.shape[1]
@@ -65,7 +82,10 @@ class DetectionDataset(Dataset[BoxSample]):
         self.augmentation, self.is_overfitted = None, True
 
     def describe_sample(self, index: int) -> str:
-        return self.annotations.files[index]
+        return self.annotations.files[self._annotation_of(index)]
+
+    def _annotation_of(self, index: int) -> int:
+        return index if self._order is None else int(self._order[index])
 
     def draw_sample(self, index: int) -> np.ndarray:
         sample = self[index]

@@ -32,6 +32,10 @@ def build_detector(
             from robusttrain.vision.detection.models.detr_checkpoint import build_untrained
 
             return build_untrained(spec)
+        if spec.model == "yolo":
+            from robusttrain.vision.detection.yolo.model import YoloDetector
+
+            return YoloDetector(spec)
         from robusttrain.vision.detection.models.assembly import assemble
 
         return assemble(spec)

@@ -83,6 +83,10 @@ class DetectionModel(nn.Module, KnowsHeads):
                 detections[position] = found
         return [detections[position] for position in range(len(sizes))]
 
+    def for_inference(self) -> "DetectionModel":
+        """The model that predictors run: this one, or a quicker copy that cannot be trained."""
+        return self
+
     def describe(self) -> dict[str, Any]:
         return {"version": DESCRIPTION_VERSION, **asdict(self.spec)}
 

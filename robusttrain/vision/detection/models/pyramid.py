@@ -1,4 +1,4 @@
-"""A feature pyramid on any timm backbone that has features at strides 8, 16 and 32."""
+"""Any timm backbone's features at strides 8, 16 and 32, and a feature pyramid on them."""
 
 from functools import partial
 
@@ -10,6 +10,16 @@ from torchvision.ops.feature_pyramid_network import ExtraFPNBlock
 
 from robusttrain.errors import ConfigError
 from robusttrain.vision.detection.models.anchors import STRIDES
+
+
+class TimmFeatures(nn.Module):
+    def __init__(self, architecture: str) -> None:
+        super().__init__()
+        self.body, self._levels, self.channels = _feature_extractor(architecture)
+
+    def forward(self, pixels: torch.Tensor) -> list[torch.Tensor]:
+        features = self.body(pixels)
+        return [features[level] for level in self._levels]
 
 
 class TimmPyramid(nn.Module):
