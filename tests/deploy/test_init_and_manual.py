@@ -15,7 +15,7 @@ from robusttrain import load_config
 from robusttrain.launch.job import import_trainer
 
 MANUAL = (Path(__file__).parents[2] / "docs/deploying.md").read_text("utf-8")
-THREE_LINES, WITH_ONNX, SPOTS = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
+THREE_LINES, WITH_ONNX, *_, SPOTS = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
 
 
 def fit_here(config, *settings):

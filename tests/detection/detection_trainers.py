@@ -6,6 +6,7 @@ import signal
 import time
 from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from robusttrain.recipes.rtdetr import RTDETR
 from robusttrain.recipes.yolo import YOLO
 from robusttrain.vision import Boxes
 from robusttrain.vision.detection import mosaic
+from robusttrain.vision.detection.yolo.network import SIZES, Dimensions
 
 
 class Watched:
@@ -27,11 +29,17 @@ class Watched:
         return losses
 
 
+class NarrowYOLO(YOLO):
+    def build_model(self):
+        with mock.patch.dict(SIZES, nano=Dimensions((8, 8, 16, 16, 32), (0, 1, 0, 0), 0, 16)):
+            return super().build_model()
+
+
 class WatchedDetector(Watched, Detector):
     pass
 
 
-class WatchedYOLO(Watched, YOLO):
+class WatchedYOLO(Watched, NarrowYOLO):
     pass
 
 
@@ -53,7 +61,7 @@ class DoubleDetector(Detector):
         return super().build_model().double()
 
 
-class DoubleYOLO(YOLO):
+class DoubleYOLO(NarrowYOLO):
     """Rank 1 dies once, in the second step."""
 
     def build_model(self):
@@ -66,7 +74,7 @@ class DoubleYOLO(YOLO):
         return super().compute_losses(model, batch)
 
 
-class SpoiltYOLO(YOLO):
+class SpoiltYOLO(NarrowYOLO):
     """After the scan, one image is damaged and another hangs whoever reads it."""
 
     def on_train_start(self):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from box_sets import SCENES, Scene, write_set
+from box_sets import SCENES, Scene, coco_content, write, write_set
 from PIL import Image
 from safetensors.torch import load_file
 from tiny_detectors import SMALL, save_tiny_checkpoint
@@ -103,6 +103,17 @@ def test_yolo_with_mosaic_ends_on_the_same_weights_with_two_ranks_workers_and_a_
     assert result.returncode == 0 and "Resuming from step 1" in result.stdout, result.stdout
     one, two = (load_file(f"{run}/model.safetensors") for run in ("one", "two"))
     torch.testing.assert_close(one, two, rtol=0, atol=1e-9)
+
+
+def test_the_coco_config_trains_on_a_folder_of_that_layout(tmp_path):
+    for split in ("train2017", "val2017"):
+        for scene in SCENES:
+            scene.save(tmp_path / "coco" / split)
+        file = tmp_path / f"coco/annotations/instances_{split}.json"
+        write(file, json.dumps(coco_content(SCENES)))
+    settings = ["trainer=detection_trainers:NarrowYOLO", "options.image_size=64", "run.devices=1"]
+    settings += ["train.batch_size=2", "train.steps=2", "optim.warmup_steps=0", *QUICK]
+    assert "val/ap/cat" in trainer_for("configs/yolo_coco.yaml", *settings).fit()
 
 
 def test_nan_in_the_matcher_is_a_skipped_step(cli, tmp_path):

@@ -18,6 +18,7 @@ from robusttrain.cli.main import main
 from robusttrain.recipes.deeplab import DeepLab
 from robusttrain.recipes.detector import Detector
 from robusttrain.recipes.rtdetr import RTDETR
+from robusttrain.recipes.yolo import YOLO
 
 # Without weight decay, only a gradient changes a weight.
 COMMON = ["data.workers=0", "optim.weight_decay=0", "log.every_steps=1", "log.report=false"]
@@ -53,6 +54,10 @@ class CountedRTDETR(Counted, RTDETR):
     pass
 
 
+class CountedYOLO(Counted, YOLO):
+    pass
+
+
 def recipe(model):
     """The trainer class, its shipped config, and the overrides that make it tiny."""
     if model == "deeplab":
@@ -60,6 +65,8 @@ def recipe(model):
         return CountedDeepLab, "deeplab", ["options.data=masks", *own]
     if model == "fcos":
         return CountedDetector, "detector", [*BOXES, *(f"options.{k}={SMALL[k]}" for k in SMALL)]
+    if model == "yolo":
+        return CountedYOLO, "yolo", BOXES[:2]  # with mosaic: its counts do not follow the boxes
     return CountedRTDETR, "rtdetr", [*BOXES, f"options.model=checkpoints/{model}"]
 
 

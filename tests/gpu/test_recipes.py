@@ -19,19 +19,20 @@ from safetensors.torch import load_file
 from segmentation import mask_sets
 
 SCRIPT = Path(__file__).with_name("recipe_runs.py")
-RECIPES = ["deeplab", "fcos", "rtdetr"]
+RECIPES = ["deeplab", "fcos", "yolo", "rtdetr"]
 
 # Device operations in a step, on one GPU and on each of two, with torch 2.14 and transformers 5.27.
 LAUNCHES = {
     "deeplab": (386, 635),
     "fcos": (653, 849),
+    "yolo": (920, 1527),
     "rtdetr": (1956, 2497),
     "detr": (918,),
     "deformable_detr": (1392,),
 }
 ROOM_FOR_OTHER_VERSIONS = 1.04
 # The trainer waits once in a step, for the loss and the gradient norm. A matcher waits once more.
-OUR_SYNCS = {"deeplab": 1, "fcos": 1, "rtdetr": 2, "detr": 2, "deformable_detr": 2}
+OUR_SYNCS = {"deeplab": 1, "fcos": 1, "yolo": 1, "rtdetr": 2, "detr": 2, "deformable_detr": 2}
 # These are inside transformers' networks.
 THEIR_SYNCS = {"rtdetr": 8, "detr": 3, "deformable_detr": 2}
 
@@ -135,14 +136,14 @@ def test_each_recipe_trains_on_two_gpus_in_bf16_and_fp16(space):
     # Without train.deterministic, DeepLab's upsampling is inexact too.
     assert inexact_operations(space.folder / "deeplab-bf16") == {"upsample_bilinear2d_backward"}
     inexact = [inexact_operations(space.folder / f"{m}-fp16-deterministic") for m in RECIPES]
-    assert inexact == [set(), set(), {"grid_sampler_2d_backward"}]
+    assert inexact == [set(), set(), set(), {"grid_sampler_2d_backward"}]
 
 
 @pytest.mark.slow
 def test_each_recipe_trains_on_one_gpu_and_predicts_there_what_a_cpu_does(space):
     names = [f"{model}-bf16" for model in LAUNCHES]
     # After five steps, DeepLab predicts one class everywhere, which would compare nothing.
-    predicting = ["deeplab-bf16-short", "fcos-bf16", "rtdetr-bf16"]
+    predicting = ["deeplab-bf16-short", "fcos-bf16", "yolo-bf16", "rtdetr-bf16"]
     words = [*names, predicting[0], *(f"predict-{name}" for name in predicting)]
     output = space.launch([sys.executable, SCRIPT, *words], {"SIM_GPUS": "1"}).finish()
     for name in names:

@@ -144,6 +144,14 @@ def test_the_weights_of_each_recipe_load_and_predict(tmp_path, monkeypatch, mode
     assert recipe({"options": header["options"]}).options.data == header["options"]["data"]
 
 
+def test_stored_yolo_weights_give_the_stored_boxes():
+    stored = Path(__file__).with_name("yolo-1")
+    predictor = Predictor.load(stored / "model.safetensors", device="cpu")
+    found = predictor(stored / "image.png", threshold=0)[:3]
+    expected = json.loads((stored / "boxes.json").read_text())
+    assert_close({name: values.tolist() for name, values in vars(found).items()}, expected, 1e-3)
+
+
 @pytest.mark.parametrize(("model", "step"), [("deeplab", 4), ("fcos", 3)])
 def test_a_stopped_recipe_run_resumes_with_its_split_and_classes(space, model, step):
     unpack("data", space.folder)

@@ -239,8 +239,8 @@ class ClipPredictor(BoxPredictor):
     def exported(self) -> nn.Module:
         raise ConfigError(
             "This model carries a memory from frame to frame, which an ONNX file of one image "
-            "would lose, so none is written. Use `robusttrain predict` on a folder of frames, or "
-            "Predictor.load in Python."
+            "would lose, so none is written. Use `robusttrain predict` on a video or a folder of "
+            "frames, or Predictor.load in Python."
         )
 
     def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:

@@ -36,7 +36,7 @@ class ConvBlock(nn.Sequential):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
         self.norm = nn.BatchNorm2d(outputs, eps=1e-3)
-        self.act = nn.SiLU(inplace=True)
+        self.act = nn.SiLU()  # in place, it would copy its input for the backward pass
         # Nearer to what a new convolution gives than the usual 1, with which the signal would fade
         # away in the first evaluations, and all cells would tie.
         self.norm.running_var = torch.full((outputs,), 0.25)
