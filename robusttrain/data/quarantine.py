@@ -1,7 +1,6 @@
 """Samples that cannot be read, or that stall or crash their reader."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from robusttrain.data.reading import BadSample
 from robusttrain.rundir.events import EventLog
@@ -23,13 +22,12 @@ class BadSampleLog:
         self.events = events
         self.split = split
         self.announced = {e["sample"] for e in events.read("bad_sample") if e["split"] == split}
-        self.partners: set[str] = set()
+        self.notices: set[str] = set()
 
-    def report_partners(self, step: int, errors: Mapping[str, str]) -> None:
-        for file in sorted(errors.keys() - self.partners):
-            message = f"Rank {self.events.rank}: an image for a mosaic cannot be read, and another "
-            self.events.announce("warning", step, f"{message}is drawn: {errors[file]}", file=file)
-        self.partners.update(errors)
+    def notify(self, step: int, notices: set[str]) -> None:
+        for notice in sorted(notices - self.notices):
+            self.events.announce("warning", step, f"Rank {self.events.rank}: {notice}")
+        self.notices |= notices
 
     def report(self, step: int, samples: list[BadSample]) -> None:
         for bad in samples:

@@ -15,7 +15,7 @@ from robusttrain.data.collating import call_collate, takes_epoch
 from robusttrain.data.generators import OwnGenerators
 from robusttrain.data.identity import digest, sample_namer
 from robusttrain.data.mutation import Inspection, unchanged
-from robusttrain.data.partners import Host
+from robusttrain.data.partners import Partners
 from robusttrain.data.sampling import NO_VISIT, Choice, Draw, Request
 from robusttrain.data.seeding import Purpose, mix, seed_generators
 from robusttrain.data.wrappers import Listeners, part_holding
@@ -57,7 +57,7 @@ class StepBatches:
     bad: list[BadSample] = field(default_factory=list)
     left_over: int = 0
     first_sample: str = ""  # a digest of a stream's first sample; all readers give it the same seed
-    bad_partners: dict[str, str] = field(default_factory=dict)  # each one's file, and its error
+    notices: set[str] = field(default_factory=set)  # about the samples' partners
     changed_data: list[str] = field(default_factory=list)  # attributes that the read changed
     visits: list[list[int]] = field(default_factory=list)  # of frames, as `indices`
     open_visits: list[int] = field(default_factory=list)  # the same, with the unreadable frames'
@@ -86,14 +86,14 @@ class Reader:
         self._in_use: set[OwnGenerators] = set()  # by this request
         self._listeners: dict[str, Listeners] = {}
         self._keys: dict[int, Any] = {}  # a sampler's that are not indices, to name them
-        self._avoid: Mapping[int, int] = {}
-        self._bad_partners: dict[str, str] = {}
+        self._partners = Partners(self.dataset)
         self._follows_epoch = takes_epoch(self.collate) or hasattr(self.collate, "set_epoch")
 
     def search_again(self) -> None:
         """The dataset may have been given other transforms or other parts."""
         self._generators.clear()
         self._listeners.clear()
+        self._partners = Partners(self.dataset)
 
     def read(self, request: Request, avoid: Mapping[int, int], check: int = 0) -> StepBatches:
         """`avoid` maps each sample that stalls or crashes to the first epoch that replaces it.
@@ -101,7 +101,8 @@ class Reader:
         `check` counts, from 1, the reads that also look for changes to the dataset's own data.
         """
         self._prepare(request)
-        self._avoid, self._bad_partners = avoid, {}
+        choice = request.choice
+        self._partners.begin(avoid, [draw.key for draw in choice.draws] if choice else None)
         inspection = self._inspection(request) if check else None
         fetched = self._read(request, avoid)
         for _ in range(_MAX_REREADS):
@@ -109,7 +110,7 @@ class Reader:
             if not sum(generators.find_new() for generators in self._in_use):
                 break
             fetched = self._read(request, avoid)
-        fetched.bad_partners = self._bad_partners
+        fetched.notices = self._partners.notices
         if inspection and not fetched.bad:
             again = functools.partial(self._read_without_fault, request)
             fetched.changed_data = inspection.culprits(fetched.batches, again, check == 1)
@@ -331,7 +332,7 @@ class Reader:
 
     def _load(self, epoch: int, draw: Draw) -> Any:
         file, is_index = self.file_of(draw.index), type(draw.key) is int
-        with Host(self.dataset, draw.index, file, epoch, self._avoid, self._bad_partners):
+        with self._partners.of_sample(draw.index, epoch, file):
             part = part_holding(self.dataset, draw.key) if is_index else self.dataset
             self._seed(part, draw.seed)
             return self.dataset[draw.key]

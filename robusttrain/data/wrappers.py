@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from robusttrain.data.objects import attributes, reachable
@@ -27,6 +28,24 @@ def part_holding(dataset: Any, index: int) -> Any:
             dataset = dataset.datasets[number]
         else:
             return dataset
+
+
+def indices_reaching(dataset: Any, part: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The indices that torch's own wrappers pass on to `part`, ascending, and what they become."""
+    method = getattr(type(dataset), "__getitem__", None)
+    if dataset is not part and method is Subset.__getitem__:
+        outer, inner = indices_reaching(dataset.dataset, part)
+        indices = np.asarray(dataset.indices, int) % len(dataset.dataset)
+        kept = np.flatnonzero(np.isin(indices, outer))
+        return kept, inner[np.searchsorted(outer, indices[kept])]
+    if dataset is not part and method is ConcatDataset.__getitem__:
+        outers, inners = zip(
+            *(indices_reaching(one, part) for one in dataset.datasets), strict=True
+        )
+        starts = [0, *dataset.cumulative_sizes]
+        return np.hstack(list(map(np.add, outers, starts))), np.hstack(inners)
+    own = np.arange(len(part) if dataset is part else 0)
+    return own, own
 
 
 class Listeners:

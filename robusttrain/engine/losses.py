@@ -53,8 +53,9 @@ class Role(enum.IntEnum):
 class Term(NamedTuple):
     """Every kind of term in one form: `value * factor`, divided by the global count `per`.
 
-    `per` is None for a logged mean, which is averaged over the samples that reported it. If it is
-    `LATE_COUNT`, `own_count` is this micro-batch's part of that count.
+    `per` is None for a logged mean, which is averaged over the samples that reported it. For a
+    count from the forward pass, `own_count` is this micro-batch's part, and the `per` of every
+    trained term is `LATE_COUNT`.
     """
 
     name: str
@@ -84,24 +85,25 @@ def terms_of(result: Any, samples: int) -> list[Term]:
     return terms
 
 
-def late_count(terms: list[Term]) -> Tensor | None:
-    """One micro-batch's part of `LATE_COUNT`, if any of its terms is divided by that."""
-    first, *others = [term for term in terms if term.per == LATE_COUNT] or [None]
-    if first is None:
-        return None
-    count = first.own_count
-    for other in others:
-        are_tensors = isinstance(count, Tensor) or isinstance(other.own_count, Tensor)
-        if other.own_count is not count and (are_tensors or other.own_count != count):
+def late_counts(terms: list[Term]) -> dict[str, Tensor]:
+    """One micro-batch's parts of the counts from the forward pass, by the terms' `per`."""
+    firsts: dict[str, Term] = {}
+    for term in (term for term in terms if term.per and term.own_count is not None):
+        if isinstance(term.own_count, float) and term.own_count == 0:
+            continue  # `Summed(0, per=0)` is the natural term of an empty batch
+        first = firsts.setdefault(str(term.per), term)
+        counts = first.own_count, term.own_count
+        are_equal_numbers = all(isinstance(n, float) for n in counts) and counts[0] == counts[1]
+        if counts[0] is not counts[1] and not are_equal_numbers:
             raise ConfigError(
-                f"'{first.name}' and '{other.name}' are Summed per two counts from the forward "
+                f"'{first.name}' and '{term.name}' are Summed per two counts from the forward "
                 "pass, and a step can have only one. If they are the same, compute it once and "
                 "give both terms that tensor. If not, divide both by one of them, or count both "
                 "from the batch in count_items."
             )
-    if not isinstance(count, Tensor):
-        return torch.tensor(count, dtype=torch.float64, device="cpu")
-    return (count.float() if count.element_size() < 4 else count).detach().reshape(())
+    zeros = {str(term.per): 0.0 for term in terms if term.own_count is not None}
+    found = zeros | {per: term.own_count for per, term in firsts.items()}
+    return {per: _scalar(per, count, False, Role.LOGGED) for per, count in found.items()}
 
 
 def denominator(term: Term, counts: Mapping[str, float]) -> float:
@@ -147,7 +149,8 @@ def _term(name: str, value: Any, samples: int, role: Role, may_reduce: bool = Tr
         if isinstance(value.per, str):
             per = value.per
         else:
-            per, own_count = LATE_COUNT, _checked_count(name, value.per)
+            per = f"the count of {name}" if role is Role.LOGGED else LATE_COUNT
+            own_count = _checked_count(name, value.per)
         value, factor, takes_mean = value.value, 1, False
         role = role if role is Role.LOGGED else Role.LOSS
     if may_reduce and isinstance(value, list | tuple):  # one for each level or layer

@@ -10,6 +10,8 @@ from robusttrain.distributed.communicator import Communicator
 from robusttrain.distributed.gradients import GradientReducer
 from robusttrain.engine import non_finite
 from robusttrain.engine.device_errors import device_error, is_out_of_memory, release_memory
+from robusttrain.engine.late_count import next_guess
+from robusttrain.engine.losses import LATE_COUNT, SAMPLES
 from robusttrain.engine.runtime import Progress
 from robusttrain.engine.spike_guard import SpikeGuard
 from robusttrain.engine.state import Components
@@ -56,6 +58,7 @@ class Recovery:
         """None if the step raised an error that has a remedy. It must then be taken again."""
         if self.progress.step in self._planned_skips:
             return StepResult()
+        counts = {**counts, LATE_COUNT: self.progress.count_guess or next_guess(1, counts[SAMPLES])}
         try:
             with self._tracing():
                 return self.train_step.compute(fetched, counts)
@@ -89,6 +92,8 @@ class Recovery:
         """Inside the commit."""
         self.progress.recent_skips = self._skips
         self.progress.updates += result.is_taken and result.gradient_norm > 0
+        count = result.late_counts.get(LATE_COUNT, 0.0)
+        self.progress.count_guess = next_guess(self.progress.count_guess, count)
         self._spike_guard.record(result)
 
     def _report_skip(self, result: StepResult, fetched: StepBatches) -> list[int]:

@@ -43,6 +43,7 @@ class Progress:
     score_trend: ScoreTrend = field(default_factory=ScoreTrend)
     healthy_steps: dict[str, int] = field(default_factory=dict)  # the last, by "loss" and "score"
     has_questioned_mode: bool = False
+    count_guess: float = 0.0  # for a denominator that only the forward pass can count
 
     def next_epoch(self) -> None:
         self.epoch, self.epoch_has_begun = self.epoch + 1, False

@@ -19,9 +19,9 @@ from robusttrain.distributed.gradients import REDUCTION, GradientReducer
 from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.engine.kernels import autotuning
-from robusttrain.engine.late_count import CountShare, total_and_correction
+from robusttrain.engine.late_count import CountShare, totals_and_correction
 from robusttrain.engine.loss_log import LossLog
-from robusttrain.engine.losses import LATE_COUNT, SAMPLES, Term, denominator, late_count, terms_of
+from robusttrain.engine.losses import LATE_COUNT, Term, denominator, late_counts, terms_of
 from robusttrain.engine.passes import micro_batch
 from robusttrain.engine.state import Components
 from robusttrain.engine.train_data import TrainData
@@ -49,8 +49,8 @@ class StepResult:
     variance: float = 0.0  # the largest running variance of a BatchNorm that all ranks share
     is_spike: bool = False  # finite but wild, as `Recovery.review` decides
     state_has_changed: bool = False  # the user's own, on any rank
-    late_count: float = 0.0  # of the global batch
-    spoilt: str = ""  # how a hook has made this rank's gradients not finite, if it has
+    late_counts: dict[str, float] = field(default_factory=dict)  # of the global batch
+    spoilt: str = ""  # how a hook or a count has made this rank's gradients not finite, if one has
 
     @property
     def is_finite(self) -> bool:
@@ -77,7 +77,7 @@ class TrainStep:
         self._transfer = Transfer(self._comm.device)
         self._has_changed = False
         self._terms: list[tuple[Term, int]] = []
-        self._late_counts: list[Tensor] = []
+        self._late_counts: list[tuple[str, Tensor]] = []
         self._is_tuned = False
         self._latest: tuple[StepResult, Mapping[str, float], dict[str, Any]] | None = None
         self._norm_on_host = 0.0  # of the gradients as the optimizer will get them
@@ -87,8 +87,8 @@ class TrainStep:
         self._health = self._norm = torch.zeros(())  # _health: the loss, or NaN if a buffer is
 
     def compute(self, fetched: StepBatches, counts: Mapping[str, float]) -> StepResult:
+        """`counts` has a guess for `LATE_COUNT`."""
         self._terms, self._late_counts = [], []
-        counts = {**counts, LATE_COUNT: counts[SAMPLES]}  # until the true one is known
         self.clear_gradients()
         if self._reducer:
             self._reducer.start_step()
@@ -108,7 +108,7 @@ class TrainStep:
                 heartbeat.note_progress()
         self._is_tuned = True
         self._comm.wait_for_pending()
-        return self._result(counts[SAMPLES])
+        return self._result(counts[LATE_COUNT])
 
     def revise(self, result: StepResult, hook: Callable[[], None]) -> None:
         """On all ranks: let `hook` change the gradients, and bring `result` up to date."""
@@ -169,7 +169,7 @@ class TrainStep:
 
     def keep_for_log(self, result: StepResult, counts: Mapping[str, float]) -> None:
         """Before the update. A request to stop may later make this step the last."""
-        counts = {**counts, LATE_COUNT: result.late_count}
+        counts = {**counts, **result.late_counts}
         self._latest = result, counts, learning_rates(self._components.optimizer)
 
     def logged_values(self) -> dict[str, float]:
@@ -195,11 +195,11 @@ class TrainStep:
             with self._precision.autocast():
                 returned = trainer.compute_losses(parts.model, on_device)
         losses, terms = [], terms_of(returned, samples) if samples else []
-        if (own_count := late_count(terms)) is not None:
-            self._late_counts.append(own_count)
+        own_counts = late_counts(terms)
+        self._late_counts += own_counts.items()
         for term in terms:
             self._terms.append((term._replace(value=term.value.detach()), number))
-            count = term.per and denominator(term, counts)
+            count = term.per and denominator(term, {**dict.fromkeys(own_counts, 1), **counts})
             if term.is_trained and count:
                 weight = term.factor / count
                 losses.append(term.value if weight == 1 else term.value * weight)
@@ -222,7 +222,7 @@ class TrainStep:
         """The gradients of parameters that the optimizer leaves out are ignored."""
         return parameters_of(self._components.optimizer)
 
-    def _result(self, samples: float) -> StepResult:
+    def _result(self, guess: float) -> StepResult:
         gradients = [p.grad for p in self._optimized() if p.grad is not None]
         if self._components.scaler and gradients:
             self._components.scaler.unscale_(self._components.optimizer)
@@ -231,16 +231,20 @@ class TrainStep:
         shared = [health, self._norm, largest_variance(self._norms)]
         shared.append(self._reducer.requests() if self._reducer else _ZERO)
         loss, norm, variance, asked, *values = self._read(
-            [*shared, *(t.value for t, _ in self._terms), *self._late_counts]
+            [*shared, *(t.value for t, _ in self._terms), *(n for _, n in self._late_counts)]
         )
         terms = [(*term, value) for term, value in zip(self._terms, values, strict=False)]
-        has_changed, count = self._has_changed or asked > 0, 0.0
+        has_changed, totals, fault = self._has_changed or asked > 0, dict[str, float](), ""
         if self._late_counts or asked >= _ASKS_FOR_COUNTS:
-            own = CountShare.of(values[len(terms) :], terms), self._has_changed
-            ranks = self._comm.all_gather_object(own, "the exchange of the losses' count")
+            names = (name for name, _ in self._late_counts)
+            own = CountShare.of(zip(names, values[len(terms) :], strict=True), terms)
+            name = "the exchange of the losses' count"
+            ranks = self._comm.all_gather_object((own, self._has_changed), name)
             has_changed = any(changed for _, changed in ranks)
-            count, factor = total_and_correction([share for share, _ in ranks], samples)
-            loss, norm = loss * factor if math.isfinite(count) else math.nan, norm * factor
+            totals, factor = totals_and_correction([share for share, _ in ranks], guess)
+            # If the loss is not finite either, that is the better explanation.
+            fault = own.fault() if math.isfinite(loss) else ""
+            loss, norm = loss * factor, norm * factor
             self._scale_gradients(factor)
         self._norm_on_host = norm
         return StepResult(
@@ -251,7 +255,8 @@ class TrainStep:
             loss,
             variance,
             state_has_changed=has_changed,
-            late_count=count,
+            late_counts=totals,
+            spoilt=fault,
         )
 
     def _scale_gradients(self, factor: float) -> None:

@@ -113,8 +113,8 @@ class TrainData:
                 self._count_update_time(started)
             if fetched.bad:
                 self.bad_samples.report(progress.step, fetched.bad)
-            if fetched.bad_partners:
-                self.bad_samples.report_partners(progress.step, fetched.bad_partners)
+            if fetched.notices:
+                self.bad_samples.notify(progress.step, fetched.notices)
             return fetched
         fetched = self._next_of_stream()
         if progress.step < max(self.loader.workers, 1) and progress.epoch == 0:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from robusttrain.engine.losses import (
-    LATE_COUNT,
     SAMPLES,
     TOTAL,
     Role,
     denominator,
-    late_count,
+    late_counts,
     names_a_metric,
     terms_of,
 )
@@ -24,15 +23,17 @@ def totals(result: Any, counts: Mapping[str, float], samples: int) -> dict[str, 
     """`{kind: {term: {count's name: sum}}}`, beside the counts."""
     sums: dict[str, Any] = {kind: {} for kind in _KINDS} | {"counts": dict(counts)}
     terms = terms_of(result, samples)
-    if (count := late_count(terms)) is not None:
-        sums["counts"][LATE_COUNT] = count
+    own_counts = late_counts(terms)
+    sums["counts"] |= own_counts
     for term in terms:
         kinds = {"logged" if term.role is Role.LOGGED else "losses": term.per}
         if term.role is Role.UNSURE:  # there is no gradient to tell by, so it is kept both ways
             kinds["unsure"] = None
         for kind, per in kinds.items():
             if per:
-                denominator(term, {**counts, LATE_COUNT: 0})  # raises if the count is missing
+                denominator(
+                    term, {**counts, **dict.fromkeys(own_counts, 1)}
+                )  # raises if the count is missing
             else:
                 per = f"{SAMPLES} with {term.name}"
                 sums["counts"][per] = term.factor

@@ -29,7 +29,7 @@ from robusttrain.data.sequences import Sequences
 from robusttrain.data.user_sampler import SamplerExcerpt, require_usable
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import optimizer_of, overrides
-from robusttrain.engine.losses import LATE_COUNT, late_count, terms_of
+from robusttrain.engine.losses import late_counts, terms_of
 from robusttrain.engine.passes import is_filler
 from robusttrain.errors import RobustTrainError, TrainingFailed
 from robusttrain.launch.job import import_trainer
@@ -233,8 +233,8 @@ class Recorder:
                 record.slopes[term.name] = fingerprint(found[1], samples, False, found[0])
         if not self._is_taken_again_alone:
             self._write("batch", self._numbered("train", record), record)
-            if (count := late_count(terms)) is not None:
-                self._write("counts", self._numbered("late", record), {LATE_COUNT: count.item()})
+            if counts := {name: count.item() for name, count in late_counts(terms).items()}:
+                self._write("counts", self._numbered("late", record), counts)
         if (trainer.step, trainer.rank) == (self.trial.kill_at, trainer.world_size - 1):
             self._die_once()
         return returned

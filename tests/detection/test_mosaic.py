@@ -1,6 +1,5 @@
 """Mosaic and mixup: the boxes stay on their objects, and a bad partner is blamed for itself."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -10,9 +9,13 @@ import torch
 from box_sets import COLORS, Scene, write_set
 from harness import PYTHON
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 
+from robusttrain.data.reading import Reader
+from robusttrain.data.sampling import Choice, Draw, Request
 from robusttrain.vision import DetectionData, DetectionDataset, MosaicAugmentation, Sizing
 from robusttrain.vision.datasets.images import open_rgb, read_image
+from robusttrain.vision.detection import mosaic
 
 SCENES = [
     Scene("a", [(0, 20, 10, 60, 50), (1, 100, 20, 150, 70)], (160, 80)),
@@ -39,11 +42,11 @@ def samples(data, count, progress=0.0, **settings):
         yield dataset[seed % len(dataset)]
 
 
-@pytest.mark.parametrize(("mosaic", "mixup"), [(1, 0), (1, 1), (0, 1)])
-def test_the_boxes_cover_their_objects_and_nothing_else(data, monkeypatch, mosaic, mixup):
+@pytest.mark.parametrize(("is_mosaic", "mixup"), [(1, 0), (1, 1), (0, 1)])
+def test_the_boxes_cover_their_objects_and_nothing_else(data, monkeypatch, is_mosaic, mixup):
     monkeypatch.setattr("robusttrain.vision.detection.augmentation._LEAST_VISIBLE_SHARE", 0)
     counts = []
-    for sample in samples(data, 60, mosaic=mosaic, mixup=mixup, vertical_flip=0.5):
+    for sample in samples(data, 60, mosaic=is_mosaic, mixup=mixup, vertical_flip=0.5):
         assert sample.image.shape == (3, 128, 128)
         counts.append(len(sample.objects))
         for label, color in enumerate(COLORS):
@@ -88,6 +91,42 @@ def test_a_large_jpeg_is_decoded_smaller_and_upright(tmp_path, orientation):
     assert abs(expected - np.array(small)).mean() < 6
 
 
+class FirstTwo:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "chosen", "expected"),
+    [
+        (lambda d: d, None, "abcd"),
+        (lambda d: Subset(d, [3, 1]), None, "bd"),
+        (lambda d: Subset(ConcatDataset([Subset(d, [2]), range(5), d]), [0, 6, 9]), None, "acd"),
+        (lambda d: d, [0, 2], "ac"),
+        (lambda d: Subset(d, [3, 1, 2]), [0, 2], "cd"),
+        (FirstTwo, None, "abcd"),
+    ],
+)
+def test_held_out_images_are_no_partners_or_else_it_warns(
+    data, monkeypatch, wrap, chosen, expected
+):
+    seen = set()
+    monkeypatch.setattr(mosaic, "open_rgb", lambda f, **_: seen.add(Path(f).stem) or open_rgb(f))
+    dataset = DetectionDataset(data, "train", Sizing(64), MosaicAugmentation(mixup=1))
+    reader = Reader(wrap(dataset), lambda samples, split: samples, "train", seed=0, rank=0)
+    for epoch in range(8):
+        choice = chosen and Choice([Draw(key, key, epoch) for key in chosen], [[0]])
+        fetched = reader.read(choice.request(epoch) if choice else Request(epoch, [[0]]), {})
+    assert "".join(sorted(seen)) == expected
+    assert ["leak into training" in text for text in fetched.notices] == [True] * (wrap is FirstTwo)
+
+
 def test_a_partner_that_is_broken_or_stalls_is_named_and_costs_no_other_sample(space):
     scenes = [Scene(f"{number:02}", SCENES[0].boxes, (160, 80)) for number in range(12)]
     write_set(space.folder / "data", "coco", scenes, split="train")
@@ -104,11 +143,12 @@ def test_a_partner_that_is_broken_or_stalls_is_named_and_costs_no_other_sample(s
     ]
     output = space.launch([*PYTHON, "fit", "configs/yolo.yaml", *settings]).finish()
 
-    def files(kind):
-        return [os.path.basename(event["file"]) for event in space.events(kind) if "file" in event]
-
-    assert files("warning") == ["10.png"]
-    assert files("bad_sample") == ["10.png", "11.png"]
+    (warning,) = space.events("warning")
+    assert "10.png is left out of mosaics" in warning["message"]
+    assert [Path(event["file"]).name for event in space.events("bad_sample")] == [
+        "10.png",
+        "11.png",
+    ]
     stalls = [event["message"] for event in space.events("sample_stalled")]
     assert len(stalls) == 2 and all("sample 11" in text and "11.png" in text for text in stalls)
     assert space.events("sample_stalled")[0]["step"] < 2, "it did not stall as a partner"

@@ -6,6 +6,7 @@ import torch
 from box_sets import Scene, write_set
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.ops import box_iou, generalized_box_iou
 
@@ -146,6 +147,12 @@ def test_folding_removes_the_batch_norms_and_changes_no_result(backbone):
         torch.testing.assert_close(folded.predict_cells(images), expected)
         torch.testing.assert_close(model.predict_cells(images), expected, rtol=0, atol=0)
     assert norms_of(model) and not norms_of(folded)
+
+
+def test_a_pruned_model_is_run_as_it_is(capsys):
+    model = detector()
+    prune.l1_unstructured(model.backbone.stem.conv, "weight", 0.5)
+    assert model.for_inference() is model and "not folded" in capsys.readouterr().err
 
 
 def norms_of(model):

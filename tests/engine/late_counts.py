@@ -34,11 +34,26 @@ class Mined(Faulty):
         return {
             "ce": Summed(ce, per=count),
             "size": Summed(size, per=count),
-            "one": Logged(Summed(count, per=count)),
+            "half": Logged(Summed(count, per=2 * count)),
         }
 
     def on_train_end(self):
         print(f"rank {self.rank} counted {self.passes}.")
+
+
+class Infinite(Mined):
+    def compute_losses(self, model, batch):
+        ce, _, count = sums(model(batch[0])[0], batch[1])
+        return {"ce": Summed(ce, per=count / ((self.rank, self.step) != (1, 2)))}
+
+
+class Large(Mined):
+    def build_model(self):
+        return super().build_model().float()
+
+    def compute_losses(self, model, batch):
+        ce, _, count = sums(model(batch[0].float())[0].float(), batch[1])
+        return {"ce": Summed(ce * 1e5, per=count * 1e6)}
 
 
 class Mistaken(Mined):

@@ -11,7 +11,7 @@ from subjects import IGNORE, Squares, new_net
 from torch.utils.data import default_collate
 
 from robusttrain import Summed
-from robusttrain.engine.losses import late_count, terms_of
+from robusttrain.engine.losses import LATE_COUNT, late_counts, terms_of
 from robusttrain.errors import ConfigError
 
 STEPS = 5
@@ -42,10 +42,10 @@ def assert_equals_plain_loop(space, norm):
         (ce + size).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.85)
         optimizer.step()
-        rows.append([ce.item(), (ce + size).item(), norm.item(), 1.0])
+        rows.append([ce.item(), (ce + size).item(), norm.item(), 0.5])
     assert min(row[2] for row in rows) < 0.85 < max(row[2] for row in rows), "clipping is untested"
     assert_close(space.weights(), dict(model.state_dict()), 1e-9)
-    keys = "train/ce", "train/loss", "grad_norm", "train/one"
+    keys = "train/ce", "train/loss", "grad_norm", "train/half"
     assert_close([[row[key] for key in keys] for row in space.rows()], rows, 1e-9)
     assert_close(space.rows()[-1]["val/loss"], sum(losses_of(model.eval(), range(7))).item(), 1e-9)
 
@@ -75,6 +75,18 @@ def test_a_term_with_another_denominator_on_one_rank_stops_all_before_the_update
     assert [row["step"] for row in space.rows()] == [1, 2]
 
 
+def test_a_count_that_is_not_finite_is_named_and_its_step_skipped(space):
+    fit(space, "trainer=late_counts:Infinite")
+    (skip,) = space.events("skip")
+    assert "on rank 1, the count that divides 'ce' is inf" in skip["message"]
+    assert all(tensor.isfinite().all() for tensor in space.weights().values())
+
+
+def test_a_large_count_costs_fp16_one_step_at_most(space):
+    fit(space, "trainer=late_counts:Large", "train.precision=fp16", "run.devices=1")
+    assert [row.get("skipped", 0) for row in space.rows()] == [1, 0, 0, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("first", "second", "said"),
     [
@@ -87,10 +99,11 @@ def test_a_term_with_another_denominator_on_one_rank_stops_all_before_the_update
 )
 def test_wrong_counts_get_the_fix(first, second, said):
     with pytest.raises(ConfigError, match=said):
-        late_count(terms_of({"a": Summed(1.0, first), "b": Summed(1.0, second)}, 1))
+        late_counts(terms_of({"a": Summed(1.0, first), "b": Summed(1.0, second)}, 1))
 
 
 @pytest.mark.parametrize("count", [3, 3.0, torch.tensor([3]), torch.tensor(3).bfloat16()])
 def test_a_count_is_any_one_number(count):
-    found = late_count(terms_of({"a": Summed(1.0, count), "b": Summed(2.0, count)}, 1))
+    terms = {"empty": Summed(0.0, 0), "a": Summed(1.0, count), "b": Summed(2.0, count)}
+    found = late_counts(terms_of(terms, 1))[LATE_COUNT]
     assert (found.shape, found.item(), found.element_size() >= 4) == ((), 3, True)

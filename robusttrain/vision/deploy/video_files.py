@@ -4,6 +4,7 @@ OpenCV rather than PyAV, because PyAV's wheels hold x264 and x265, which are und
 """
 
 import errno
+import itertools
 import os
 import re
 import tempfile
@@ -43,7 +44,7 @@ class VideoReader:
         self._complaint: str | None = None
         try:
             with path.open("rb") as file:
-                self._head, self._bytes = file.read(5), path.stat().st_size
+                self._head, self._bytes = file.read(512), path.stat().st_size
         except OSError as error:
             raise DataError(f"{path}: cannot be read ({error.strerror}).") from None
         if not self._head:
@@ -98,13 +99,17 @@ class VideoReader:
             self.damage = "holds no frame that can be decoded"
         elif self._head[:4] == b"RIFF" and missing > 2.5 * step:  # only AVI's length is exact
             self.damage = f"is truncated or damaged ({ends})"
-        elif b"G" in self._head[::4] and all(self._bytes % size for size in _MPEG_TS_PACKETS):
+        elif self._is_mpeg_ts() and all(self._bytes % size for size in _MPEG_TS_PACKETS):
             self.damage = f"is truncated after {last_time:.2f} s (its last packet is not whole)"
         elif missing > max(0.5, 2.5 * step):
             warn(
                 f"{self.path}: {ends}. That is normal if it was trimmed, or if its sound is "
                 "longer. Otherwise it is truncated: copy it again."
             )
+
+    def _is_mpeg_ts(self) -> bool:
+        starts = itertools.product((0, 4), _MPEG_TS_PACKETS)
+        return any(self._head[first::size][:3] == b"GGG" for first, size in starts)
 
     def _why_not_opened(self) -> str:
         if "moov atom" in (self._complaint or ""):

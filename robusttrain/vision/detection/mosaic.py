@@ -20,7 +20,6 @@ from robusttrain.vision.datasets.images import open_rgb
 from robusttrain.vision.detection.augmentation import JITTER, BoxAugmentation, still_visible
 from robusttrain.vision.detection.sizing import PADDING_COLOR, Sizing, as_tensor
 
-_PARTNER_DRAWS = 5
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -67,12 +66,13 @@ class MosaicAugmentation(BoxAugmentation):
             return None
         whole = [Area(0, 0, canvas[1], canvas[0])]
         layers = [_quarters(canvas, random) if is_mosaic else whole] + [whole] * int(is_mixed)
-        pictures, found = [], list[Boxes]()
+        pictures, found, files = [], list[Boxes](), source.annotations.files
         for areas in layers:
             pictures.append(Image.new("RGB", canvas[::-1], PADDING_COLOR))
             for area in areas:
                 scale = float(random.choice(self.scales or [1.0]))
-                tile = _partner(source, scale, random) if found else _tile(source, index, scale)
+                read = functools.partial(_tile, source, scale)
+                tile = read_partner(source, files, random, read) if found else read(index)
                 if tile is not None:
                     found.append(_paste(tile, pictures[-1], area, random))
         picture = Image.blend(pictures[0], pictures[1], 0.5) if is_mixed else pictures[0]
@@ -94,21 +94,13 @@ def _quarters(canvas: tuple[int, int], random: np.random.Generator) -> list[Area
     return sorted(areas, key=lambda area: -area.width * area.height)
 
 
-def _tile(source: Labelled, index: int, scale: float) -> Tile:
+def _tile(source: Labelled, scale: float, index: int) -> Tile:
     stored = source.annotations.sizes[index]
     size = np.maximum(np.rint(np.multiply(source.sizing.resized(*stored), scale)), 1).astype(int)
     objects = source.annotations.objects(index)
     objects.xyxy *= np.tile((size / stored)[::-1], 2)
     picture = open_rgb(source.annotations.files[index], shrink=min(stored / size))
     return Tile(picture, size[::-1], objects)
-
-
-def _partner(source: Labelled, scale: float, random: np.random.Generator) -> Tile | None:
-    for index in random.integers(len(source.annotations), size=_PARTNER_DRAWS).tolist():
-        read = functools.partial(_tile, source, index, scale)
-        if tile := read_partner(source, index, source.annotations.files[index], read):
-            return tile
-    return None
 
 
 def _paste(tile: Tile, canvas: Image.Image, area: Area, random: np.random.Generator) -> Boxes:

@@ -10,6 +10,7 @@ from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from robusttrain.checkpoint.class_heads import Rows
 from robusttrain.engine.losses import Summed
+from robusttrain.rundir.console import warn
 from robusttrain.vision.detection.batch import BoxBatch, Found, Size
 from robusttrain.vision.detection.models.base import DetectionModel, ModelSpec, widened
 from robusttrain.vision.detection.models.pyramid import TimmFeatures
@@ -42,7 +43,11 @@ class YoloDetector(DetectionModel):
         self.adopt(spec)
 
     def forward(self, batch: BoxBatch) -> dict[str, Summed]:
-        logits, predicted = (each.flatten(0, 1) for each in self.predict_cells(batch.images))
+        return self._losses(*self.predict_cells(batch.images), batch)
+
+    @torch.compiler.disable  # or another number of boxes would compile the whole network again
+    def _losses(self, logits: Tensor, predicted: Tensor, batch: BoxBatch) -> dict[str, Summed]:
+        logits, predicted = logits.flatten(0, 1), predicted.flatten(0, 1)
         boxes, labels = self.to_device(batch.boxes), self.to_device(self.head_labels(batch))
         candidates = self.to_device(candidate_cells(batch))
         cells, targets = assign(logits, predicted, candidates, boxes, labels)
@@ -74,6 +79,9 @@ class YoloDetector(DetectionModel):
         ]
 
     def for_inference(self) -> DetectionModel:
+        if any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.modules()):
+            warn("BatchNorm is not folded, since the model has hooks, such as those of pruning.")
+            return self
         with torch.inference_mode(False):  # folding follows the autograd graph
             model = copy.deepcopy(self).requires_grad_()
             example = torch.zeros(1, 3, 64, 64, device=self.pixel_mean.device)
