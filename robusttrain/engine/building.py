@@ -18,6 +18,7 @@ from robusttrain.distributed.sync_bn import SyncBN, batch_norm_layers
 from robusttrain.engine import set_labels
 from robusttrain.engine.base_trainer import BaseTrainer
 from robusttrain.errors import ConfigError, DataError
+from robusttrain.optim.cpu_convolutions import guard_narrow_maps
 from robusttrain.optim.module_names import modules_named
 from robusttrain.optim.precision import BY_SAFETY, Precision, only_emulates_bf16, resolve_precision
 from robusttrain.watch import heartbeat, stacks
@@ -111,7 +112,10 @@ def agree_on_precision(trainer: BaseTrainer, comm: Communicator, model: nn.Modul
             raise ConfigError(f"{problem}. Set it to auto or fp16.")
         trainer.notify(f"{problem}. The run goes on with it emulated, slowly.", "fallback")
     choices = comm.all_gather_object(own, "the choice of precision")
-    return Precision(min(choices, key=BY_SAFETY.index), comm.device)
+    name = min(choices, key=BY_SAFETY.index)
+    if name == "bf16" and comm.device.type == "cpu":
+        guard_narrow_maps()
+    return Precision(name, comm.device)
 
 
 def build_reader(trainer: BaseTrainer, comm: Communicator, split: str) -> Reader | None:
