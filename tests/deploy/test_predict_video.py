@@ -192,6 +192,15 @@ def test_a_damaged_video_is_reported_and_keeps_its_other_frames(name, codec, dam
         assert lines[-1]["time"] == pytest.approx(29 / 25)
 
 
+def test_a_program_stream_is_not_taken_for_a_cut_transport_stream():
+    whole = bytearray(write_video("a.vob", noise(30), "mpg2", 25).read_bytes())
+    assert len(whole) % 188 and len(whole) % 192 and len(whole) % 204
+    whole[4] = 0x47  # here the clock's top bits; in a transport stream, the start of a packet
+    Path("a.mpg").write_bytes(whole)
+    index, lines = predict("a.mpg")
+    assert (index["unreadable"], len(lines)) == ([], 30)
+
+
 def test_files_without_frames_are_explained_and_the_others_predicted():
     whole = write_video("in/whole.mp4", noise(4), "mp4v").read_bytes()
     Path("in/cut.mp4").write_bytes(whole[: len(whole) // 2])
