@@ -5,21 +5,18 @@ torch's DataLoader cannot replace one worker, and when one dies it raises in unr
 
 import contextlib
 import dataclasses
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from robusttrain.data import worker
-from robusttrain.data.inheritance import pack_settings
 from robusttrain.data.quarantine import samples_to_avoid
 from robusttrain.data.reading import BadSample, Reader, StepBatches, UnreadableDataset
 from robusttrain.data.sampling import Request
-from robusttrain.data.transport import Payload, receive
+from robusttrain.data.transport import receive
+from robusttrain.data.worker_pool import Unsendable, WorkerPool
 from robusttrain.errors import ConfigError, PeerLost, Stalled, TrainingFailed
 from robusttrain.process.fork_server import Child, ForkServer
 from robusttrain.process.rank_info import RankInfo
@@ -80,10 +77,7 @@ class Loader:
         self._requests: Iterator[Request] = iter(())
         self._again: deque[Request] = deque()  # come before `_requests`
         self._pending: deque[_Pending] = deque()
-        self._children: dict[int, Child] = {}
-        self._payload: Payload | None = None
-        self._settings = b""
-        self._up_to_date: set[int] = set()  # the slots whose worker has this payload
+        self._pool = WorkerPool(context.fork_server, context.control, context.rank_info)
         self._issued = 0
         self._served_since_change: int | None = None
         self._is_on_demand = False  # while the dataset changes at every step
@@ -100,7 +94,7 @@ class Loader:
     def feed(self, requests: Iterator[Request]) -> None:
         """Drop all pending requests, and start fetching `requests`."""
         if self._pending:
-            self._stop_workers()
+            self._pool.stop_all()
         self._pending.clear()
         self._again.clear()
         self.reader.search_again()
@@ -113,11 +107,11 @@ class Loader:
         A stream must then be fed again, since its workers have read past the current step.
         """
         self.reader.search_again()
-        if not self.workers or not self._payload or not self._pack_dataset():
+        if not self.workers or not self._pool.has_dataset or not self._pack_dataset():
             return False
         if self.reader.is_stream:
             self._replays += bool(self._pending)
-            self._stop_workers()
+            self._pool.stop_all()
             self._pending.clear()
             if self._replays == _MAX_REPLAYS and self.workers == 1:
                 self._go_on_in_the_rank(
@@ -166,17 +160,16 @@ class Loader:
         while self._pending and (fetched := self.next()):
             rest += fetched.left_over + len(fetched.all_indices)
         counts = [] if self.workers else [self.reader.count_rest()]
-        for child in self._children.values():
+        for child in self._pool.children.values():
             with contextlib.suppress(OSError, EOFError):
                 child.channel.send(("count_rest", ()))
                 counts.append(receive(child.channel) if child.channel.poll(5) else (0, False))
         complete = all(isinstance(count, tuple) and count[1] for count in counts)
-        self._stop_workers()
+        self._pool.stop_all()
         return rest + sum(count[0] for count in counts if isinstance(count, tuple)), complete
 
     def close(self) -> None:
-        self._stop_workers()
-        self._drop_payload()
+        self._pool.close()
 
     def _next_request(self) -> Request | None:
         return self._again.popleft() if self._again else next(self._requests, None)
@@ -246,7 +239,7 @@ class Loader:
             self._lost_sample(reading, f"Rank {self.reader.rank} was interrupted", "stall")
 
     def _ask_ahead(self) -> None:
-        if self.workers and not self._payload:
+        if self.workers and not self._pool.has_dataset:
             self._pack_dataset()
         depth = 1 if self._is_on_demand else _AHEAD_PER_WORKER * self.workers
         while self.workers and len(self._pending) < depth:
@@ -260,68 +253,34 @@ class Loader:
 
     def _pack_dataset(self) -> bool:
         """Whether it differs from what was packed before."""
-        fork_server, earlier = self.context.fork_server, self._payload
         try:
-            reader, knows_main = dataclasses.replace(self.reader), fork_server.shares_modules
-            payload = Payload(reader, knows_main, is_dataset=True, earlier=earlier)
-            settings = pack_settings(payload.classes, knows_main)
-        except Exception as error:
-            self._do_without_workers(f"{type(error).__name__}: {error}")
+            return self._pool.pack(self.reader)
+        except Unsendable as reason:
+            self._do_without_workers(str(reason))
             return True
-        has_changed = payload.has_changed or settings != self._settings
-        self._drop_payload()
-        self._payload, self._settings = payload, settings
-        if has_changed:
-            self._up_to_date.clear()
-        if not earlier:
-            module = type(self.reader.dataset).__module__
-            libraries = [name for name in ("torchvision",) if name in sys.modules]
-            fork_server.preload([worker.__name__, *libraries, *[module] * ("main__" not in module)])
-        return has_changed
 
     def _drain(self) -> None:
         """Discard the replies on their way. A worker that is sending one cannot receive."""
         deadline = time.monotonic() + _DRAIN_SECONDS
         for pending in self._pending:
-            if pending.fetched is None and (child := self._children.get(pending.slot)):
+            if pending.fetched is None and (child := self._pool.children.get(pending.slot)):
                 with contextlib.suppress(EOFError, OSError):
                     if child.channel.poll(max(deadline - time.monotonic(), 0)):
                         receive(child.channel)
                         heartbeat.note_progress()
                         continue
-                self._stop_worker(pending.slot)
+                self._pool.stop(pending.slot)
 
     def _send(self, pending: _Pending) -> None:
         with contextlib.suppress(OSError):  # `_receive` replaces a dead worker later
-            if pending.slot not in self._children:
-                self._start_worker(pending.slot)
-            if pending.slot not in self._up_to_date:
-                self._send_dataset(pending.slot)
-            arguments = pending.request, self._avoid, pending.check
-            self._children[pending.slot].channel.send(("read", arguments))
-
-    def _start_worker(self, slot: int) -> None:
-        context, dtype = self.context, torch.get_default_dtype()
-        child = self._children[slot] = context.fork_server.start(worker.serve)
-        child.channel.send(
-            worker.WorkerSetup(context.control, context.rank_info, slot, self.workers, dtype)
-        )
-
-    def _send_dataset(self, slot: int) -> None:
-        assert self._payload
-        child, beat = self._children[slot], heartbeat.current()
-        beat.await_worker(child.pid or heartbeat.WORKER_UNBORN)
-        self._up_to_date.add(slot)
-        child.channel.send((worker.LOAD, ()))
-        child.channel.send_bytes(self._settings)
-        self._payload.send(child.channel)
-        beat.await_worker(0)
+            child = self._pool.prepare(pending.slot, self.workers)
+            child.channel.send(("read", (pending.request, self._avoid, pending.check)))
 
     def _receive(self, head: _Pending, timeout: float) -> None:
         if not self.workers:
             head.fetched = self._read_here(self.reader, head.request, head.check)
             return
-        child = self._children[head.slot]
+        child = self._pool.children[head.slot]
         heartbeat.current().await_worker(child.pid or heartbeat.WORKER_UNBORN)
         try:
             if not child.channel.poll(timeout) and child.poll() is None:
@@ -355,7 +314,7 @@ class Loader:
                 f"{what} {place or 'again'}: {head.deaths} times on one batch. Run with "
                 "data.workers=0 to see the fault in the rank itself."
             )
-        self._stop_worker(head.slot)
+        self._pool.stop(head.slot)
         if reading and reading.sample >= 0:
             self._lost_sample(reading, what, "worker_restart", place)
         else:
@@ -384,7 +343,7 @@ class Loader:
             raise PeerLost(f"Rank {self.reader.rank} lost contact with the others.")
         if flags[Flag.RECYCLE_WORKERS] != self._recycle_requests:
             self._recycle_requests, now = flags[Flag.RECYCLE_WORKERS], time.monotonic()
-            self._stop_workers()
+            self._pool.stop_all()
             is_repeated = now - self._recycled_at < _RECYCLE_WINDOW
             if is_repeated and self.workers > 1 and not self.reader.is_stream:
                 self.workers //= 2
@@ -413,29 +372,11 @@ class Loader:
         )
 
     def _go_on_in_the_rank(self, reason: str) -> None:
-        self._stop_workers()
+        self._pool.stop_all()
         self.workers = 0
         heartbeat.current().await_worker(0)
         message = f"Reading the {self.reader.split} set without workers. {reason}"
         self.context.events.announce("fallback", self.context.current_step(), message)
-
-    def _stop_worker(self, slot: int) -> None:
-        child = self._children.pop(slot)
-        self._up_to_date.discard(slot)
-        control, pid = self.context.control, child.pid
-        child.close()
-        for file in (control.worker_heartbeat(pid), control.stack_file(pid)):
-            with contextlib.suppress(OSError):
-                file.unlink()
-
-    def _stop_workers(self) -> None:
-        for slot in list(self._children):
-            self._stop_worker(slot)
-
-    def _drop_payload(self) -> None:
-        if self._payload:
-            self._payload.close()
-            self._payload = None
 
 
 def _only_in_the_rank(reader: Reader, bad: BadSample) -> str:
