@@ -37,6 +37,8 @@ SECTION, DDP_GROUP, ASKED, ANSWERED = COUNTERS[6:]
 NO_SAMPLE, STREAM_SAMPLE = -1, -2  # as in the heartbeat
 # Ignored by default, so it cannot kill a process that has lost the handler.
 DUMP_SIGNAL = getattr(signal, "SIGURG", 0)
+# The clock by which the kernel dates the start of a thread
+now = functools.partial(time.clock_gettime_ns, getattr(time, "CLOCK_BOOTTIME", 0))
 _POLL_SECONDS = 0.2
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
 _MOST_FRAMES = 200
@@ -281,14 +283,20 @@ def start(folder: str) -> None:
     _follow_exits(recorder)
     recorder.serve()
 
-    def hooks() -> Any:
-        return importlib.import_module(f"{__package__}.torch_hooks")
+    def load(name: str) -> Any:
+        return importlib.import_module(f"{__package__}.{name}")
+
+    def hook_torch(torch: Any) -> None:
+        load("torch_hooks").install(sys.modules[__name__], load("loader_hooks"), recorder, torch)
+
+    def hide_hooks(eval_frame: Any) -> None:
+        load("torch_hooks").hide_from_compiler(eval_frame, load("loader_hooks"))
 
     AfterImport(
         {
             "multiprocessing.process": lambda module: _follow_targets(recorder, module.BaseProcess),
-            "torch": lambda torch: hooks().install(sys.modules[__name__], recorder, torch),
-            "torch._dynamo.eval_frame": lambda module: hooks().hide_from_compiler(module),
+            "torch": hook_torch,
+            "torch._dynamo.eval_frame": hide_hooks,
         }
     )
 

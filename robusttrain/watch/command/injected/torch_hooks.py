@@ -1,4 +1,4 @@
-"""Count a job's batches, samples and backward passes, and record its collectives.
+"""Count a job's backward passes, and record its collectives.
 
 torch's flight recorder is not used for the record: old versions have none, and it is lost when a
 mismatch aborts the process. The hooks sit on `ProcessGroup`, below every function of
@@ -8,19 +8,17 @@ counted by the group's sequence number.
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import functools
 import itertools
 import os
 import struct
 import sys
-import time
 import weakref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from types import CodeType, FrameType
     from typing import Any
 
@@ -63,8 +61,6 @@ _COLLECTIVES = {
 }
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MOST_SITES = 5000
-# The clock by which the kernel dates the start of a thread
-_now = functools.partial(time.clock_gettime_ns, getattr(time, "CLOCK_BOOTTIME", 0))
 
 
 class _Group:
@@ -108,7 +104,7 @@ class TorchHooks:
         self.joins = self.section = 0
 
     def tick(self) -> None:
-        self.recorder.state[self.names.MOVED_AT] = _now()
+        self.recorder.state[self.names.MOVED_AT] = self.names.now()
 
     def hook_collective(self, method: Callable[..., Any], name: str, index: int | None) -> Any:
         def collective(process_group: Any, *arguments: Any, **options: Any) -> Any:
@@ -137,7 +133,7 @@ class TorchHooks:
                 return function(*arguments, **options)
             state = self.recorder.state
             try:
-                state[names.MOVED_AT] = _now()
+                state[names.MOVED_AT] = names.now()
                 state[names.STEPS] += label == GRADIENTS
                 own = self.group_of(arguments[0]) if label in (BUFFERS, SHAPES) else None
                 if own:
@@ -194,68 +190,6 @@ class TorchHooks:
             backend=str(given.get("backend") or ""),
             stack=self.names.describe_stack(sys._getframe(1)),
         )
-
-    def hook_next(self, method: Callable[..., Any]) -> Any:
-        names = self.names
-
-        def next_batch(iterator: Any) -> Any:
-            state = self.recorder.state
-            state[names.MOVED_AT] = _now()
-            state[names.FETCHING] += 1
-            # A prefetching thread is at another batch on each rank, by chance.
-            is_main = _thread.get_ident() == self.recorder.main_thread
-            try:
-                return method(iterator)
-            except StopIteration:
-                if is_main:
-                    state[names.PASS_LENGTH] = getattr(iterator, "_num_yielded", 0)
-                raise
-            finally:
-                state[names.MOVED_AT] = _now()
-                state[names.FETCHING] -= 1
-                if is_main:
-                    state[names.BATCH] = getattr(iterator, "_num_yielded", 0)
-
-        return next_batch
-
-    def hook_fetch(self, method: Callable[..., Any], is_stream: bool) -> Any:
-        names, recorder = self.names, self.recorder
-        subset = self.torch.utils.data.Subset
-
-        def publish(dataset: Any, index: Any) -> None:
-            state = recorder.state
-            state[names.MOVED_AT] = _now()
-            try:
-                while type(dataset) is subset:
-                    dataset, index = dataset.dataset, dataset.indices[index]
-                state[names.SAMPLE] = names.STREAM_SAMPLE if is_stream else max(index, -1)
-            except Exception:  # an index may be any key
-                state[names.SAMPLE] = names.NO_SAMPLE
-
-        class Indices(list):
-            """Publishes each index as torch's loop takes it."""
-
-            dataset: Any = None
-
-            def __iter__(self) -> Iterator[Any]:
-                for index in super().__iter__():
-                    publish(self.dataset, index)
-                    yield index
-                recorder.state[names.SAMPLE] = names.NO_SAMPLE
-
-        def fetch(fetcher: Any, indices: Any) -> Any:
-            if not getattr(fetcher, "auto_collation", True):
-                publish(fetcher.dataset, indices)
-            elif type(indices) is list and not _takes_whole_batches(fetcher.dataset):
-                indices = Indices(indices)
-                indices.dataset = fetcher.dataset
-            try:
-                return method(fetcher, indices)
-            finally:
-                recorder.state[names.SAMPLE] = names.NO_SAMPLE
-                recorder.state[names.MOVED_AT] = _now()
-
-        return fetch
 
     def hook_point_to_point(self, method: Callable[..., Any]) -> Any:
         """These are not compared, but some backends count them in the sequence number."""
@@ -331,7 +265,7 @@ class TorchHooks:
 
     def record(self, group: _Group, site: int, text: bytes) -> None:
         names, state = self.names, self.recorder.state
-        state[names.MOVED_AT] = _now()
+        state[names.MOVED_AT] = names.now()
         group.position += 1
         if self.ring is None:
             self.ring = bytearray(CALL.size * RING_LENGTH)  # if the file cannot be made
@@ -399,15 +333,10 @@ def _text(name: str, dtype: Any, shape: tuple[int, ...], root: Any) -> bytes:
     return f"{name}|{str(dtype).replace('torch.', '')}|{sizes}|{root}".encode()
 
 
-def _takes_whole_batches(dataset: Any) -> bool:
-    """Whether code other than torch's would be handed the list of indices."""
-    method = getattr(type(dataset), "__getitems__", None)
-    return bool(method) and not getattr(method, "__module__", "").startswith("torch.")
-
-
-def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
-    """`names` is the recorder's module, which this one cannot import by a fixed name."""
+def install(names: Any, loader_hooks: Any, recorder: JobRecorder, torch: Any) -> None:
+    """`names` (the recorder) and `loader_hooks` are modules that have no fixed name to import."""
     hooks = TorchHooks(names, recorder, torch)
+    loaders = loader_hooks.LoaderHooks(names, recorder, torch)
     os.register_at_fork(after_in_child=hooks.forget)
     recorder.describe_torch = hooks.describe
     recorder.post("torch")
@@ -420,9 +349,9 @@ def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
 
     try:
         data, distributed = torch.utils.data, torch.distributed
-        replace(data.dataloader._BaseDataLoaderIter, "__next__", hooks.hook_next)
-        replace(data._utils.fetch._MapDatasetFetcher, "fetch", hooks.hook_fetch, False)
-        replace(data._utils.fetch._IterableDatasetFetcher, "fetch", hooks.hook_fetch, True)
+        replace(data.dataloader._BaseDataLoaderIter, "__next__", loaders.hook_next)
+        replace(data._utils.fetch._MapDatasetFetcher, "fetch", loaders.hook_fetch, False)
+        replace(data._utils.fetch._IterableDatasetFetcher, "fetch", loaders.hook_fetch, True)
         replace(torch.autograd, "backward", hooks.hook_section, GRADIENTS)
         if not distributed.is_available():
             return
@@ -443,7 +372,7 @@ def install(names: Any, recorder: JobRecorder, torch: Any) -> None:
         hooks.give_up(error)
 
 
-def hide_from_compiler(eval_frame: Any) -> None:
+def hide_from_compiler(eval_frame: Any, loader_hooks: Any) -> None:
     """Or `torch.compile` would compile the hooks, when a compiled function calls them."""
 
     def hide(code: CodeType) -> None:
@@ -452,7 +381,9 @@ def hide_from_compiler(eval_frame: Any) -> None:
             if hasattr(inner, "co_consts"):
                 hide(inner)
 
-    for owner in (TorchHooks, _Group, sys.modules[__name__]):
+    ours = (__name__, loader_hooks.__name__)
+    classes = (TorchHooks, _Group, loader_hooks.LoaderHooks)
+    for owner in (*classes, sys.modules[__name__], loader_hooks):
         for value in list(vars(owner).values()):
-            if getattr(value, "__module__", "") == __name__ and hasattr(value, "__code__"):
+            if getattr(value, "__module__", "") in ours and hasattr(value, "__code__"):
                 hide(value.__code__)
