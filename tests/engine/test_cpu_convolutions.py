@@ -1,4 +1,4 @@
-"""bf16 gradients on narrow feature maps, against float64. torch errs only on CPUs with AVX-512."""
+"""bf16 gradients on narrow feature maps, against float64. torch was seen to err on AVX-512 bf16."""
 
 import random
 
