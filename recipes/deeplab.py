@@ -13,6 +13,7 @@ from robusttrain.vision import (
     SegmentationData,
     SegmentationDataset,
     SegmentationLoss,
+    SegmentationOptions,
     balanced_sampler,
     describe_segmenter,
     score_masks,
@@ -24,21 +25,7 @@ __all__ = ["DeepLab"]
 
 class DeepLab(Trainer):
     @dataclass
-    class Options:
-        # Where the images and masks are. Without `data`, a generated demo set is used.
-        data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
-        images: str | None = None
-        masks: str | None = None
-        val_fraction: float = field(default=0.2, metadata={"min": 0, "below": 1})
-        split_seed: int = 0
-
-        # What the masks mean.
-        classes: list[str] = field(default_factory=list)
-        label_map: dict[str, str | None] | str | None = None
-        ignore_value: int | str | list[int | str] | None = "auto"
-        mask_frame: Literal["auto", "upright", "stored"] = "auto"
-
+    class Options(SegmentationOptions):
         # The network.
         model: Literal["deeplabv3plus", "deeplabv3"] = "deeplabv3plus"
         backbone: str = "resnet18"

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from robusttrain.vision import (
     DetectionData,
     DetectionDataset,
     DetectionModel,
+    DetectionOptions,
     DetrCheckpoint,
     Sizing,
     balanced_sampler,
@@ -25,7 +26,7 @@ __all__ = ["RTDETR"]
 
 class RTDETR(Trainer):
     @dataclass
-    class Options:
+    class Options(DetectionOptions):
         @dataclass
         class Augment:
             flip: float = field(default=0.5, metadata={"min": 0, "max": 1})
@@ -37,18 +38,6 @@ class RTDETR(Trainer):
                 default_factory=lambda: [0.8, 0.9, 1.0, 1.1, 1.2], metadata={"min": 0.1, "max": 4}
             )
             strong_until: float = field(default=0.75, metadata={"min": 0, "max": 1})
-
-        data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
-        format: Literal["auto", "coco", "voc", "yolo", "labelme"] = "auto"
-        classes: list[str] | None = None
-        train_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_fraction: float = field(default=0.2, metadata={"min": 0, "max": 1})
-        split_seed: int = 0
-        unlabelled: Literal["auto", "skip", "empty"] = "auto"
-        declared_size: Literal["auto", "ignore", "rescale"] = "auto"
-        exif_boxes: Literal["auto", "upright", "stored"] = "auto"
 
         model: str = "PekingU/rtdetr_r18vd"
         pretrained: bool = True

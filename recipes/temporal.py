@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from robusttrain import Sequences, Trainer
 from robusttrain.vision import (
@@ -10,6 +10,7 @@ from robusttrain.vision import (
     BoxBatch,
     ClipData,
     DetectionDataset,
+    DetectionOptions,
     MemoryDetector,
     Sizing,
     build_memory_detector,
@@ -22,7 +23,7 @@ __all__ = ["Temporal"]
 
 class Temporal(Trainer):
     @dataclass
-    class Options:
+    class Options(DetectionOptions):
         @dataclass
         class ClipAugment:
             flip: float = field(default=0.5, metadata={"min": 0, "max": 1})
@@ -31,17 +32,6 @@ class Temporal(Trainer):
             zoom_out: float = field(default=0.0, metadata={"min": 0, "max": 1})
             scales: list[float] = field(default_factory=list, metadata={"min": 0.1, "max": 4})
 
-        data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
-        format: Literal["auto", "coco", "voc", "yolo", "labelme"] = "auto"
-        classes: list[str] | None = None
-        train_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_fraction: float = field(default=0.2, metadata={"min": 0, "max": 1})
-        split_seed: int = 0
-        unlabelled: Literal["auto", "skip", "empty"] = "auto"
-        declared_size: Literal["auto", "ignore", "rescale"] = "auto"
-        exif_boxes: Literal["auto", "upright", "stored"] = "auto"
         balance_classes: bool = False
 
         memory: bool = True

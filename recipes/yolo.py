@@ -12,6 +12,7 @@ from robusttrain.vision import (
     DetectionData,
     DetectionDataset,
     DetectionModel,
+    DetectionOptions,
     MosaicAugmentation,
     Sizing,
     balanced_sampler,
@@ -25,7 +26,7 @@ __all__ = ["YOLO"]
 
 class YOLO(Trainer):
     @dataclass
-    class Options:
+    class Options(DetectionOptions):
         @dataclass
         class Augment:
             flip: float = field(default=0.5, metadata={"min": 0, "max": 1})
@@ -39,18 +40,6 @@ class YOLO(Trainer):
                 default_factory=lambda: [0.6, 0.8, 1.0, 1.2, 1.4], metadata={"min": 0.1, "max": 4}
             )
             strong_until: float = field(default=0.85, metadata={"min": 0, "max": 1})
-
-        data: str | None = field(default=None, metadata={"folder": True})
-        val_data: str | dict[str, str] | None = field(default=None, metadata={"folder": True})
-        format: Literal["auto", "coco", "voc", "yolo", "labelme"] = "auto"
-        classes: list[str] | None = None
-        train_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_split: Literal["train", "val", "trainval", "test"] | None = None
-        val_fraction: float = field(default=0.2, metadata={"min": 0, "max": 1})
-        split_seed: int = 0
-        unlabelled: Literal["auto", "skip", "empty"] = "auto"
-        declared_size: Literal["auto", "ignore", "rescale"] = "auto"
-        exif_boxes: Literal["auto", "upright", "stored"] = "auto"
 
         size: Literal["nano", "tiny", "small", "medium", "large"] = "nano"
         backbone: str = "csp"

@@ -41,14 +41,12 @@ def run(arguments: argparse.Namespace) -> int:
     target = _target(split_entry(arguments.weights)[0], arguments.output)
 
     from robusttrain.vision.deploy.examples import example_images
-
-    run_dir = arguments.weights if arguments.weights.is_dir() else arguments.weights.parent
-    pictures, origin = example_images(arguments.image, run_dir)
-
     from robusttrain.vision.deploy.exporting import export_onnx
     from robusttrain.vision.deploy.predictor import load_predictor
 
     predictor, weights = load_predictor(arguments.weights, "cpu", arguments.trainer, config)
+    run_dir = arguments.weights if arguments.weights.is_dir() else arguments.weights.parent
+    pictures, origin = example_images(arguments.image, run_dir, predictor.description.get("bands"))
     say(f"Exporting {named(weights)}.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
+from robusttrain.config import data_options
 from robusttrain.config.binding import refuse
 from robusttrain.config.parsing import COMMAND_LINE
 from robusttrain.config.schema import Config
@@ -139,7 +140,8 @@ def _classes_in(parent: ast.Module | ast.ClassDef) -> dict[str, ast.ClassDef]:
 def _outline(options: ast.ClassDef) -> type:
     """Keeps sections, `Literal` choices and folders. Every other field takes any value."""
     branches = any(isinstance(node, ast.If | ast.Try) for node in options.body)
-    if options.bases or branches or not options.decorator_list:
+    bases = [data_options.BASES.get(ast.unparse(base)) for base in options.bases]
+    if None in bases or branches or not options.decorator_list:
         raise ValueError("the source alone does not give the fields")
     sections, fields = _classes_in(options), []
     for node in (node for node in options.body if isinstance(node, ast.AnnAssign)):
@@ -154,7 +156,7 @@ def _outline(options: ast.ClassDef) -> type:
         if folder:
             kind = str | dict[str, str] if "dict[" in written else str
         fields.append((ast.unparse(node.target), kind, field))
-    return dataclasses.make_dataclass(options.name, fields)
+    return dataclasses.make_dataclass(options.name, fields, bases=tuple(filter(None, bases)))
 
 
 def _split(config: Config) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from robusttrain.engine.callback import Callback, defines
 from robusttrain.engine.losses import SAMPLES, checked_counts
 from robusttrain.engine.runtime import Runtime
 from robusttrain.optim import defaults
-from robusttrain.rundir import console
+from robusttrain.rundir import console, reading_rules
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class BaseTrainer:
         loaded = config if isinstance(config, Config) else load_config(config)
         self._config = with_options(loaded, self.Options, _name_of(type(self)))
         self._runtime = Runtime()
+        reading_rules.follow(self._config)  # a subclass may read its data in __init__
 
     # What a subclass must write
 

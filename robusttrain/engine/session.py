@@ -33,7 +33,7 @@ from robusttrain.engine.state import Drifted, TrainingState
 from robusttrain.errors import PeerLost, StopRequested, TrainingFailed
 from robusttrain.process.fork_server import ForkServer
 from robusttrain.report.progress import format_metrics
-from robusttrain.rundir import console, going_on
+from robusttrain.rundir import console, going_on, reading_rules
 from robusttrain.rundir.folder import RunFolder
 from robusttrain.watch import heartbeat, stacks
 from robusttrain.watch.heartbeat import Phase
@@ -58,6 +58,8 @@ class Session:
         self._reporter = Reporter(trainer, self._progress, folder, self._events)
         self._state: TrainingState | None = None
         self._cleanup = contextlib.ExitStack()
+        reading_rules.follow(self._config)
+        self._cleanup.callback(reading_rules.follow, None)
         self._cleanup.callback(self._close_reporter)
         self._cleanup.callback(self._store.finish)
         self._assembly = Assembly(

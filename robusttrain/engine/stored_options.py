@@ -31,11 +31,11 @@ _SIZE = r"(image|img|im|input|crop|tile|patch|window)_?(size|sz|side|shape|width
 _PREPROCESSING = (
     rf"{_SIZE}|sizing|resize|rescale|resolution|scale|crop|side|stride|pad|padding|letterbox"
     r"|keep_ratio|mean|std|norm|normali[sz]\w+|standardi[sz]\w+|interpolation|antialias|bgr|rgb"
-    r"|gr[ae]y(scale)?|preprocess\w*"
+    r"|gr[ae]y(scale)?|preprocess\w*|bands"
 )
 _DATA = (
     r"data\w*|root|dir|path|files?|folder|split|folds?|fraction|seed|samples|subset|class(es)?"
-    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|noise"
+    r"|labels?|unlabelled|images|masks|format|ignore|mask_frame|exif|declared|noise|match_by"
 )
 _SIZE_OF_A_SET = r"(val|test)_size"  # or of its images
 _LOADS_SOMETHING = r"pretrained|download|remote|trust|hub|weights|checkpoint|import|plugin"

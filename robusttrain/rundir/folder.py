@@ -15,7 +15,7 @@ from robusttrain.config.loading import to_yaml
 from robusttrain.config.locate import is_run_folder
 from robusttrain.config.schema import Config
 from robusttrain.errors import ConfigError
-from robusttrain.rundir import console, going_on, ownership
+from robusttrain.rundir import console, going_on, ownership, reading_rules
 from robusttrain.rundir.events import EventLog
 from robusttrain.rundir.experiment import changed_keys, experiment, is_experiment
 from robusttrain.rundir.files import (
@@ -198,6 +198,8 @@ class RunFolder:
             marker = {}
         wanted = {**marker, "version": FORMAT_VERSION, "experiment": now}
         wanted |= {"id": marker.get("id") or secrets.token_hex(8), "working_dir": os.getcwd()}
+        if not self.has_work():
+            wanted[reading_rules.KEY] = reading_rules.of_config(config)
         if marker.get("experiment") != now:
             self.write_record(wanted)
         elif wanted != marker:

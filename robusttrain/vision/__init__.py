@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # ruff: noqa: F401
 if TYPE_CHECKING:
+    from robusttrain.config.data_options import DetectionOptions, SegmentationOptions
     from robusttrain.vision.balancing import balanced_sampler
     from robusttrain.vision.boxes import Boxes
     from robusttrain.vision.datasets.audit import Audit, Finding
@@ -39,6 +40,7 @@ _EXPORTS = {
     "balancing": ["balanced_sampler"],
     "boxes": ["Boxes"],
     "datasets.audit": ["Audit", "Finding"],
+    "datasets.settings": ["DetectionOptions", "SegmentationOptions"],
     "deploy.predictor": ["BoxPredictor", "MaskPredictor", "Predictor"],
     "detection.augmentation": ["BoxAugmentation"],
     "detection.batch": ["BoxBatch", "collate_boxes"],

@@ -2,30 +2,18 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from robusttrain.vision.boxes import Boxes, as_array
+from robusttrain.vision.fonts import font_for, has_font
 
 Colors = Sequence[Sequence[int]]
 
 BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg", "背景")
 _FIRST_COLORS = "3b6fe0 f2542d 1fb873 ffc31f b04fe0 19c6dc f06eb4 9bd12a a8672f 0f7f84".split()  # noqa: SIM905
-# Pillow's own font has Latin letters only. It looks for these fonts in the system's font folders.
-_WIDE_FONTS = (
-    "NotoSansCJK-Regular.ttc",
-    "NotoSansSC-Regular.otf",
-    "wqy-microhei.ttc",
-    "wqy-zenhei.ttc",
-    "DroidSansFallbackFull.ttf",
-    "msyh.ttc",
-    "PingFang.ttc",
-    "Arial Unicode.ttf",
-    "DejaVuSans.ttf",
-)
 
 
 def draw_labels(
@@ -142,7 +130,7 @@ def _draw_boxes(
     for index in order:
         label = int(boxes.labels[index])
         name = classes[label] if 0 <= label < len(classes) else str(label)
-        name = name if _font_for(name, size) else f"#{label}"
+        name = name if has_font(name) else f"#{label}"
         text = name if boxes.scores is None else f"{name} {boxes.scores[index]:.2f}"
         left, top = boxes.xyxy[index, :2].tolist()
         draw_caption(canvas, text, (left, top - size - 2), tuple(palette[label].tolist()), size)
@@ -157,33 +145,10 @@ def draw_caption(
     canvas: Image.Image, text: str, at: tuple[float, float], color: tuple[int, ...], size: int
 ) -> None:
     text = " ".join(text.split())[:80]
-    font = _font_for(text, size) or _load_font(None, size)
+    font = font_for(text, size)
     pen = ImageDraw.Draw(canvas)
     width = pen.textlength(text, font) + 4
     left, top = max(0, min(at[0], canvas.width - width)), max(0, at[1])
     pen.rectangle((left, top, left + width, top + size + 2), fill=color)
     is_light = np.dot(color, (0.299, 0.587, 0.114)) > 150
     pen.text((left + 2, top - 1), text, fill="black" if is_light else "white", font=font)
-
-
-@lru_cache(maxsize=1024)
-def _font_for(text: str, size: int) -> Any:
-    """A font that has all the letters of `text`, or None."""
-    if text.isascii():
-        return _load_font(None, size)
-    for name in _WIDE_FONTS:
-        if font := _load_font(name, size):
-            missing = bytes(font.getmask("\U0010ffff"))
-            if all(bytes(font.getmask(letter)) != missing for letter in text if letter != " "):
-                return font
-    return None
-
-
-@cache
-def _load_font(name: str | None, size: int) -> Any:
-    if name is None:
-        return ImageFont.load_default(size)
-    try:
-        return ImageFont.truetype(name, size)
-    except OSError:
-        return None

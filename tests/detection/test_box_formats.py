@@ -22,7 +22,7 @@ from box_sets import (
 
 from robusttrain.errors import DataError
 from robusttrain.vision import DetectionData
-from robusttrain.vision.datasets.boxes import scan
+from robusttrain.vision.datasets import scan
 
 FORMATS = ["coco", "voc", "yolo", "labelme"]
 OTHERS = [Scene("a", [(1, 1, 2, 41, 22)]), Scene("z", [(0, 4, 4, 20, 36)])]

@@ -63,7 +63,7 @@ def test_bad_boxes(tmp_path):
     data = read(tmp_path)
     assert as_read(data) == {"a": [("cat", 10, 5, 30, 20), ("cat", 0, 10, 80, 30)]}
     kinds = "empty_box", "inverted_box", "clipped_box", "outside_box", "invalid_box"
-    assert counts(data) == dict.fromkeys(kinds, 1)
+    assert counts(data) == dict.fromkeys([*kinds, "not_ready"], 1)
 
 
 def test_broken_files_cost_only_their_own_image(tmp_path):
@@ -126,7 +126,7 @@ def test_images_resized_after_labelling(tmp_path, factor):
             read(tmp_path)
     data = read(tmp_path, declared_size="rescale" if factor < 1 else "auto")
     assert as_read(data) == stated(scenes)
-    assert counts(data) == {"rescaled": 10}
+    assert counts(data) == {"rescaled": 10} | ({} if factor < 1 else {"not_ready": 1})
 
 
 def test_two_formats_need_a_choice(tmp_path):

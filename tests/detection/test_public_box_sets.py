@@ -6,9 +6,9 @@ from box_sets import as_read, counts
 
 from robusttrain.errors import DataError
 from robusttrain.vision import DetectionData
-from robusttrain.vision.datasets.boxes.findings import Findings
-from robusttrain.vision.datasets.boxes.folder import DataFolder
-from robusttrain.vision.datasets.boxes.formats import read_labels
+from robusttrain.vision.datasets.folder import DataFolder
+from robusttrain.vision.datasets.formats.choice import read_labels
+from robusttrain.vision.datasets.settings import ReadSettings
 from robusttrain.vision.datasets.walk import list_files
 
 YOLO_BOXES = {"1": [("label_2", 0, 2, 4, 4), ("label_4", 3, 3, 5, 6)]}
@@ -32,8 +32,8 @@ def test_layouts(shared_data, tree):
 
 def test_a_tree_without_images_has_its_boxes_read_but_cannot_be_trained_on(shared_data):
     root = shared_data / "layouts/voc/voc_dataset2"
-    labels = read_labels(DataFolder(list_files(root), Findings()))
-    assert {record.id: (record.names, record.boxes) for record in labels.splits["trainval"]} == {
+    labels = read_labels(DataFolder(list_files(root), ReadSettings()), None, [])
+    assert {record.id: (record.names, record.boxes) for record in labels.records} == {
         "@": ([], []),
         "a": (["background"], [(1, 2, 4, 6)]),
         "b": (["aeroplane"], [(2, 2, 7, 6)]),

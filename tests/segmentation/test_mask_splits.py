@@ -60,7 +60,7 @@ def test_an_image_that_is_listed_for_testing_and_for_more_is_scored_with_a_warni
 
 def test_a_test_split_that_is_missing_or_has_no_labels():
     with_splits("data", "train", "val")
-    with pytest.raises(DataError, match=r"no test split with masks. It needs a folder named test"):
+    with pytest.raises(DataError, match=r"no labelled test split \(it has train, val\). Add one"):
         read("data").dataset("test")
     with_splits("data", "test", encode=lambda mask, _: np.full_like(mask, 255))
     with pytest.raises(DataError, match="every pixel of the 3 test masks is ignored"):

@@ -28,7 +28,9 @@ def write_yolo(root, frames):
     for shade, (name, value) in enumerate(frames.items()):
         label, side = value if isinstance(value, tuple) else (value, 32)
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (side, side), (shade, 0, 0)).save(root / f"{name}.png")
+        picture = Image.new("RGB", (side, side), (shade, 0, 0))
+        picture.paste("green", (0, 0, 8, 8))
+        picture.save(root / f"{name}.png")
         (root / f"{name}.txt").write_text(f"{label} 0.5 0.5 0.2 0.2\n")
     return root
 

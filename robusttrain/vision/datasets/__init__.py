@@ -1,1 +1,1 @@
-"""Read datasets in place. `boxes` and `masks` share the modules here. None imports torch."""
+"""Read datasets in place, for every task. `collection` is the way in. Nothing imports torch."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+Notices = list[tuple[str, str]]  # a message and its kind, as `Trainer.notify` takes them
+NOT_READY = "not_ready"  # the kind of finding after which `check` does not say "Ready to train"
+
 
 @dataclass(frozen=True)
 class Finding:

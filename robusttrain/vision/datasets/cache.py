@@ -25,7 +25,7 @@ from robusttrain.vision.datasets.images import is_image_name
 from robusttrain.vision.datasets.walk import FileList
 from robusttrain.watch.heartbeat import note_progress
 
-FORMAT_VERSION = 2  # raise it when all readers change, so that old scans are made again
+FORMAT_VERSION = 3  # raise it when all readers change, so that old scans are made again
 _KEPT_SCANS = 64
 _HEADER = "__header__"
 

@@ -1,20 +1,29 @@
 """Decode image files, including the unusual ones from cameras, scanners and microscopes."""
 
+import base64
 import hashlib
 import io
+import json
 import os
+import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robusttrain.config.file_names import blame_locale
+from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets import multiband
+from robusttrain.vision.drawing import edges_of
+
+Bands = Sequence[int] | None  # one or three, counted from 1
 
 MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 2**30
@@ -35,6 +44,8 @@ _TO_UPRIGHT = {
 }
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
 _JPEG_END = b"\xff\xd9"
+_PAGE = re.compile(r"(.*)#(\d+)", re.DOTALL)
+_DARKEST, _FEW_COLORS = 16, 16
 
 # MAX_PIXELS is the limit here; Pillow starts to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -49,55 +60,69 @@ class ImageFacts:
     orientation: int
     mode: str
     digest: int  # a 63-bit hash of the pixels, to find duplicates
+    look: str  # "black" if nothing can be seen; "flat" for few solid areas, "mask" if also grey
+    bands: int  # how many there are, if some were left out unasked
+    pages: int
 
 
 def is_image_name(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
-def read_image(path: Path | str) -> np.ndarray:
+def refuse_lfs_pointer(start: str, path: Path | str) -> None:
+    if start.startswith("version https://git-lfs"):
+        raise DataError(f"{path}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_image(path: Path | str, bands: Bands = None) -> np.ndarray:
     """The image as upright RGB: uint8, of shape (height, width, 3)."""
-    return np.array(open_rgb(path))
+    return np.array(open_rgb(path, bands))
 
 
-def open_rgb(path: Path | str, data: bytes | None = None, shrink: float = 1) -> Image.Image:
+def open_rgb(path: Path | str, bands: Bands = None, shrink: float = 1) -> Image.Image:
     """The same pixels as `read_image`, as a Pillow image. Alpha is dropped, not blended.
 
     With `shrink`, a JPEG may come up to that many times smaller, which is much quicker.
     """
-    image, orientation = decode(path, data, shrink)
-    if image.mode in _DEEP_MODES:
-        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
-    if image.mode != "RGB":
-        image.info.pop("transparency", None)
-        with _explained(path):
-            image = image.convert("RGB")
-    return turn_upright(image, orientation)
+    image, orientation = decode(path, None, shrink, bands)
+    with _explained(path):
+        return turn_upright(_as_rgb(image), orientation)
 
 
-def inspect_image(path: Path | str, data: bytes | None = None) -> ImageFacts:
-    """Read the size and orientation, check that the file decodes, and hash its pixels."""
-    with _explained(path), _open(path, data) as image:
-        orientation, mode = _orientation(image), image.mode
+def inspect_image(path: Path | str, bands: Bands = None) -> ImageFacts:
+    """Read the size and orientation, check that the file decodes, and look at its pixels."""
+    with _explained(path), _open(path, None, bands) as image:
+        orientation, mode, info = _orientation(image), image.mode, image.info
         tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
         stored = tags.get(_WIDTH_TAG, image.width), tags.get(_HEIGHT_TAG, image.height)
         image.draft(None, (1, 1))  # a JPEG at an eighth of its size, which still reads every byte
-        pixels = _stored_pixels(image, orientation, path, data)
+        pixels = _stored_pixels(image, orientation, path, None)
+        look = _look(pixels)
+        if look and pixels.size != stored and image.format in ("JPEG", "MPO"):
+            look = "black" * (look == "black" == _look(open_rgb(path)))  # small spots may be bright
     width, height = stored[::-1] if orientation >= 5 else stored
-    digest = hashlib.sha256(repr((pixels.size, pixels.mode)).encode())
-    digest.update(pixels.tobytes())
+    digest = hashlib.sha256(repr((pixels.size, pixels.mode)).encode() + pixels.tobytes())
     short_digest = int.from_bytes(digest.digest()[:8], "big") >> 1
-    return ImageFacts(width, height, orientation, mode, short_digest)
+    extent = info.get("unread_bands", 0), info.get("pages", 1)
+    return ImageFacts(width, height, orientation, mode, short_digest, look, *extent)
+
+
+def count_pages(path: Path | str, bands: Bands = None) -> int:
+    if not str(path).lower().endswith((".tif", ".tiff")):
+        return 1
+    with _explained(path), _open(path, None, bands) as image:
+        return image.info.get("pages", 1)
 
 
 def decode(
-    path: Path | str, data: bytes | None = None, shrink: float = 1
+    path: Path | str, data: bytes | None = None, shrink: float = 1, bands: Bands = None
 ) -> tuple[Image.Image, int]:
     """The stored pixels in their own mode, and the EXIF orientation to apply to them.
 
+    `path` may be a labelme file with a copy of its image, or `stack.tif#3` for a page, from 1.
     `data` holds the image's bytes, if it is embedded in another file. `path` is then that file.
     """
-    with _explained(path), _open(path, data) as image:
+    with _explained(path), _open(path, data, bands) as image:
         orientation = _orientation(image)
         if shrink >= 2:
             image.draft(
@@ -110,9 +135,39 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
 
 
-def _open(path: Path | str, data: bytes | None) -> Image.Image:
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in _DEEP_MODES:
+        image = Image.fromarray(multiband.to_eight_bits(np.asarray(image)))
+    image.info.pop("transparency", None)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _look(image: Image.Image) -> str:
+    is_grey = len(image.getbands()) == 1
+    image = image if image.mode == "L" else _as_rgb(image)
+    low, high = np.reshape(image.getextrema(), (-1, 2)).T
+    if high.max() < _DARKEST or (low == high).all():
+        return "black"
+    if not (colors := image.getcolors(_FEW_COLORS)):
+        return ""
+    # The strokes of a scanned page or a drawing have few colours too, but no solid inside.
+    grey = np.asarray(image.convert("L"))
+    solid = grey.size - edges_of(grey).sum() - max(colors)[0]
+    is_solid = solid + edges_of(grey).sum() / 2 > 0.6 * (grey.size - max(colors)[0])
+    return (
+        "mask" if is_grey or (low == low[0]).all() & (high == high[0]).all() else "flat"
+    ) * bool(is_solid)
+
+
+def _open(path: Path | str, data: bytes | None, bands: Bands) -> Image.Image:
     # A Path would intern each file's name, and so grow a loader worker over the epoch.
-    size = os.stat(path).st_size if data is None else len(data)
+    file, page = os.fspath(path), None
+    if data is None and file[-1].isdigit() and (named := _PAGE.fullmatch(file)):
+        file, page = named[1], int(named[2]) - 1
+    elif data is None and file[-5:].lower() == ".json":
+        copy = json.loads(read_text(file, MAX_FILE_BYTES), strict=False)["imageData"]
+        data = base64.b64decode(str(copy).rpartition("base64,")[2])
+    size = os.stat(file).st_size if data is None else len(data)
     if size == 0:
         raise DataError(f"{path}: is empty (0 bytes). Copy it again, or remove it.")
     if size > MAX_FILE_BYTES:
@@ -120,19 +175,32 @@ def _open(path: Path | str, data: bytes | None) -> Image.Image:
             f"{path}: is {size / 2**30:.1f} GiB, over the limit of {MAX_FILE_BYTES // 2**30} GiB "
             "for one image. Cut it into tiles."
         )
-    Image.init()
-    source = path if data is None else io.BytesIO(data)
-    added = [name for name, (opener, _) in Image.OPEN.items() if not _is_pillows(opener)]
-    image = Image.open(source, formats=[name for name in (*_FORMATS, *added) if name in Image.OPEN])
-    if image.width * image.height > MAX_PIXELS:
+    source = file if data is None else io.BytesIO(data)
+    try:
+        image = Image.open(source, formats=_formats(len(Image.OPEN)))
+    except UnidentifiedImageError:
+        with open(file, "rb") as stream:
+            start = stream.read(64)
+        refuse_lfs_pointer(start.decode("latin-1"), path)
+        if start[:2] not in (b"II", b"MM"):
+            raise
+        return multiband.read_tiff(file, page, bands, MAX_PIXELS)
+    try:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return multiband.completed(image, file, page, bands, MAX_PIXELS) if data is None else image
+    except BaseException:
         image.close()
-        raise Image.DecompressionBombError
-    return image
+        raise
 
 
-def _is_pillows(opener: object) -> bool:
+@lru_cache(maxsize=1)
+def _formats(_registered: int) -> list[str]:
     """Of Pillow's own formats only the usual ones are tried, but all that the user registered."""
-    return str(getattr(opener, "__module__", "")).startswith("PIL.")
+    Image.init()
+    modules = {name: str(getattr(one[0], "__module__", "")) for name, one in Image.OPEN.items()}
+    added = [name for name, module in modules.items() if not module.startswith("PIL.")]
+    return [name for name in (*_FORMATS, *added) if name in Image.OPEN]
 
 
 def _stored_pixels(
@@ -161,8 +229,8 @@ def _explained(path: Path | str) -> Iterator[None]:
         ) from None
     except UnidentifiedImageError:
         raise DataError(
-            f"{path}: is not an image that can be read (JPEG, PNG, BMP, TIFF, WebP or GIF, of at "
-            "most four bands). Save it again as one of those, or remove it."
+            f"{path}: is not an image that can be read (JPEG, PNG, BMP, TIFF, WebP or GIF). Save "
+            "it again as one of those, or remove it."
         ) from None
     except _DECODER_ERRORS as error:
         blame_locale(error, path)
@@ -174,6 +242,8 @@ def _explained(path: Path | str) -> Iterator[None]:
 
 
 def _orientation(image: Image.Image) -> int:
+    if "orientation" in image.info:  # from `multiband`
+        return image.info["orientation"] if image.info["orientation"] in _TO_UPRIGHT else 1
     # Pillow would decode a whole PNG to look for a late EXIF block.
     if image.format == "PNG" and "exif" not in image.info:
         return 1
@@ -191,19 +261,3 @@ def _without_end_marker(path: Path | str, data: bytes | None) -> Image.Image | N
         Image.open(io.BytesIO(data + filler + _JPEG_END)) for filler in (b"", b"\xa5" * 256)
     )
     return first if first.tobytes() == second.tobytes() else None
-
-
-def _to_eight_bits(values: np.ndarray) -> np.ndarray:
-    """Sensors put 10, 12 or 14 bits into 16, so the range comes from the brightest pixel."""
-    values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    if low < 0 or high > 65535:
-        scaled = (values.astype(np.float32) - low) * (255 / ((high - low) or 1))
-    elif values.dtype.kind == "f" and high <= 1:
-        scaled = values * 255
-    elif not (values % 257).any() or not (values % 256).any():
-        scaled = values // 256  # widened from 8 bits, however dark it is
-    else:
-        bits = next(bits for bits in (8, 10, 12, 14, 16) if high < 2**bits)
-        scaled = values // 2 ** (bits - 8)
-    return np.rint(scaled).astype(np.uint8)

@@ -15,9 +15,11 @@ from robusttrain.vision.datasets.images import read_image
 _FROM_THE_RUN = 2
 
 
-def example_images(files: Sequence[Path], run_dir: Path) -> tuple[list[np.ndarray], str]:
+def example_images(
+    files: Sequence[Path], run_dir: Path, bands: list[int] | None = None
+) -> tuple[list[np.ndarray], str]:
     """The images, and where they came from."""
-    pictures, origin = [read_image(file) for file in files], "your pictures"
+    pictures, origin = [read_image(file, bands) for file in files], "your pictures"
     if not pictures:
         pictures, origin = _validation_images(run_dir), "validation pictures"
     if not pictures:

@@ -5,16 +5,16 @@ prediction costs less than a missing one.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from robusttrain.errors import DataError
 from robusttrain.rundir.console import warn
-from robusttrain.vision.datasets.masks import decoding, naming, stats
+from robusttrain.vision.datasets import naming
+from robusttrain.vision.datasets.formats.pairing import find_pairs, pair_cityscapes
+from robusttrain.vision.datasets.masks import decoding, stats
 from robusttrain.vision.datasets.masks.class_table import look_up
-from robusttrain.vision.datasets.masks.pairing import find_pairs
 from robusttrain.vision.datasets.walk import FileList
 
 _VERY_FEW_VALUES, _FEW_VALUES = 8, 32
@@ -24,9 +24,12 @@ _ANNOUNCED_FILES = 500
 
 def find_masks(listing: FileList, images: list[str]) -> list[str]:
     """Those of `images` that are the labels of the others."""
-    named = {name for name in images if naming.count_mask_words(_words(name))}
+    named = {name for name in images if naming.count_mask_words(name)}
     try:
-        paired = {mask for _, mask in find_pairs(replace(listing, names=images)).pairs}
+        pairs = (
+            pair_cityscapes(listing.root, images).pairs or find_pairs(listing.root, images).pairs
+        )
+        paired = {mask for _, mask in pairs}
     except DataError:  # several sets of masks: training must choose one, but here all are left out
         paired = named
     if not paired:
@@ -38,11 +41,6 @@ def find_masks(listing: FileList, images: list[str]) -> list[str]:
         verdicts = pool.map(lambda name: _is_mask(listing.root / name, name in named), suspects)
         masks = [name for name, is_mask in zip(suspects, verdicts, strict=True) if is_mask]
     return masks if paired.intersection(masks) and len(masks) < len(images) else []
-
-
-def _words(name: str) -> str:
-    folders = naming.folder_words(name.rpartition("/")[0])
-    return " / ".join((*folders, naming.words_of(naming.stem_of(name))))
 
 
 def _is_mask(path: Path, is_named_so: bool) -> bool:

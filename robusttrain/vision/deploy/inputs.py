@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from robusttrain.errors import ConfigError, DataError
 from robusttrain.rundir.console import warn
 from robusttrain.rundir.files import read_json
-from robusttrain.vision.datasets.images import is_image_name
+from robusttrain.vision.datasets.images import count_pages, is_image_name
 from robusttrain.vision.datasets.walk import list_files
 from robusttrain.vision.deploy.input_masks import find_masks
 from robusttrain.wording import counted, first_line
@@ -55,6 +55,15 @@ def find_inputs(source: Path, output: Path, include_masks: bool, include_videos:
         _refuse_overwriting(source, output, (FRAMES,))
         _require_opencv(inputs.videos[0])
     return inputs
+
+
+def pages_of(item: Input, bands: list[int] | None) -> list[Input]:
+    """The image, and the further pages of a TIFF stack, as `a.tif#2` with the stem `a#2`."""
+    try:
+        endings = [f"#{page}" for page in range(2, count_pages(item.path, bands) + 1)]
+    except DataError:  # it is reported when it is read
+        endings = []
+    return [item, *(Input(Path(f"{item.path}{x}"), item.name + x, item.stem + x) for x in endings)]
 
 
 def _in_folder(source: Path, output: Path, include_masks: bool, include_videos: bool) -> Inputs:

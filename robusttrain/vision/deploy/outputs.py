@@ -24,6 +24,7 @@ from robusttrain.vision.deploy.inputs import (
     OVERLAYS,
     Input,
     Inputs,
+    pages_of,
 )
 from robusttrain.vision.deploy.predictor import ClipPredictor, Predictor
 from robusttrain.wording import counted, listed
@@ -92,12 +93,14 @@ def _predict_images(
     progress: _ProgressLines,
 ) -> None:
     first_frames: set[Input] = set()
+    bands = predictor.description.get("bands")
+    inputs = [page for item in inputs for page in pages_of(item, bands)]
     if inputs and isinstance(predictor, ClipPredictor):
         inputs, first_frames = _as_clips(inputs)
     # Threads decode and encode a few images while the model runs.
     writing: deque[Future[dict[str, Any]]] = deque()
     with ThreadPoolExecutor(2 * results.IN_FLIGHT) as pool:
-        for done, (item, reading) in enumerate(_read_ahead(pool, inputs), 1):
+        for done, (item, reading) in enumerate(_read_ahead(pool, inputs, bands), 1):
             if isinstance(predictor, ClipPredictor) and item in first_frames:
                 predictor.reset()
             try:
@@ -152,11 +155,11 @@ def _index_file(output: Path, index: dict[str, Any]) -> Iterator[None]:
 
 
 def _read_ahead(
-    pool: ThreadPoolExecutor, inputs: Sequence[Input]
+    pool: ThreadPoolExecutor, inputs: Sequence[Input], bands: list[int] | None
 ) -> Iterator[tuple[Input, Future[np.ndarray]]]:
     pending: deque[tuple[Input, Future[np.ndarray]]] = deque()
     for item in inputs:
-        pending.append((item, pool.submit(read_image, item.path)))
+        pending.append((item, pool.submit(read_image, item.path, bands)))
         if len(pending) > results.IN_FLIGHT:
             yield pending.popleft()
     yield from pending

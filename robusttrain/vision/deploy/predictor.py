@@ -86,7 +86,7 @@ class Predictor:
         by the fraction `overlap`. Boxes that score under `threshold` are left out.
         """
         settings.validate(tile, overlap, threshold)
-        picture = upright_image(image)
+        picture = upright_image(image, self.description.get("bands"))
         with torch.no_grad():
             if tile is not None and max(picture.shape[:2]) > tile:
                 result = self._predict_tiles(picture, tile, overlap, threshold)
@@ -99,7 +99,9 @@ class Predictor:
     def draw(self, image: Any, prediction: Any) -> np.ndarray:
         """The image with the prediction on it."""
         colors = self.description.get("colors")
-        return draw_labels(upright_image(image), prediction, self.classes, colors)
+        return draw_labels(
+            upright_image(image, self.description.get("bands")), prediction, self.classes, colors
+        )
 
     def _predict_tiles(self, image: np.ndarray, size: int, overlap: float, threshold: float) -> Any:
         raise ConfigError("Tiling needs a model that gives masks or boxes. Leave out the tile.")
@@ -301,10 +303,10 @@ def _best_class(scores: torch.Tensor) -> np.ndarray:
     return indices.to(torch.uint8 if len(scores) <= 256 else torch.int32).cpu().numpy()
 
 
-def upright_image(image: Any) -> np.ndarray:
-    """The image as training would have read it."""
+def upright_image(image: Any, bands: list[int] | None = None) -> np.ndarray:
+    """The image as training would have read it. `bands` are chosen from files only."""
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image))
+        return read_image(Path(image), bands)
     if isinstance(image, Image.Image):
         return as_rgb(ImageOps.exif_transpose(image))
     if "uint8" not in str(getattr(image, "dtype", "")):

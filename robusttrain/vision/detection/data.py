@@ -1,8 +1,7 @@
 """A detection data set, found and read in place."""
 
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +9,23 @@ import numpy as np
 
 from robusttrain.checkpoint.weights import class_path
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.audit import Finding
-from robusttrain.vision.datasets.boxes.annotations import Annotations
+from robusttrain.vision.datasets.audit import NOT_READY, Notices
+from robusttrain.vision.datasets.boxes.annotations import CROWD, Annotations
 from robusttrain.vision.datasets.boxes.demo import demo_folder
-from robusttrain.vision.datasets.boxes.scan import LabelSource, ScanSettings, scan, scan_split
-from robusttrain.vision.datasets.cache import cached_scan
-from robusttrain.vision.datasets.named import (
-    Notices,
-    overlap_notices,
-    validation_folders,
-)
-
-_SCAN_KIND = "detection-1"
+from robusttrain.vision.datasets.collection import Collection
+from robusttrain.vision.datasets.findings import announce, note_similar_classes
+from robusttrain.vision.datasets.formats.parsing import class_name
+from robusttrain.vision.datasets.masks.label_maps import from_option
+from robusttrain.vision.datasets.packed import PackedStrings
+from robusttrain.vision.datasets.settings import ReadSettings, given_in
+from robusttrain.wording import listed
 
 
 class DetectionData:
-    """COCO JSON, VOC XML, YOLO or labelme labels with their images; with no `data`, a demo set.
+    """Images with boxes, or with shapes that boxes are put around; with no `data`, a demo set.
 
-    `settings` are the recipes' data options: format, classes, train_split, val_split,
-    val_fraction, split_seed, unlabelled, declared_size and exif_boxes. The scan is cached.
-    `val_data` may map names to folders; `val` is then the first of them.
+    `settings` are the other fields of `DetectionOptions`. The scan is cached. `val_data` may map
+    names to folders; `val` is then the first of them.
     """
 
     def __init__(
@@ -40,32 +36,34 @@ class DetectionData:
     ) -> None:
         self.is_demo = data is None
         self.path = demo_folder() if data is None else Path(data)
-        self._settings = chosen = ScanSettings(**settings)
-        first = LabelSource(self.path)
-        vals = {label: LabelSource(one) for label, one in validation_folders(val_data).items()}
-        self.val_names = [label.removeprefix("val/") for label in vals if label != "val"]
-        files, key = first.files, [asdict(chosen), first.chosen, *self.val_names]
-        for val in vals.values():
-            files = replace(files, fingerprint=files.fingerprint + val.files.fingerprint)
-            key += [val.files.root, val.chosen]
-        # The scan holds absolute paths, so a link to the same folder needs its own entry.
-        key.append(files.root)
-        result = cached_scan(_SCAN_KIND, files, key, lambda: scan(first, vals, chosen))
-        self.train = Annotations.from_arrays(result.arrays, "train")
-        self._sets = {one: Annotations.from_arrays(result.arrays, one) for one in vals or ["val"]}
-        self.val = next(iter(self._sets.values()))
-        self._further_ids = dict(zip([*vals][1:], result.facts.get("further_ids", ()), strict=True))
+        given: dict[str, Any] = {"data": self.path, "val_data": val_data, **settings}
+        self._all = found = Collection(ReadSettings(**given), demo_folder)
+        self.val_names, self.bands = found.val_names, found.settings.bands
+        self.classes, self._class_of = self._choose_classes()
+        labels = [f"val/{name}" for name in self.val_names] or ["val"]
+        self.train = self._annotations(found.members["train"])
+        self._sets = {label: self._annotations(found.members[label]) for label in labels}
+        self.val = self._sets[labels[0]]
+        self._ids = {label: self._ids_of(label, found.members[label]) for label in labels}
+        self.category_ids: list[int | str] = self._ids[labels[0]]
         self._other_splits: dict[str, tuple[Annotations, Notices]] = {}
-        self.classes: list[str] = result.facts["classes"]
-        self.category_ids: list[int | str] = result.facts["category_ids"]
-        self.notes: list[str] = result.facts["notes"]
-        self.findings = [Finding(**fields) for fields in result.facts["findings"]]
+        splits = {"train": self.train, **self._sets}
+        self._report_classes(splits)
+        counts = "; ".join(
+            f"{k} {len(v):,} images, {len(v.boxes):,} boxes" for k, v in splits.items()
+        )
+        self.notes = [
+            f"Read {found.scan.root} as {found.scan.facts['title']}: {counts}.",
+            found.split_note,
+            f"Classes ({len(self.classes)}): {listed(self.classes, 12)}.",
+            *found.old_rules_notes,
+        ]
+        self.findings = found.listed_findings()
 
     @classmethod
     def from_options(cls, options: Any) -> "DetectionData":
         """From a trainer's options: `data`, and whichever of the others it has."""
-        names = ["val_data", *(each.name for each in fields(ScanSettings))]
-        return cls(options.data, **{n: getattr(options, n) for n in names if hasattr(options, n)})
+        return cls(**given_in(options, "detection"))
 
     def split(self, name: str) -> Annotations:
         """The annotations of "train", "val", "val/NAME" or "test". Only "val" may be empty."""
@@ -77,7 +75,17 @@ class DetectionData:
         if name in ("train", "val"):
             return self.train if name == "train" else self.val
         if name not in self._sets and name not in self._other_splits:
-            self._other_splits[name] = self._read_split(name)
+            members, notices = self._all.further_split(name)
+            if not len((found := self._annotations(members)).boxes):
+                raise DataError(
+                    f"{self.path}: none of the {len(found):,} images of the {name} split has a box "
+                    f"of the classes {listed(self.classes, 12)}. Label them, or use "
+                    "`robusttrain predict`."
+                )
+            self._other_splits[name], self._ids[name] = (
+                (found, notices),
+                self._ids_of(name, members),
+            )
         return self._sets[name] if name in self._sets else self._other_splits[name][0]
 
     def scored(self, label: str) -> Annotations:
@@ -86,24 +94,11 @@ class DetectionData:
 
     def ids_in(self, label: str) -> list[int | str]:
         """The classes' ids in that set's own labels."""
-        return self._further_ids.get(label, self.category_ids)
+        return self._ids.get(label, self.category_ids)
 
     def split_notices(self, name: str) -> Notices | None:
         """What to say when a split such as "test" is scored. None for "train" and "val"."""
         return self._other_splits[name][1] if name in self._other_splits else None
-
-    def _read_split(self, name: str) -> tuple[Annotations, Notices]:
-        source, settings = LabelSource(self.path), self._settings
-        key = [asdict(settings), source.chosen, source.files.root, name, self.classes]
-        make = partial(scan_split, source, name, self.classes, settings)
-        result = cached_scan(f"{_SCAN_KIND}-split", source.files, key, make)
-        found = Annotations.from_arrays(result.arrays, name)
-        self._further_ids[name] = result.facts["category_ids"]
-        lines = [f"{one['message']} First: {one['files'][0]}" for one in result.facts["findings"]]
-        notices = [(line, "data") for line in result.facts["notes"] + lines]
-        used = {label: one.files for label, one in {"train": self.train, **self._sets}.items()}
-        fix = "To keep it apart, give the data a train and a val split, and train again."
-        return found, notices + overlap_notices(name, found.files, used, fix)
 
     def natural_size(self, limit: int) -> int:
         """The longer side of the typical image, up to `limit`, as a multiple of 32."""
@@ -114,10 +109,7 @@ class DetectionData:
         """Say how the data was read, and what was repaired or left out."""
         if self.is_demo:
             notify("No options.data: using a generated demo set, with no download.", kind="data")
-        for note in self.notes:
-            notify(note, kind="data")
-        for finding in self.findings:
-            notify(f"{finding.message} First: {finding.files[0]}", kind="data")
+        announce(notify, self.notes, self.findings)
         most = max(int(np.diff(one.offsets).max(initial=0)) for one in self._sets.values())
         if most > max_detections:
             notify(
@@ -134,5 +126,82 @@ class DetectionData:
             "classes": self.classes,
             "category_ids": self.category_ids,
             "model_class": class_path(model),
+            **({"bands": self.bands} if self.bands else {}),
             **own,
         }
+
+    def _choose_classes(self) -> tuple[list[str], np.ndarray]:
+        """The classes, and the class of each of the scan's labels, or -1."""
+        scan, settings = self._all.scan, self._all.settings
+        labels = scan.facts["labels"]
+        named = dict(zip(labels, labels, strict=True))
+        if settings.label_map and not scan.facts["has_used_label_map"]:
+            named = {
+                x.label or x.name: x.name
+                for x in from_option(settings.label_map, scan.root).entries
+            }
+        elif scan.facts["format"] == "masks" and settings.classes:
+            named = {"object": class_name(settings.classes[-1])}
+        classes = list(
+            dict.fromkeys(map(class_name, settings.classes or filter(None, named.values())))
+        )
+        if not labels:
+            raise DataError(
+                f"{scan.root}: no image has a box, so there are no classes. Label some first."
+            )
+        if not {*classes} & {*map(named.get, labels)}:
+            option = "options.classes" if settings.classes else "options.label_map"
+            raise DataError(
+                f"{option}: none of them is in {scan.root}, whose classes are {listed(labels, 30)}."
+            )
+        note_similar_classes(self._all.findings, [] if settings.classes else classes)
+        places = {name: place for place, name in enumerate(classes)}
+        return classes, np.array([places.get(named.get(x, ""), -1) for x in labels], np.int64)
+
+    def _annotations(self, members: np.ndarray) -> Annotations:
+        scan, findings = self._all.scan, self._all.findings
+        table, is_member = scan.table[members], np.zeros(len(scan.table), bool)
+        is_member[members] = True
+        image, labels = scan.rows["image"], self._class_of[scan.rows["label"]]
+        for index, count in zip(
+            *np.unique(image[is_member[image] & (labels < 0)], return_counts=True), strict=True
+        ):
+            findings.add("other_class", scan.images[index], count)
+        kept = is_member[image] & (labels >= 0)
+        counts = np.bincount(image[kept], minlength=len(is_member))[members]
+        findings.add_each("empty_image", (scan.images[index] for index in members[counts == 0]))
+        ids, are_numbers = scan.extras.select(members), table["id_is_number"]
+        if len(set(ids.each_raw())) < len(
+            ids
+        ):  # files that were merged, or one name in several folders
+            ids, are_numbers = scan.images.select(members), np.zeros(len(ids), bool)
+        return Annotations(
+            PackedStrings(self._all.paths(members)),
+            ids,
+            np.ascontiguousarray(are_numbers),
+            np.stack([table["height"], table["width"]], axis=1).astype(np.int64),
+            np.concatenate([[0], np.cumsum(counts)]),
+            scan.rows["box"][kept],
+            labels[kept],
+            scan.rows["area"][kept],
+            scan.rows["flag"][kept],
+        )
+
+    def _ids_of(self, label: str, members: np.ndarray) -> list[int | str]:
+        """The classes' ids in the scored set's own label file."""
+        scan = self._all.scans.get(label, self._all.scan)
+        source = self._all.scan.sources[members[0]] if members.size else ""
+        in_file = scan.facts["ids_by_source"].get(
+            source.removeprefix(f"{os.path.abspath(scan.root)}/"), {}
+        )
+        known = self._all.scan.facts["ids"] | scan.facts["ids"] | in_file
+        return [known.get(name, name) for name in self.classes]
+
+    def _report_classes(self, splits: dict[str, Annotations]) -> None:
+        findings, labels = self._all.findings, np.concatenate([x.labels for x in splits.values()])
+        for label in np.flatnonzero(np.bincount(labels, minlength=len(self.classes)) == 0):
+            findings.add("unused_class", self.classes[label])
+        for name, split in splits.items():
+            is_bare = len(split) > 0 and bool((split.flags == CROWD).all())
+            findings.add("split_without_boxes", name, is_bare)
+            findings.add(NOT_READY, "", is_bare and name == "train", "no box can be trained on")

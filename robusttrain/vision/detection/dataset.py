@@ -13,7 +13,7 @@ from robusttrain.vision.detection.batch import BoxSample
 from robusttrain.vision.detection.data import DetectionData
 from robusttrain.vision.detection.mosaic import MosaicAugmentation
 from robusttrain.vision.detection.sizing import Sizing
-from robusttrain.vision.drawing import draw_labels
+from robusttrain.vision.drawing import class_colors, draw_labels
 
 
 class DetectionDataset(Dataset[BoxSample]):
@@ -36,7 +36,7 @@ class DetectionDataset(Dataset[BoxSample]):
         rectangular: bool = False,
     ) -> None:
         self.annotations = data.split(split)
-        self.classes = data.classes
+        self.classes, self.bands = data.classes, getattr(data, "bands", None)
         self.sizing = sizing
         self.augmentation = augmentation if split == "train" else None
         self.canvas = sizing.canvas(self.annotations.sizes) if split == "train" else None
@@ -57,7 +57,7 @@ class DetectionDataset(Dataset[BoxSample]):
             composed = self.augmentation.compose(self, index, self.canvas, self.progress)
             if composed is not None:
                 return BoxSample(*composed, self.canvas, self.canvas, index)
-        picture = read_image(self.annotations.files[index])
+        picture = read_image(self.annotations.files[index], self.bands)
         objects = self.annotations.objects(index)
         size = picture.shape[0], picture.shape[1]
         if self.augmentation is not None and self.canvas is not None:
@@ -90,6 +90,9 @@ class DetectionDataset(Dataset[BoxSample]):
     def draw_sample(self, index: int) -> np.ndarray:
         sample = self[index]
         return draw_labels(sample.image.permute(1, 2, 0), sample.objects, self.classes)
+
+    def legend(self) -> dict[str, Any]:
+        return dict(zip(self.classes, class_colors(len(self.classes)).tolist(), strict=True))
 
     def classes_by_image(self) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The classes, and the image and the class of each box that is trained on."""

@@ -26,6 +26,7 @@ _LUMA = (0.299, 0.587, 0.114)
 class Labelled(Protocol):
     annotations: Annotations
     sizing: Sizing
+    bands: list[int] | None
 
 
 class Area(NamedTuple):
@@ -99,7 +100,7 @@ def _tile(source: Labelled, scale: float, index: int) -> Tile:
     size = np.maximum(np.rint(np.multiply(source.sizing.resized(*stored), scale)), 1).astype(int)
     objects = source.annotations.objects(index)
     objects.xyxy *= np.tile((size / stored)[::-1], 2)
-    picture = open_rgb(source.annotations.files[index], shrink=min(stored / size))
+    picture = open_rgb(source.annotations.files[index], source.bands, min(stored / size))
     return Tile(picture, size[::-1], objects)
 
 

@@ -51,7 +51,7 @@ def score_detections(
     def example(index: int) -> tuple[str, np.ndarray, Boxes, Boxes]:
         path, guess = Path(truth.files[index]), per_image[index]
         shown = guess[np.asarray(guess.scores) >= threshold]
-        return path.name, read_image(path), truth.objects(index), shown
+        return path.name, read_image(path, data.bands), truth.objects(index), shown
 
     record_evaluation(
         trainer,

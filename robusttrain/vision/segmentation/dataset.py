@@ -10,13 +10,12 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
-from robusttrain.vision.datasets.audit import Audit
+from robusttrain.vision.datasets.audit import Audit, Notices
 from robusttrain.vision.datasets.images import open_rgb, turn_upright
-from robusttrain.vision.datasets.masks import labelme
 from robusttrain.vision.datasets.masks.class_table import ClassTable
-from robusttrain.vision.datasets.named import Notices
+from robusttrain.vision.datasets.masks.decoding import LABEL_CODES, draw_mask, read_mask, show_code
 from robusttrain.vision.datasets.packed import PackedStrings
-from robusttrain.vision.drawing import draw_labels
+from robusttrain.vision.drawing import BACKGROUND_NAMES, class_colors, draw_labels
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
 from robusttrain.vision.segmentation.inference import Scaling
 
@@ -41,6 +40,8 @@ class SegmentationDataset(Dataset[Sample]):
     summary: Audit
     present: np.ndarray | None = None  # in two rows: an image, and a class in its mask
     split_notices: Notices | None = None
+    drawings: PackedStrings | None = None  # the encoded shapes, where `masks` are no images
+    bands: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -68,10 +69,11 @@ class SegmentationDataset(Dataset[Sample]):
     def load(self, index: int) -> tuple[Image.Image, Image.Image]:
         """The upright image and its mask of class indices, at the image's own size."""
         # Strings, since a Path would intern each name and grow the worker over the epoch.
-        image_path = os.path.join(self.root, self.images[index])
-        mask_path = os.path.join(self.root, self.masks[index])
-        image = open_rgb(image_path, labelme.embedded_image(image_path))
-        stored = labelme.read_or_draw(mask_path, image.size)
+        image = open_rgb(os.path.join(self.root, self.images[index]), self.bands)
+        drawing = self.drawings.raw(index) if self.drawings else b""
+        stored = (
+            draw_mask(drawing) if drawing else read_mask(os.path.join(self.root, self.masks[index]))
+        )
         mask = turn_upright(Image.fromarray(self.codebook.encode(stored)), int(self.turns[index]))
         if mask.size != image.size:
             mask = mask.resize(image.size, Image.Resampling.NEAREST)
@@ -85,8 +87,26 @@ class SegmentationDataset(Dataset[Sample]):
         return [one.name for one in self.codebook.classes], self.present[0], self.present[1]
 
     def audit(self) -> Audit:
-        files = [self.root / name for name in self.images if not name.lower().endswith(".json")]
-        return replace(self.summary, images=files)
+        return replace(self.summary, images=[self.root / name for name in self.images])
+
+    def legend(self) -> dict[str, Any]:
+        """Each class's colour in `draw_sample`, with the mask value that it stands for."""
+        classes = self.codebook.classes
+        colors = class_colors(len(classes), [one.color for one in classes if one.color])
+        values = [
+            show_code(one.codes[0])
+            if one.codes and classes[-1].codes[:1] < (LABEL_CODES,)
+            else one.name
+            for one in classes
+        ]
+        names = [
+            x.name if x.name == value else f"{x.name} ({value})"
+            for x, value in zip(classes, values, strict=True)
+        ]
+        return {
+            name: None if one.name.lower() in BACKGROUND_NAMES else color
+            for name, one, color in zip(names, classes, colors.tolist(), strict=True)
+        }
 
     def draw_sample(self, index: int) -> np.ndarray:
         image, mask = self[index][:2] if self.augmentation else self.load(index)

@@ -3,18 +3,17 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from robusttrain.vision.datasets.audit import Audit, Finding
+from robusttrain.vision.datasets.audit import Audit, Finding, Notices
 from robusttrain.vision.datasets.boxes import demo_clips
 from robusttrain.vision.datasets.boxes.annotations import DIFFICULT, PLAIN, Annotations
-from robusttrain.vision.datasets.boxes.scan import ScanSettings
 from robusttrain.vision.datasets.clips import find_clips
-from robusttrain.vision.datasets.named import Notices
+from robusttrain.vision.datasets.settings import ReadSettings, given_in
 from robusttrain.vision.datasets.split import hold_out
 from robusttrain.vision.detection.data import DetectionData
 from robusttrain.wording import counted, listed
@@ -55,7 +54,7 @@ class ClipData(DetectionData):
         balance_classes: bool = False,
         **settings: Any,
     ) -> None:
-        chosen = ScanSettings(**settings)
+        chosen = ReadSettings(**settings)
         # The scan would hold out single frames, whose neighbours would then be trained on.
         settings["val_fraction"] = float(chosen.val_fraction >= 1)
         super().__init__(demo_clips.folder() if data is None else data, val_data, **settings)
@@ -73,8 +72,8 @@ class ClipData(DetectionData):
 
     @classmethod
     def from_options(cls, options: Any) -> "ClipData":
-        names = ["val_data", "balance_classes", *(each.name for each in fields(ScanSettings))]
-        return cls(options.data, **{n: getattr(options, n) for n in names if hasattr(options, n)})
+        balance = getattr(options, "balance_classes", False)
+        return cls(**given_in(options, "detection"), balance_classes=balance)
 
     def split(self, name: str) -> Frames:
         if name not in self._frames:

@@ -1,1 +1,1 @@
-"""Read box labels: `formats` picks a reader, and `scan` checks, splits and packs its result."""
+"""What detection makes of the labels: repaired boxes, in arrays."""

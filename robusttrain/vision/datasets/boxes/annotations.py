@@ -1,8 +1,6 @@
 """The boxes of many images in a few arrays, which worker processes share without copying."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +8,6 @@ from robusttrain.vision.boxes import Boxes
 from robusttrain.vision.datasets.packed import PackedStrings
 
 PLAIN, DIFFICULT, CROWD = 0, 1, 2
-_ARRAYS = ("id_is_number", "sizes", "offsets", "boxes", "labels", "areas", "flags")
 
 
 @dataclass
@@ -51,22 +48,10 @@ class Annotations:
         offsets = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.offsets[indices] - offsets[:-1], counts) + np.arange(offsets[-1])
         return Annotations(
-            PackedStrings(self.files[index] for index in indices),
-            PackedStrings(self.ids[index] for index in indices),
+            self.files.select(indices),
+            self.ids.select(indices),
             self.id_is_number[indices],
             self.sizes[indices],
             offsets,
             *(column[rows] for column in (self.boxes, self.labels, self.areas, self.flags)),
-        )
-
-    def to_arrays(self, name: str) -> dict[str, np.ndarray]:
-        arrays = {f"{name}_{key}": getattr(self, key) for key in _ARRAYS}
-        return arrays | self.files.to_arrays(f"{name}_files") | self.ids.to_arrays(f"{name}_ids")
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Any], name: str) -> "Annotations":
-        return cls(
-            PackedStrings.from_arrays(arrays, f"{name}_files"),
-            PackedStrings.from_arrays(arrays, f"{name}_ids"),
-            *(arrays[f"{name}_{key}"] for key in _ARRAYS),
         )

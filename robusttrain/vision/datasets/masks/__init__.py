@@ -1,1 +1,1 @@
-"""Find images and their masks in a folder, and decide which classes the mask values mean."""
+"""What segmentation makes of the labels: masks, and the classes that their values mean."""

@@ -25,6 +25,7 @@ class ClassTable:
     ignored: tuple[int, ...]
     by_index: bool  # palette masks are read by index, not by colour
     tolerance: float = 0.0  # an unknown colour gets the class of a known one within this distance
+    others: int = IGNORE  # the class of unknown values
 
     def encode(self, mask: Mask) -> np.ndarray:
         """The mask as class indices, in uint8."""
@@ -38,7 +39,7 @@ class ClassTable:
         table = dict.fromkeys(self.ignored, IGNORE)
         table |= {code: index for index, one in enumerate(self.classes) for code in one.codes}
         found = look_up(codes, table, self.tolerance)
-        return np.where(found < 0, IGNORE, found).astype(np.uint8)
+        return np.where(found < 0, self.others, found).astype(np.uint8)
 
 
 def look_up(codes: np.ndarray, table: Mapping[int, int], tolerance: float) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Decode a mask into codes, and count them.
 
 A code is a pixel's value whatever the file's mode: a grey level or index stands for itself, and
-colours and labelme's names have ranges of their own.
+colours and the class names of shapes have ranges of their own.
 """
 
 import os
+import statistics
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,25 +15,28 @@ import numpy as np
 from PIL import Image
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets import shapes
 from robusttrain.vision.datasets.images import decode, turn_upright
 from robusttrain.vision.datasets.masks.benchmarks import Color
 from robusttrain.vision.drawing import edges_of
+from robusttrain.watch.heartbeat import note_progress
 
 COLOR_CODES = 1 << 32
 LABEL_CODES = 2 << 32
+SURELY_A_MASK = 7  # the likeness of few values in a lossless format
 _MOST_CODES_KEPT = 1024
+_SAMPLED_FILES = 5
 
 
 @dataclass
 class Mask:
-    """`pixels` holds codes, or indices into `table` (a palette, or labelme's labels)."""
+    """`pixels` holds codes, or indices into `table` (a palette, or the shapes' classes)."""
 
     pixels: np.ndarray
-    kind: str  # "grey", "palette", "color" or "labelme"
+    kind: str  # "grey", "palette", "color" or "shapes"
     table: np.ndarray | None = None
     lossy: bool = False
-    labels: tuple[str, ...] = ()  # labelme only
-    empty_shapes: int = 0  # labelme only: shapes with too few points to cover anything
+    empty_shapes: int = 0
 
 
 @dataclass
@@ -99,6 +104,23 @@ def read_mask(path: Path | str) -> Mask:
     return Mask(_pack(pixels), "color", lossy=lossy)
 
 
+def draw_mask(drawing: bytes) -> Mask:
+    pixels, labels, empty = shapes.draw(drawing)
+    table = np.array([0, *(LABEL_CODES | label for label in labels)], np.int64)  # 0: no shape
+    return Mask(pixels, "shapes", table, empty_shapes=empty)
+
+
+def foreground(path: Path) -> np.ndarray:
+    """Of a mask of one class. Blends at its edges go to the nearer side."""
+    mask = read_mask(path)
+    values, places = np.unique(mask.pixels, return_inverse=True)
+    shades = colors_of(codes_of(mask, values)).max(axis=1)
+    shades = values if mask.kind == "palette" and not shades.any() else shades
+    if not mask.lossy and 2 < len(values) < 8 and count_values(mask.pixels).solid[1:-1].any():
+        raise DataError(f"{path}: holds {len(values)} values, where a class's mask has two.")
+    return (shades > (max(shades.max(), 64 * mask.lossy) / 2))[places].reshape(mask.pixels.shape)
+
+
 def codes_of(mask: Mask, values: np.ndarray) -> np.ndarray:
     """The codes of `values`, which are from `mask.pixels`. For a palette, its colours' codes."""
     if mask.table is not None:
@@ -130,17 +152,20 @@ def is_photograph(found: ValueCounts, mask: Mask) -> bool:
     return len(values) > 40 and not are_indices and found.solid.sum() < flat_enough
 
 
-def mask_likeness(path: Path) -> int | None:
-    """0 for a photograph. Few values, a lossless format and one channel each raise the score."""
-    try:
-        mask = read_mask(path)
-    except DataError:
-        return None
-    found = count_values(mask.pixels)
-    few = len(found.values) <= 32
-    if not few and found.solid.sum() < 0.6 * mask.pixels.size:
-        return 0
-    return 1 + 4 * few + 2 * (not mask.lossy) + (mask.kind != "color")
+def mask_likeness(root: Path, names: list[str]) -> int:
+    """0 for photographs. Few values, a lossless format and one channel each raise the score."""
+    scores = []
+    for name in names[:: max(1, len(names) // _SAMPLED_FILES)][:_SAMPLED_FILES]:
+        with suppress(DataError):
+            mask = read_mask(root / name)
+            found = count_values(mask.pixels)
+            few = len(found.values) <= 32
+            is_flat = few or found.solid.sum() >= 0.6 * mask.pixels.size
+            scores.append(
+                int(is_flat) * (1 + 4 * few + 2 * (not mask.lossy) + (mask.kind != "color"))
+            )
+    note_progress()
+    return statistics.median_low(scores or [0])
 
 
 def _pack(colors: np.ndarray) -> np.ndarray:

@@ -3,19 +3,18 @@
 import csv
 import json
 import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robusttrain.config.parsing import parse_yaml
-from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.formats.parsing import class_name, read_label_text
 from robusttrain.vision.datasets.images import is_image_name
 from robusttrain.vision.datasets.masks import benchmarks
 from robusttrain.vision.datasets.masks.benchmarks import Color, voc_color
-from robusttrain.vision.datasets.walk import FileList
+from robusttrain.vision.drawing import BACKGROUND_NAMES
 
 _MAX_BYTES = 4 * 2**20
 _PARSER_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, csv.Error)
@@ -69,25 +68,29 @@ class LabelMap:
         return all(entry == Entry(entry.name) for entry in self.entries)
 
 
-def from_option(option: Mapping[Any, Any] | str, root: Path) -> LabelMap:
+def from_option(option: Mapping[Any, Any] | str, root: Path, old_rules: bool = False) -> LabelMap:
     if isinstance(option, Mapping):
         return LabelMap("options.label_map", [_entry(key, name) for key, name in option.items()])
     if option == "voc":
         return voc_map()
     if option == "cityscapes":
         return cityscapes_map("labelids")
+    return read_label_map(find_file(option, root), old_rules)
+
+
+def find_file(option: str, root: Path) -> Path:
     for path in (Path(option).expanduser(), root / option):
         if path.is_file():
-            return read_label_map(path)
+            return path
     raise DataError(
         f"options.label_map is {option!r}, which is no file here or in {root}. Give a file, voc, "
         "cityscapes, or a map such as '{0: background, 255: cell}'."
     )
 
 
-def find_label_maps(files: FileList) -> list[str]:
+def find_label_maps(names: list[str]) -> list[str]:
     """The label map files in the folder, outermost first."""
-    found = [n for n in files.names if n[-1] in "tvnlTVNL" and _FILE_NAME.search(n[-32:])]
+    found = [n for n in names if n[-1] in "tvnlTVNL" and _FILE_NAME.search(n[-32:])]
     return sorted(found, key=lambda name: name.count("/"))
 
 
@@ -121,8 +124,8 @@ def parse_color(text: Any) -> Color | None:
     return None
 
 
-def read_label_map(path: Path) -> LabelMap:
-    text = read_text(path, _MAX_BYTES)
+def read_label_map(path: Path, old_rules: bool = False) -> LabelMap:
+    text = read_label_text(path, _MAX_BYTES)
     try:
         if path.suffix.lower() == ".json":
             entries = _from_tree(json.loads(text))
@@ -143,29 +146,26 @@ def read_label_map(path: Path) -> LabelMap:
             f"{path}: is not a label map ({reason}). Write one class on each line, as `name`, "
             "`3 name` or `name:R,G,B`."
         ) from None
-    if entries[:1] == [Entry(None)]:  # labelme lists __ignore__ first, as class -1
-        entries = entries[1:]
+    if len(entries) > 1 and entries[0] == Entry(None):
+        # labelme lists __ignore__ first, as class -1. A `void` in that place is value 0.
+        is_before_zero = "__ignore__" in text or str(entries[1].name).lower() in BACKGROUND_NAMES
+        entries = entries[is_before_zero or old_rules :]
     if any(entry.name == "" for entry in entries):
         raise DataError(f"{path}: has a class with an empty name. Name it, or call it `ignore`.")
-    if not entries or is_image_name(entries[-1].name or ""):
+    if entries in ([], [Entry(None)]) or is_image_name(entries[-1].name or ""):
         raise DataError(f"{path}: names no class. Write one class on each line.")
     if all(entry.value is not None for entry in entries):  # JSON writers put "10" before "2"
         entries.sort(key=lambda entry: entry.value or 0)
     return LabelMap(str(path), entries)
 
 
-def plain_label(text: Any) -> str:
-    """Normalise Unicode and spaces, so that labels that look the same are one class."""
-    return " ".join(unicodedata.normalize("NFC", str(text)).split())
-
-
 def _class_name(name: Any) -> str | None:
-    text = "ignore" if name in (None, 255, -1, "255", "-1") else plain_label(name).strip("\"'")
+    text = "ignore" if name in (None, 255, -1, "255", "-1") else class_name(name).strip("\"'")
     return None if text.lower() in _IGNORE_NAMES else text
 
 
 def _entry(key: Any, name: Any) -> Entry:
-    text = plain_label(key)
+    text = class_name(key)
     if re.fullmatch(r"-?\d{1,5}", text):
         return Entry(_class_name(name), value=int(text), label=text)
     return Entry(_class_name(name), color=parse_color(text), label=text)

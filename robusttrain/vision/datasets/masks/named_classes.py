@@ -1,16 +1,18 @@
-"""Match a label map, a list of names or labelme's labels to the mask values."""
+"""Match a label map, a list of names or the shapes' labels to the mask values."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.findings import note_similar_classes
+from robusttrain.vision.datasets.formats.pairing import CITYSCAPES_MASK
 from robusttrain.vision.datasets.masks.benchmarks import voc_color
 from robusttrain.vision.datasets.masks.class_table import MaskClass
 from robusttrain.vision.datasets.masks.decoding import color_code, label_code, show_code
 from robusttrain.vision.datasets.masks.label_maps import Entry, LabelMap
-from robusttrain.vision.datasets.masks.scan import KINDS
+from robusttrain.vision.datasets.masks.measuring import KINDS
 from robusttrain.vision.datasets.masks.stats import Draft, Histogram, MaskStats
 from robusttrain.vision.datasets.masks.unnamed_classes import infer_classes
 from robusttrain.vision.drawing import BACKGROUND_NAMES
@@ -53,8 +55,8 @@ def from_label_map(stats: MaskStats, label_map: LabelMap) -> Draft:
         raise DataError(f"{label_map.source}: has no value or colour. Try {_MAP_EXAMPLE}.")
     best = min(drafts, key=lambda draft: _unnamed(stats, draft)[0])
     share, unnamed = _unnamed(stats, best)
-    holders = stats.files_with(unnamed, best.by_index)
-    too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(stats.scan.pairs) / 4)
+    holders = [stats.scan.root / name for name in stats.files_with(unnamed, best.by_index)]
+    too_many = share > _MOST_UNNAMED_SHARE or len(holders) > max(2, len(stats.scan.table) / 4)
     first = str(entries[0].name).lower()
     one_short = len(entries) in unnamed and len(holders) > 1 and first not in BACKGROUND_NAMES
     if one_short and label_map.is_names_only:
@@ -63,11 +65,15 @@ def from_label_map(stats: MaskStats, label_map: LabelMap) -> Draft:
             f"end at {len(entries) - 1}. The first name is for value 0: put `background` there, "
             "or set options.ignore_value=0."
         )
-    if too_many and not stats.scan.facts["cityscapes_kind"].endswith("color"):
+    if too_many and not cityscapes_kind(stats).endswith("color"):
         raise DataError(
             f"{holders[0]}: holds values that {label_map.source} does not name: "
             f"{listed([*map(show_code, unnamed)], 12)}. Name every value, as in {_MAP_EXAMPLE}, "
             "or add it to options.ignore_value."
+        )
+    if label_map.is_names_only:
+        _note_order(
+            stats, "named_by_order", label_map.source, list(enumerate(e.name for e in entries))
         )
     return best
 
@@ -121,45 +127,53 @@ def renamed(stats: MaskStats, draft: Draft, names: Sequence[str | None], source:
             f"{len(draft.classes)} classes: {draft.names()}. Give "
             f"one name for each, in that order, or name the values, as in {_MAP_EXAMPLE}."
         )
-    if draft.how == "colours":
-        message = (
-            f"{source} names the colours in rising order, which may not be your order. "
-            "To be sure, give each colour its name in options.label_map."
-        )
-        stats.warn("guessed_order", message, [])
     named = list(zip(draft.classes, names, strict=True))
+    kind = "guessed_order" if draft.how == "colours" else "named_by_order"
+    _note_order(stats, kind, source, [(one.name, name) for one, name in named])
     classes = [replace(one, name=name) for one, name in named if name is not None]
     ignored = [code for one, name in named if name is None for code in one.codes]
-    return Draft(draft.how, classes, draft.ignored + ignored, draft.by_index)
+    return Draft(draft.how, classes, draft.ignored + ignored, draft.by_index, False, draft.others)
 
 
-def from_labelme(stats: MaskStats, given: LabelMap | None) -> Draft:
+def _note_order(
+    stats: MaskStats, kind: str, source: str, pairs: list[tuple[Any, str | None]]
+) -> None:
+    shown = listed([f"{value} = {name or 'ignored'}" for value, name in pairs], 8)
+    stats.findings.add(kind, detail=f"{source} are put to the values by their order: {shown}")
+
+
+def cityscapes_kind(stats: MaskStats) -> str:
+    match = CITYSCAPES_MASK.search(stats.scan.sources[0])
+    return match[2].lower() if match else ""
+
+
+def from_shapes(stats: MaskStats, given: LabelMap | None) -> Draft:
     if len(stats.kinds) > 1:
-        is_json = stats.scan.pairs["kind"] == KINDS.index("labelme")
+        is_drawn = stats.scan.table["kind"] == KINDS.index("shapes")
         raise DataError(
-            f"{stats.mask(is_json.argmax())}: is a labelme file, but "
-            f"{stats.mask(is_json.argmin())} is a mask image, and their classes cannot be "
-            "matched. Choose one kind: options.masks='*.json' or options.masks='*.png'."
+            f"{stats.mask(is_drawn.argmax())}: holds shapes, but {stats.mask(is_drawn.argmin())} "
+            "is a mask image, and their classes cannot be matched. Give data of one kind."
         )
-    labels = stats.scan.facts["labels"]
-    named: dict[str, str | None] = {label: label for label in labels}
+    labels, is_labelme = stats.scan.facts["labels"], stats.scan.facts["format"] == "labelme"
+    named: dict[str, str | None] = {x: x for x in (sorted(labels) if is_labelme else labels)}
     if given:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
+        if labels and not named.keys() & {*labels}:
+            raise DataError(f"{given.source}: names none of the labels: {listed(labels, 30)}.")
     named["__ignore__"] = None
     backgrounds = [label for label in named if label.lower() in BACKGROUND_NAMES]
     background = next(iter(backgrounds), "background")
-    if background == "_background_" and not given:
+    if background in ("_background_", "__background__")[: 2 - is_labelme] and not given:
         background = "background"
+    # Other objects are background, as for a detector. In labelme they are strays, and ignored.
+    for label in (label for label in labels if label not in named and not is_labelme):
+        stats.findings.add_each("other_class", stats.files_with([label_code(label)], False))
+        named[label] = background
     groups: dict[str | None, list[int]] = defaultdict(list, {background: [0]})
     for label, name in (dict.fromkeys(BACKGROUND_NAMES) | named).items():
         is_background = label.lower() in BACKGROUND_NAMES
         groups[background if is_background else name].append(label_code(label))
     ignored = groups.pop(None)
     classes = [MaskClass(str(name), tuple(codes)) for name, codes in groups.items()]
-    spellings = defaultdict(list)
-    for one in classes:
-        spellings[re.sub(r"[\W_]", "", one.name.casefold())].append(one.name)
-    for alike in (names for names in spellings.values() if len(names) > 1):
-        message = f"The labels {alike} are separate classes. options.label_map can join them."
-        stats.warn("similar_labels", message, stats.files_with([label_code(alike[0])], False))
-    return Draft("labelme shapes", classes, ignored, False)
+    note_similar_classes(stats.findings, [one.name for one in classes])
+    return Draft(stats.scan.facts["title"], classes, ignored, False)

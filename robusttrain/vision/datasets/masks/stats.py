@@ -1,19 +1,20 @@
 """Count a dataset's mask values, and tell real classes from the blends at blurred edges."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.audit import Finding
+from robusttrain.vision.datasets.findings import Findings
 from robusttrain.vision.datasets.masks import decoding, label_maps
-from robusttrain.vision.datasets.masks.class_table import MaskClass, look_up
-from robusttrain.vision.datasets.masks.scan import KINDS, FolderScan
-from robusttrain.vision.datasets.walk import FileList
+from robusttrain.vision.datasets.masks.class_table import IGNORE, MaskClass, look_up
+from robusttrain.vision.datasets.masks.measuring import KINDS
+from robusttrain.vision.datasets.scan import FolderScan
+from robusttrain.vision.datasets.settings import ReadSettings
 from robusttrain.wording import listed
 
 BLEND_TOLERANCE = 40.0
@@ -51,27 +52,26 @@ class Draft:
     ignored: list[int]
     by_index: bool
     numbered: bool = False  # each class's first code is an index, so a list of names can be used
+    others: int = IGNORE  # the class of all values that are not named
 
     def names(self) -> str:
         return listed([one.name for one in self.classes], 12)
 
 
 class MaskStats:
-    def __init__(self, scan: FolderScan, files: FileList, options: Any) -> None:
-        self.scan, self.files, self.options = scan, files, options
-        self.rows = scan.values
-        self.kinds = {KINDS[kind] for kind in np.unique(scan.pairs["kind"])}
+    def __init__(self, scan: FolderScan, options: ReadSettings, findings: Findings) -> None:
+        self.scan, self.options, self.findings, self.rows = scan, options, findings, scan.rows
+        self.kinds = {KINDS[kind] for kind in np.unique(scan.table["kind"])}
         by_color = "palette" in self.kinds and not palettes_agree(self.rows)
         self._are_colors = "color" in self.kinds or (by_color and self.rows["code"].max() > 255)
-        self.lossy = bool(scan.pairs["lossy"].any())
-        self.findings: list[Finding] = []
+        self.lossy = bool(scan.table["lossy"].any())
         self._histograms: dict[bool, tuple[Histogram, bool]] = {}
 
     def histogram(self, by_index: bool) -> tuple[Histogram, bool]:
         """The values that may be classes, and whether blended values were removed."""
         if by_index not in self._histograms:
             histogram = histogram_of(self.rows, by_index)
-            clean = None if "labelme" in self.kinds else without_blends(histogram, self.lossy)
+            clean = None if "shapes" in self.kinds else without_blends(histogram, self.lossy)
             self._histograms[by_index] = (histogram, False) if clean is None else (clean, True)
         return self._histograms[by_index]
 
@@ -95,7 +95,7 @@ class MaskStats:
     def ignored_codes(self) -> list[int]:
         codes = []
         for text in self.ignored_texts():
-            if "labelme" in self.kinds:
+            if "shapes" in self.kinds:
                 codes.append(decoding.label_code(text))
             elif color := label_maps.parse_color(text):
                 codes.append(decoding.color_code(color))
@@ -104,7 +104,7 @@ class MaskStats:
         return codes
 
     def show(self, code: int) -> str:
-        if "labelme" in self.kinds:
+        if "shapes" in self.kinds:
             labels = self.scan.facts["labels"]
             return next((repr(x) for x in labels if decoding.label_code(x) == code), "background")
         color = decoding.color_of(code) if self._are_colors else None
@@ -112,13 +112,13 @@ class MaskStats:
 
     def files_with(self, codes: list[int], by_index: bool) -> list[str]:
         rows = self.rows[np.isin(codes_of_rows(self.rows, by_index), codes)]
-        return [self.mask(pair) for pair in np.unique(rows["pair"])]
+        return [self.scan.sources[image] for image in np.unique(rows["image"])]
 
-    def mask(self, pair: Any) -> str:
-        return str(self.files.root / self.scan.masks[int(pair)])
+    def file_with(self, codes: list[int], by_index: bool) -> Path:
+        return self.scan.root / self.files_with(codes, by_index)[0]
 
-    def warn(self, kind: str, message: str, files: Iterable[Any], level: Any = "warning") -> None:
-        self.findings.append(Finding(kind, message, list(files), level=level))
+    def mask(self, image: Any) -> Path:
+        return self.scan.root / self.scan.sources[int(image)]
 
     def without_ignored(self, draft: Draft) -> Draft:
         texts, codes = self.ignored_texts(), self.ignored_codes()
@@ -167,7 +167,7 @@ def palettes_agree(rows: np.ndarray) -> bool:
     """Whether palette indices mean the same in every file. PNG optimisers renumber them."""
     rows = rows[rows["index"] >= 0]
     colors = np.unique(rows["code"], return_inverse=True)[1].astype(np.int64)
-    if len(np.unique(rows["pair"].astype(np.int64) << 32 | colors)) < len(rows):
+    if len(np.unique(rows["image"].astype(np.int64) << 32 | colors)) < len(rows):
         return True  # two indices of one file share a colour, so colours cannot be the classes
     combinations = len(np.unique(colors << 8 | rows["index"]))
     return combinations == len(np.unique(rows["index"])) == len(np.unique(colors))

@@ -9,15 +9,23 @@ import numpy as np
 
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.masks.benchmarks import voc_color
-from robusttrain.vision.datasets.masks.class_table import MaskClass
+from robusttrain.vision.datasets.masks.class_table import IGNORE, MaskClass
 from robusttrain.vision.datasets.masks.decoding import COLOR_CODES, color_code, color_of, show_color
-from robusttrain.vision.datasets.masks.scan import KINDS
-from robusttrain.vision.datasets.masks.stats import Draft, Histogram, MaskStats, palettes_agree
+from robusttrain.vision.datasets.masks.measuring import KINDS
+from robusttrain.vision.datasets.masks.stats import (
+    Draft,
+    Histogram,
+    MaskStats,
+    codes_of_rows,
+    palettes_agree,
+)
 from robusttrain.wording import listed
 
 _SMALLEST_GAP_OF_GREY_LEVELS = 25
 _STRAY_SHARE = 1e-4
 _SPECK_PIXELS = 64
+# In how many different numbers of values the masks must end, each counting up from 1.
+_LENGTHS_FOR_DOUBT, _LENGTHS_FOR_OBJECTS = 3, 6
 _WHITES = (255, 65535)
 _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
 
@@ -25,7 +33,7 @@ _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)
 def infer_classes(stats: MaskStats) -> Draft:
     by_index = _reads_by_index(stats)
     histogram, _ = stats.histogram(by_index)
-    histogram = histogram[~_find_strays(histogram, len(stats.scan.pairs))]
+    histogram = histogram[~_find_strays(histogram, len(stats.scan.table))]
     codes = histogram.values
     colored = [code for code in codes if code >= COLOR_CODES]
     if not colored:
@@ -39,24 +47,46 @@ def infer_classes(stats: MaskStats) -> Draft:
             numbers[_VOC_INDEX.get(code, code)].append(code)
         draft = _from_numbers(stats, dict(sorted(numbers.items())), False)
         return replace(draft, how="Pascal VOC's colours")
-    is_grey = stats.scan.pairs["kind"][stats.rows["pair"]] == KINDS.index("grey")
+    is_grey = stats.scan.table["kind"][stats.rows["image"]] == KINDS.index("grey")
     indices = is_grey & np.isin(stats.rows["code"], [c for c in codes if 0 < c < 16])
     if indices.any():
         raise DataError(
-            f"{stats.mask(stats.rows['pair'][indices][0])}: holds class numbers, but "
-            f"{stats.files_with(colored, False)[0]} holds colours. Give each class both, as in "
+            f"{stats.mask(stats.rows['image'][indices][0])}: holds class numbers, but "
+            f"{stats.file_with(colored, False)} holds colours. Give each class both, as in "
             "options.label_map=\"{0: background, 1: road, '#6EC1E4': road}\"."
         )
     if "palette" in stats.kinds and not palettes_agree(stats.rows):
-        message = (
-            "The palettes differ from file to file, so the masks are read by colour. If the "
-            "indices are the classes, name them in options.label_map."
-        )
-        with_palette = np.flatnonzero(stats.scan.pairs["kind"] == KINDS.index("palette"))
-        stats.warn("palettes_differ", message, map(stats.mask, with_palette), "note")
+        with_palette = np.flatnonzero(stats.scan.table["kind"] == KINDS.index("palette"))
+        stats.findings.add_each("palettes_differ", stats.scan.sources.select(with_palette))
     colors = sorted((color, code) for code in codes if (color := color_of(code)))
     classes = [MaskClass(show_color(color), (code,), color) for color, code in colors]
     return Draft("colours", classes, [], False)
+
+
+def as_objects(stats: MaskStats, may_be_found: bool) -> Draft | None:
+    """Background and object, if the masks number their objects. In doubt, a warning says so."""
+    choice, by_index = stats.options.object_masks, _reads_by_index(stats)
+    rows, codes = stats.rows, codes_of_rows(stats.rows, by_index)
+    border = [255] if 254 not in codes and len(np.unique(codes)) > 2 else []
+    if choice == "auto" and may_be_found:
+        is_object = ~np.isin(codes, [0, *border])
+        counts = np.bincount(rows["image"][is_object])
+        sums = np.bincount(rows["image"][is_object], codes[is_object])
+        count_up = (sums == counts * (counts + 1) / 2)[counts > 0]
+        lengths = len(np.unique(counts[counts > 0]))
+        if (
+            lengths < _LENGTHS_FOR_DOUBT and counts.max(initial=0) < IGNORE
+        ) or count_up.mean() < 0.95:
+            return None
+        choice = lengths >= _LENGTHS_FOR_OBJECTS or counts.max() >= IGNORE
+        detail = "They are read as classes. To join them into one, set options.object_masks=true."
+        if choice:
+            detail = "They are joined into one class. If not, set options.object_masks=false."
+        stats.findings.add("numbered_objects", stats.scan.sources[counts.argmax()], 1, detail)
+    if not choice or choice == "auto":
+        return None
+    classes = [MaskClass("background", (0,)), MaskClass("object", ())]
+    return Draft("numbered objects", classes, border, by_index, others=1)
 
 
 def _find_strays(histogram: Histogram, masks: int) -> np.ndarray:
@@ -98,11 +128,13 @@ def _without_noise_around_levels(stats: MaskStats, histogram: Histogram) -> list
     doubtful = histogram[minor & near & drawn].values
     if doubtful and 255 in levels and stats.options.ignore_value is not None:
         raise DataError(
-            f"{stats.files_with(doubtful, False)[0]}: holds a little of {listed(doubtful, 12)}"
+            f"{stats.file_with(doubtful, False)}: holds a little of {listed(doubtful, 12)}"
             ", where most labelled pixels are 255. If 255 is unlabelled, set "
             "options.ignore_value=255. If it is a class, name the values in options.label_map."
         )
-    return histogram[~(minor & near & ~drawn)].values
+    # Smoothing leaves specks of any shade. Thin lines of a rare class would be a level.
+    is_speck = (histogram.solid == 0) & (not _are_levels(histogram.values))
+    return histogram[~(minor & (near | is_speck & (not stats.options.old_rules)) & ~drawn)].values
 
 
 def _from_numbers(stats: MaskStats, numbers: dict[int, list[int]], by_index: bool) -> Draft:
@@ -131,7 +163,7 @@ def _refuse_white_among_shades(
     gaps = [high - low for low, high in pairwise(others)]
     if not by_index and others[-1] >= 64 and min(gaps) >= 10:
         raise DataError(
-            f"{stats.files_with(numbers[white], by_index)[0]}: holds {white}, beside "
+            f"{stats.file_with(numbers[white], by_index)}: holds {white}, beside "
             f"{listed(others, 12)}, which do not look like class numbers. If {white} is a "
             f"class, set options.ignore_value=null; if it is unlabelled, set it to {white}."
         )
@@ -145,7 +177,7 @@ def _refuse_two_binary_styles(
     ones, whites = (stats.files_with(numbers[value], by_index) for value in (1, 255))
     if not set(ones) & set(whites):
         raise DataError(
-            f"{whites[0]}: marks pixels with 255, and {ones[0]} with 1, but no mask has both. "
-            "If they are one class, set options.label_map='{0: background, 1: object, 255: "
-            "object}'. If 255 is unlabelled, set options.ignore_value=255."
+            f"{stats.scan.root / whites[0]}: marks pixels with 255, and {ones[0]} with 1, but no "
+            "mask has both. If they are one class, set options.label_map='{0: background, 1: "
+            "object, 255: object}'. If 255 is unlabelled, set options.ignore_value=255."
         )

@@ -27,7 +27,8 @@ def as_text(result: dict[str, Any]) -> str:
     if result["contact_sheet"]:
         lines.append(f"See that the labels line up: {result['contact_sheet']}")
     warnings = sum(finding["level"] == "warning" for finding in result["findings"])
-    lines.append(f"Ready to train, with {warnings} warning(s)." if warnings else "Ready to train.")
+    ready = f"Ready to train, with {warnings} warning(s)." if warnings else "Ready to train."
+    lines.append(ready if result["ready"] else "Not ready to train: see the first warning.")
     return "\n".join(lines)
 
 

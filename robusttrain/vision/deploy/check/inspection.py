@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from robusttrain.data.collating import call_collate
 from robusttrain.engine import set_labels
 from robusttrain.errors import ConfigError, DataError
-from robusttrain.vision.datasets.audit import Audit, Finding
+from robusttrain.vision.datasets.audit import NOT_READY, Audit, Finding
 from robusttrain.vision.deploy.check import samples
 from robusttrain.vision.deploy.check.duplicates import image_findings
 from robusttrain.wording import listed
@@ -72,6 +72,7 @@ def inspect_data(trainer: Any, most_samples: int | None) -> tuple[dict[str, Any]
     found += _split_findings(splits)
     unique = {(f.kind, f.message, tuple(map(str, f.files))): _as_json(f) for f in found}
     result = {
+        "ready": not any(finding.kind == NOT_READY for finding in found),
         "notes": list(dict.fromkeys(note for audit in audits for note in audit.notes)),
         "splits": {name: split.as_json() for name, split in splits.items()},
         "findings": sorted(unique.values(), key=lambda finding: finding["level"] != "warning"),

@@ -1,13 +1,14 @@
-"""Decide how the boxes fit their image: drawn upright or as stored, and at which size."""
+"""Decide how boxes and shapes fit their image: drawn upright or as stored, and at which size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets.boxes.findings import Findings
-from robusttrain.vision.datasets.boxes.records import Record
+from robusttrain.vision.datasets.findings import Findings
 from robusttrain.vision.datasets.images import ImageFacts
+from robusttrain.vision.datasets.records import Record
+from robusttrain.vision.datasets.settings import ReadSettings
 
 _MIN_BOXES = 20
 _SURELY_RESIZED, _PERHAPS_RESIZED = 0.25, 0.05  # fractions of boxes outside the real image
@@ -21,6 +22,9 @@ class LabelledImage:
     facts: ImageFacts
     turn: int = 1
     scale: tuple[float, float] = (1.0, 1.0)
+    # For segmentation: the encoded shapes, and the last columns of the scan's table.
+    drawing: bytes = b""
+    mask_facts: tuple[int, float, int, bool] = (1, 0.0, 0, False)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -33,8 +37,11 @@ class LabelledImage:
         return sum(box[2] > width or box[3] > height for box in self.record.boxes)
 
 
-def resolve_turns(items: list[LabelledImage], choice: str, root: Path, findings: Findings) -> None:
+def resolve_turns(
+    items: list[LabelledImage], settings: ReadSettings, root: Path, findings: Findings
+) -> None:
     """Most tools show a photograph upright. Some ignore its EXIF tag, and label it as stored."""
+    choice = settings.exif_boxes
     turned = [item for item in items if item.facts.orientation != 1 and item.record.boxes]
     verdicts = [_drawn_on(item) if choice == "auto" else choice for item in turned]
     known = {verdict: item for verdict, item in zip(verdicts, turned, strict=True) if verdict}
@@ -43,7 +50,7 @@ def resolve_turns(items: list[LabelledImage], choice: str, root: Path, findings:
             raise DataError(
                 f"{root / str(item.record.image)}: has an EXIF rotation, and its labels do not "
                 f"show which way up they were drawn. {known['upright'].record.image} was labelled "
-                f"upright, but {known['stored'].record.image} as stored. Set options.exif_boxes "
+                f"upright, but {known['stored'].record.image} as stored. Set {settings.frame_key} "
                 "to upright or stored."
             )
         verdict = verdict or next(iter(known), "assumed")

@@ -1,0 +1,1 @@
+"""A small reader for each label format. `choice` picks one."""

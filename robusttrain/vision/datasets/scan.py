@@ -1,0 +1,260 @@
+"""Read one folder's labels, open each image once, and keep the result as cached arrays."""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robusttrain.errors import DataError
+from robusttrain.vision.datasets import alignment, naming
+from robusttrain.vision.datasets.alignment import LabelledImage
+from robusttrain.vision.datasets.audit import NOT_READY
+from robusttrain.vision.datasets.boxes.repair import pack
+from robusttrain.vision.datasets.cache import Scan, cached_scan
+from robusttrain.vision.datasets.findings import Findings
+from robusttrain.vision.datasets.folder import DataFolder
+from robusttrain.vision.datasets.formats import yolo_manifest
+from robusttrain.vision.datasets.formats.choice import read_labels
+from robusttrain.vision.datasets.formats.reading import FORMATS, is_about_the_set
+from robusttrain.vision.datasets.images import count_pages, inspect_image, is_image_name
+from robusttrain.vision.datasets.masks.label_maps import find_label_maps
+from robusttrain.vision.datasets.masks.measuring import measure
+from robusttrain.vision.datasets.packed import PackedStrings
+from robusttrain.vision.datasets.progress import map_with_progress
+from robusttrain.vision.datasets.records import SPLITS, Labels, Record
+from robusttrain.vision.datasets.settings import ReadSettings
+from robusttrain.vision.datasets.walk import list_files
+
+IMAGE = np.dtype(
+    [
+        *[(name, "i4") for name in ("width", "height", "orientation", "splits")],
+        ("is_labelled", "?"),
+        ("id_is_number", "?"),
+        # Hashes: of the file's path, of its pixels, and of the photograph or stack that it is from.
+        *[(name, "i8") for name in ("file", "digest", "origin")],
+        ("frame", "i1"),  # the mask's size fits: 1 the upright image, -1 the stored one, 0 both
+        ("stored_fit", "f4"),  # above 0 if its outlines fit the stored image's edges better
+        ("kind", "i1"),
+        ("lossy", "?"),
+    ]
+)
+STRINGS = ("images", "sources", "extras")
+_DECIDED_LATER = "data val_data train_split val_split val_fraction split_seed classes ignore_value"
+_COPY = re.compile(r"([^/]*)\.rf\.\w+\.\w+$|(.*)#\d+$")
+
+
+@dataclass
+class FolderScan:
+    root: Path
+    images: PackedStrings
+    sources: PackedStrings  # each image's label file or mask
+    extras: PackedStrings  # its id for detection, and its encoded shapes for segmentation
+    table: np.ndarray  # of IMAGE
+    rows: np.ndarray  # its boxes, or the values of its mask
+    facts: dict[str, Any]
+
+
+def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> FolderScan:
+    """`names` are for YOLO's class numbers."""
+    root, chosen = _locate(Path(data).expanduser())
+    files = list_files(root if settings.draws else root.absolute())
+    key = {k: v for k, v in asdict(settings).items() if k not in _DECIDED_LATER.split()}
+    key |= {"label_map": None, "object_masks": settings.object_masks is True}
+    # Only YOLO needs the names during the scan. For other formats, new names need no new scan.
+    if any(name[-4:].lower() == ".txt" and not is_about_the_set(name) for name in files.names):
+        key["names"] = names, str(settings.label_map)
+        if isinstance(settings.label_map, str) and os.path.isfile(settings.label_map):
+            key["edited"] = os.stat(settings.label_map).st_mtime_ns
+    chosen = chosen and (chosen if settings.draws else chosen.absolute())
+    scan = cached_scan(
+        "folder", files, [key, chosen], lambda: _scan(DataFolder(files, settings), chosen, names)
+    )
+    images, sources, extras = (PackedStrings.from_arrays(scan.arrays, name) for name in STRINGS)
+    return FolderScan(
+        files.root, images, sources, extras, scan.arrays["table"], scan.arrays["rows"], scan.facts
+    )
+
+
+def _locate(path: Path) -> tuple[Path, Path | None]:
+    """The folder to list, and the label file or data.yaml if that is what was given."""
+    if not path.is_file():
+        with suppress(DataError):  # a data.yaml that is missing, or is reported later
+            root = yolo_manifest.root_named_in(path.absolute() / "data.yaml")
+            if not root.is_relative_to(path.absolute()) and not root.is_relative_to(path.resolve()):
+                return root, path.absolute() / "data.yaml"
+        return path, None
+    path = path.absolute()
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return yolo_manifest.root_named_in(path), path
+    if path.suffix.lower() not in (".json", ".xml", ".csv", ".tsv"):
+        raise DataError(
+            f"{path}: is not a folder, a JSON, XML or CSV file of labels, or a data.yaml."
+        )
+    holds_images = any(is_image_name(entry.name) for entry in path.parent.iterdir())
+    is_label_folder = re.search("anno|label|json", path.parent.name.lower())
+    return path.parents[1 if is_label_folder and not holds_images else 0], path
+
+
+def _scan(folder: DataFolder, chosen: Path | None, names: list[str]) -> Scan:
+    settings, root = folder.settings, folder.root
+    labels = read_labels(folder, chosen, names)
+    findings, form = labels.findings, labels.format
+    findings.add_each("skipped_path", folder.files.skipped)
+    as_masks = settings.draws and form in ("masks", "class folders", "labelme")
+    absent = _absent_splits(root, labels)
+    items = _open_images(folder, labels)
+    opened = len(items) + findings.count("unreadable")
+    if not as_masks:
+        items = _aligned(items, root, settings, findings)
+    if settings.draws:
+        items, rows = measure(items, root, form, as_masks, findings)
+        if 2 * len(items) < opened or not items:
+            kind = max(
+                ("unreadable", "not_a_mask", "mask_shape", "turned_image"), key=findings.count
+            )
+            raise DataError(
+                f"{root}/{findings.first(kind)} {opened - len(items)} of the {opened} pairs cannot "
+                "be used. If these are not the images and masks, set options.images and "
+                "options.masks."
+            )
+    records = [item.record for item in items] if settings.draws else labels.records
+    for place, name in enumerate(sorted({name for one in records for name in one.names}), 1):
+        labels.classes.setdefault(name, place)
+    if not settings.draws:
+        rows = pack(items, list(labels.classes), root, settings, findings)
+    _judge_images(items, settings, findings)
+    facts = {
+        "format": form,
+        "title": FORMATS[form].title if form in FORMATS else form,
+        "as_masks": as_masks,
+        "labels": list(labels.classes),
+        "ids": labels.classes,
+        "ids_by_source": labels.ids_by_source,
+        "has_used_label_map": form == "yolo" and isinstance(settings.label_map, str),
+        "map_files": find_label_maps(folder.names) if form == "masks" else [],
+        "split_source": labels.split_source,
+        "absent": absent,
+        "findings": findings.kinds,
+    }
+    return Scan(facts, {"rows": rows, **_arrays(items, root.resolve(), settings.draws)})
+
+
+def _absent_splits(root: Path, labels: Labels) -> dict[str, str]:
+    """For each split that has labels but none of their images: the error for using it."""
+    missing = [record for record in labels.records if record.image is None]
+    labels.findings.add_each("missing_image", (record.place for record in missing))
+    present = np.bitwise_or.reduce([0, *(one.splits for one in labels.records if one.image)])
+    absent = {}
+    for name, bit in {"": -1, **SPLITS}.items():
+        own = [record for record in missing if record.splits & bit or not name]
+        if own and (not present & bit if name else len(own) == len(labels.records)):
+            absent[name] = (
+                f"none of the {len(own):,} labelled images is there, such as "
+                f"{own[0].wanted or own[0].id} of {own[0].source}. Set options.data to a folder "
+                "that holds both the images and their labels."
+            )
+    if "" in absent:
+        raise DataError(f"{root}: {absent['']}")
+    return absent
+
+
+def _open_images(folder: DataFolder, labels: Labels) -> list[LabelledImage]:
+    root, settings, findings = folder.root, folder.settings, labels.findings
+
+    may_be_stacks = labels.format == "masks" and settings.draws and not settings.old_rules
+
+    def inspect(record: Record) -> list[LabelledImage]:
+        """The image, or its pages if its mask has as many."""
+        pages = count_pages(f"{root}/{record.source}") if may_be_stacks else 1
+        parts = [record]
+        if pages > 1 and count_pages(f"{root}/{record.image}") == pages:
+            endings = (f"#{page + 1}" for page in range(pages))
+            parts = [
+                replace(record, image=f"{record.image}{x}", source=record.source + x)
+                for x in endings
+            ]
+        return [LabelledImage(x, inspect_image(f"{root}/{x.image}", settings.bands)) for x in parts]
+
+    records = sorted((one for one in labels.records if one.image), key=lambda one: str(one.image))
+    items = []
+    for record, result in zip(
+        records, map_with_progress(inspect, records, "Scanning images"), strict=True
+    ):
+        if isinstance(result, DataError):
+            findings.add("unreadable", str(result).removeprefix(f"{root}/"))
+        else:
+            findings.add("stack", str(record.image), len(result) > 1)
+            items += result
+    if not items:
+        raise DataError(f"{root}: no image can be read. {findings.first('unreadable')}")
+    return items
+
+
+def _aligned(
+    items: list[LabelledImage], root: Path, settings: ReadSettings, findings: Findings
+) -> list[LabelledImage]:
+    """Each split is decided by itself, since they often come from different hands."""
+    by_split, usable = defaultdict(list), set[int]()
+    for item in items:
+        by_split[item.record.splits].append(item)
+    for members in by_split.values():
+        alignment.resolve_turns(members, settings, root, findings)
+        usable.update(
+            map(id, alignment.resolve_scales(members, settings.declared_size, root, findings))
+        )
+    return [item for item in items if id(item) in usable]
+
+
+def _judge_images(items: list[LabelledImage], settings: ReadSettings, findings: Findings) -> None:
+    """Say what the model will really get. A fault or a guess in most of the set spoils it."""
+    for item in items:
+        facts, name = item.facts, str(item.record.image)
+        if facts.look == "black":
+            findings.add("black_image", name)
+        elif facts.look == "mask" or (facts.look and naming.count_mask_words(name)):
+            findings.add("mask_as_image", name)
+        if facts.bands or facts.pages > 1 or facts.mode != "RGB":
+            findings.add("unread_bands", name, facts.bands > 0, str(facts.bands))
+            findings.add("unread_pages", name, facts.pages - 1)
+            findings.add("image_mode", name, settings.draws and facts.mode != "RGB", facts.mode)
+    faults = {
+        "are black, or look like masks": ["black_image", "mask_as_image"],
+        "cannot be read": ["unreadable", "turned_image"],
+        "have no label file; if that is right, set options.unlabelled=empty": ["assumed_empty"]
+        * (settings.unlabelled == "auto"),
+        "seem resized; if they are, set options.declared_size=rescale": ["rescaled"]
+        * (settings.declared_size == "auto"),
+    }
+    total = len(items) + findings.count("unreadable", "turned_image")
+    for fault, kinds in faults.items():
+        if 2 * (count := findings.count(*kinds)) > total:
+            findings.add(NOT_READY, detail=f"{count:,} of the {total:,} images {fault}")
+
+
+def _arrays(items: list[LabelledImage], root: Path, draws: bool) -> dict[str, np.ndarray]:
+    def hashed(text: str) -> int:
+        return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=7).digest(), "big")
+
+    def row(item: LabelledImage) -> tuple[Any, ...]:
+        facts, record, name = item.facts, item.record, str(item.record.image)
+        copy = (".rf." in name or "#" in name) and _COPY.search(name)
+        origin = hashed(copy[1] or copy[2] or "") if copy else 0
+        is_labelled = bool(record.boxes) or (draws and not item.drawing)
+        sizes = facts.width, facts.height, facts.orientation, record.splits
+        hashes = hashed(f"{root}/{name}"), origin if copy and copy[2] else facts.digest, origin
+        return *sizes, is_labelled, isinstance(record.id, int), *hashes, *item.mask_facts
+
+    return {
+        "table": np.array(list(map(row, items)), IMAGE),
+        **PackedStrings(str(item.record.image) for item in items).to_arrays("images"),
+        **PackedStrings(item.record.source for item in items).to_arrays("sources"),
+        **PackedStrings(x.drawing if draws else str(x.record.id) for x in items).to_arrays(
+            "extras"
+        ),
+    }
