@@ -182,3 +182,19 @@ def test_a_stopped_run_keeps_its_micro_batch_planned_skip_and_replaced_sample(sp
     finished = space.folder / "finished"
     assert_close(space.weights(), load_file(finished / "model.safetensors"), 1e-9)
     assert_close(space.rows(), rows_of(finished), 1e-9)
+
+
+@pytest.mark.parametrize("task", ["boxes", "masks"])
+def test_a_run_keeps_the_reading_of_its_folder_and_a_new_run_gets_todays(space, task):
+    shutil.copytree(Path(__file__).with_name("reading-1") / task, space.folder, dirs_exist_ok=True)
+    finished = space.folder / "finished"
+    output = space.launch([*PYTHON, "fit", "run"]).finish()
+    assert "Resuming from step 3" in output and "keeps its rules" in output
+    assert "data (its labels or samples) has changed" not in output
+    assert_close(space.weights(), load_file(finished / "model.safetensors"), 1e-5)
+    scores = {key: value for key, value in rows_of(finished)[-1].items() if "val/" in key}
+    assert scores and {key: space.rows()[-1][key] for key in scores} == pytest.approx(scores, 1e-3)
+
+    output = space.launch([*PYTHON, "fit", "run/config.yaml", "run.dir=new"]).finish()
+    assert "8 images for training and 2 for validation, split by the folders' names" in output
+    assert json.loads((space.folder / "new/run.json").read_text())["reading_rules"] == 2

@@ -41,8 +41,8 @@ class DetectionData:
         self.val_names, self.bands = found.val_names, found.settings.bands
         self.classes, self._class_of = self._choose_classes()
         labels = [f"val/{name}" for name in self.val_names] or ["val"]
-        self.train = self._annotations(found.members["train"])
-        self._sets = {label: self._annotations(found.members[label]) for label in labels}
+        self.train = self._annotations("train", found.members["train"])
+        self._sets = {label: self._annotations(label, found.members[label]) for label in labels}
         self.val = self._sets[labels[0]]
         self._ids = {label: self._ids_of(label, found.members[label]) for label in labels}
         self.category_ids: list[int | str] = self._ids[labels[0]]
@@ -76,7 +76,7 @@ class DetectionData:
             return self.train if name == "train" else self.val
         if name not in self._sets and name not in self._other_splits:
             members, notices = self._all.further_split(name)
-            if not len((found := self._annotations(members)).boxes):
+            if not len((found := self._annotations(name, members)).boxes):
                 raise DataError(
                     f"{self.path}: none of the {len(found):,} images of the {name} split has a box "
                     f"of the classes {listed(self.classes, 12)}. Label them, or use "
@@ -158,7 +158,7 @@ class DetectionData:
         places = {name: place for place, name in enumerate(classes)}
         return classes, np.array([places.get(named.get(x, ""), -1) for x in labels], np.int64)
 
-    def _annotations(self, members: np.ndarray) -> Annotations:
+    def _annotations(self, label: str, members: np.ndarray) -> Annotations:
         scan, findings = self._all.scan, self._all.findings
         table, is_member = scan.table[members], np.zeros(len(scan.table), bool)
         is_member[members] = True
@@ -174,7 +174,9 @@ class DetectionData:
         if len(set(ids.each_raw())) < len(
             ids
         ):  # files that were merged, or one name in several folders
-            ids, are_numbers = scan.images.select(members), np.zeros(len(ids), bool)
+            inside = f"{os.path.abspath(self._all.scans.get(label, scan).root)}/"
+            ids = PackedStrings(name.removeprefix(inside) for name in scan.images.select(members))
+            are_numbers = np.zeros(len(ids), bool)
         return Annotations(
             PackedStrings(self._all.paths(members)),
             ids,

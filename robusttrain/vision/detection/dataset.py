@@ -46,7 +46,7 @@ class DetectionDataset(Dataset[BoxSample]):
             self._order = np.lexsort(shapes.reshape(-1, 2)[of_image.ravel()].T)
         self.progress = 0.0
         self.split_notices = data.split_notices(split)
-        self._audit_text: tuple[Any, Any] = data.notes, data.findings
+        self._summary = Audit(data.notes, findings=data.findings)
 
     def __len__(self) -> int:
         return len(self.annotations)
@@ -72,7 +72,7 @@ class DetectionDataset(Dataset[BoxSample]):
 
     def __getstate__(self) -> dict[str, Any]:
         # The findings list files by name, which the workers do not need.
-        return {**vars(self), "_audit_text": ((), ())}
+        return {**vars(self), "_summary": Audit()}
 
     def set_progress(self, fraction: float) -> None:
         self.progress = fraction
@@ -104,7 +104,7 @@ class DetectionDataset(Dataset[BoxSample]):
         )
 
     def audit(self) -> Audit:
-        notes, findings = self._audit_text
+        notes, findings = self._summary.notes, self._summary.findings
         counts = np.bincount(self.annotations.labels, minlength=len(self.classes)).tolist()
         class_counts = dict(zip(self.classes, counts, strict=True))
         return Audit(notes, class_counts, "boxes", findings, list(self.annotations.files))
