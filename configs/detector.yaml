@@ -1,6 +1,6 @@
 # Boxes with one of torchvision's detectors. docs/detection.md explains every option.
 #   robusttrain fit configs/detector.yaml                       a generated demo, offline
-#   robusttrain fit configs/detector.yaml options.data=FOLDER   COCO, VOC, YOLO or labelme
+#   robusttrain fit configs/detector.yaml options.data=FOLDER   COCO, VOC, YOLO and more
 trainer: robusttrain.recipes.detector:Detector
 
 options:

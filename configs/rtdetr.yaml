@@ -1,6 +1,6 @@
 # RT-DETR with its published optimizer settings. docs/detection.md explains every option.
 #   pip install "transformers>=5" scipy                       the `detr` extra
-#   robusttrain fit configs/rtdetr.yaml options.data=FOLDER   COCO, VOC, YOLO or labelme
+#   robusttrain fit configs/rtdetr.yaml options.data=FOLDER   COCO, VOC, YOLO and more
 # Without data it trains from scratch on a generated demo set, offline.
 trainer: robusttrain.recipes.rtdetr:RTDETR
 

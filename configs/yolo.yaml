@@ -1,6 +1,6 @@
 # Boxes with a small real-time detector. docs/yolo.md explains every option.
 #   robusttrain fit configs/yolo.yaml                       a generated demo, offline
-#   robusttrain fit configs/yolo.yaml options.data=FOLDER   COCO, VOC, YOLO or labelme
+#   robusttrain fit configs/yolo.yaml options.data=FOLDER   COCO, VOC, YOLO and more
 trainer: robusttrain.recipes.yolo:YOLO
 
 options:
