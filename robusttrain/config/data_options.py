@@ -42,7 +42,7 @@ class DataOptions:
 
     # How the labels lie on their images.
     declared_size: Literal["auto", "ignore", "rescale"] = "auto"
-    box_format: Literal["auto", "corners", "xywh"] = "auto"
+    box_format: Literal["auto", "corners", "xywh", "center"] = "auto"
     exif_boxes: Literal["auto", "upright", "stored"] = "auto"
     mask_frame: Literal["auto", "upright", "stored"] = "auto"
 

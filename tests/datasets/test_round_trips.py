@@ -23,7 +23,9 @@ def assert_read_back(root, scenes, writer):
     assert found.objects == {
         f"images/{s.name}.png": [(x.label, x.box) for x in s.things] for s in scenes
     }
-    assert [kind for kind, one in found.findings.items() if one.level == "warning"] == []
+    assert [kind for kind, one in found.findings.items() if one.level == "warning"] == [
+        "assumed_empty"
+    ] * (writer is writers.via)
     if writer not in WITH_OUTLINES:
         return
     drawn = Masks(root)

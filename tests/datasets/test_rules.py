@@ -47,12 +47,19 @@ def test_the_same_words_name_splits(tmp_path, task, homes):
 
 
 @both_tasks
-def test_images_in_no_split_or_in_two(tmp_path, task):
-    labelled(task, labelled(task, tmp_path, "train", range(4)), "val", [4])
-    found = task(labelled(task, tmp_path, "holdout", [5, 6]))
-    assert sizes(found) == (4, 1)
-    assert found.findings["no_split" if task is Boxes else "unlisted"].count == 2
-    assert sizes(task(labelled(task, tmp_path, "holdout", range(7, 12)))) == (11, 1)
+def test_images_that_are_in_no_split(tmp_path, task):
+    labelled(task, labelled(task, tmp_path, "train", range(2)), "all", range(2, 10))
+    assert sizes(found := task(tmp_path)) == (8, 2)
+    assert sum(sizes(task(tmp_path, **advice(found.findings["loose_images"].message)[0]))) == 2
+    # Now they are the originals, beside the copies that a script has divided.
+    labelled(task, labelled(task, tmp_path, "train", range(2, 8)), "val", [8, 9])
+    assert sizes(found := task(tmp_path)) == (8, 2)
+    assert found.findings["no_split" if task is Boxes else "unlisted"].count == 8
+
+
+@both_tasks
+def test_an_image_in_both_lists_is_not_trained_on(tmp_path, task):
+    labelled(task, tmp_path, "all", range(4))
     _write(tmp_path / "train.txt", "0\n1\n2\n")
     _write(tmp_path / "val.txt", "2\n3\n")
     found = task(tmp_path)
@@ -87,14 +94,18 @@ def test_an_xmls_file_name_wins_unless_the_files_were_renamed(tmp_path):
     def first_box(**options):
         return Boxes(tmp_path, **options).objects["1.jpg"][0][1]
 
-    write(lambda number: (number + 1) % 6)
-    (undo,) = advice(Boxes(tmp_path).findings["stated_name"].message)
-    assert (first_box(), first_box(**undo)) == (_box(0), _box(1))
     for stale in (lambda number: f"IMG_{number}", lambda number: 3):
         write(stale)
         assert first_box() == _box(1)
-    write(lambda number: number + 1)
+    write(lambda number: (number + 1) % 6)
     assert [first_box(**x) for x in advice(refusal(Boxes, tmp_path))] == [_box(0), _box(1)]
+    _save(_photo(1).resize((100, 70)), tmp_path / "1.jpg")  # now the stated sizes show the truth
+    _write(
+        tmp_path / "0.xml",
+        _voc("1.jpg", 0, ["cat"]).replace(">96<", ">100<").replace(">64<", ">70<"),
+    )
+    assert first_box() == _box(0)
+    assert advice(Boxes(tmp_path).findings["stated_name"].message) == [{"match_by": "name"}]
 
 
 def test_a_stray_file_or_a_copy_in_another_format_decides_nothing(tmp_path):
@@ -142,17 +153,80 @@ def test_two_annotators_are_not_two_classes(tmp_path):
     assert readings == [["0", "255"], ["0", "255"], ["background", "first", "second"]]
 
 
-def test_masks_with_many_numbers_of_objects_are_joined(tmp_path):
-    for number in range(8):
+def test_masks_with_more_objects_than_there_can_be_classes_are_joined(tmp_path):
+    for number in range(3):
         mask = np.zeros((64, 96), np.uint16)
-        mask[8:40, : 10 * (number + 1)] = np.arange(1, number + 2).repeat(10)
+        mask[:40, : 60 + 2 * number] = (
+            np.arange(1, 601 + 20 * number).reshape(20, -1).repeat(2, 0).repeat(2, 1)
+        )
         _save(_photo(number), tmp_path / f"images/{number}.jpg")
         _save(Image.fromarray(mask), tmp_path / f"masks/{number}.png")
     found = Masks(tmp_path)
-    assert (found.classes, found.masks["images/7.jpg"].sum()) == (["background", "object"], 2560)
-    assert (
-        len(Masks(tmp_path, **advice(found.findings["numbered_objects"].message)[0]).classes) == 9
+    assert (found.classes, found.masks["images/2.jpg"].sum()) == (["background", "object"], 40 * 64)
+
+
+@both_tasks
+def test_many_photographs_of_one_name_are_not_copies(tmp_path, task):
+    labelled(task, labelled(task, tmp_path, ".", range(38), "image_jpg.rf.{}"), ".", [38, 39])
+    assert sizes(task(tmp_path)) == (32, 8)
+
+
+def test_a_preview_does_not_replace_a_converted_photograph(tmp_path):
+    for number in range(3):
+        _save(_photo(number), tmp_path / f"data/{number}.png")
+        _save(_photo(number), tmp_path / f"preview/{number}.jpg")
+        _write(tmp_path / f"data/{number}.xml", _voc(f"{number}.jpg", number, ["cat"]))
+    assert sorted(Boxes(tmp_path).objects) == [f"data/{number}.png" for number in range(3)]
+
+
+def test_two_subsets_may_have_images_of_one_name(tmp_path):
+    box = '<box label="{0}" xtl="1" ytl="2" xbr="30" ybr="40"/>'
+    image = f'<image name="0.jpg" subset="{{0}}">{box}</image>'.format
+    _write(
+        tmp_path / "annotations.xml",
+        f"<annotations>{image('Train')}{image('Validation')}</annotations>",
     )
+    for seed, subset in enumerate(["Train", "Validation"]):
+        _save(_photo(seed), tmp_path / f"images/{subset}/0.jpg")
+    found = Boxes(tmp_path)
+    assert found.splits == {"train": ["images/Train/0.jpg"], "val": ["images/Validation/0.jpg"]}
+    assert found.objects["images/Train/0.jpg"] == [("Train", (1, 2, 30, 40))]
+
+
+def test_a_field_of_view_is_noticed_whatever_the_names_end_in(tmp_path):
+    for name in (f"{number}_{group}" for number in range(3) for group in ("h", "dr", "g")):
+        _save(_photo(len(name)), tmp_path / f"images/{name}.jpg")
+        _save(_mask(0), tmp_path / f"manual1/{name}.tif")
+        _save(_mask(0, (0,), ground=255), tmp_path / f"mask/{name}_mask.tif")
+    assert {"masks": "manual1"} in advice(refusal(Masks, tmp_path))
+
+
+def test_stray_masks_in_subfolders_make_no_classes(tmp_path):
+    for number in range(6):
+        _save(_photo(number), tmp_path / f"images/{number}.jpg")
+        _save(_mask(number), tmp_path / f"masks/{number}.png")
+    _save(_mask(1), tmp_path / "masks/old/1.png")
+    _save(_mask(1, (0, 255)), tmp_path / "masks/todo/1.png")
+    assert (Masks(tmp_path).classes, sum(sizes(Masks(tmp_path)))) == (["0", "255"], 6)
+
+
+def test_a_label_map_renames_and_keeps_the_rest(tmp_path):
+    scenes = writers.random_scenes(random.Random(0))
+    root, joined = writers.write(tmp_path, scenes, writers.coco(scenes)), {"船": "boat"}
+    assert Boxes(root, label_map=joined).classes == ["R&D", "boat", "sea lion"]
+    assert Masks(root, label_map=joined).classes == ["background", "R&D", "boat", "sea lion"]
+    assert all("sea lion" in refusal(task, root, label_map={"x": "y"}) for task in (Boxes, Masks))
+
+
+def test_a_table_whose_meaning_is_open_is_refused(tmp_path):
+    _save(_photo(0), tmp_path / "0.jpg")
+    _write(tmp_path / "boxes.csv", "what,a,b,c,d,e\n0.jpg,10,30,20,50,boat")
+    assert "boxes.csv" in refusal(Boxes, tmp_path)
+    _write(tmp_path / "boxes.csv", "image,x,y,w,h\n0.jpg,0.5,0.5,0.25,0.25")
+    readings = [
+        Boxes(tmp_path, **x).objects["0.jpg"][0][1] for x in advice(refusal(Boxes, tmp_path))
+    ]
+    assert readings == [(36, 24, 60, 40), (48, 32, 72, 48)]
 
 
 def test_holes_overlaps_and_a_choice_of_classes(tmp_path):
@@ -295,6 +369,7 @@ def test_a_trainers_own_option_may_have_a_data_options_name(tmp_path):
     @dataclass
     class Counting(Detector.Options):
         bands: int = 4
+        images: int = 4
 
     @dataclass
     class Own:

@@ -9,6 +9,7 @@ import tifffile
 
 from robusttrain import DataError
 from robusttrain.vision.datasets.images import count_pages, inspect_image, read_image
+from robusttrain.vision.datasets.masks.decoding import read_mask
 
 BANDS = np.random.default_rng(0).integers(0, 256, (24, 40, 6), np.uint8)
 DEEP = BANDS.astype(np.uint16) * 16 + 7
@@ -57,6 +58,21 @@ def test_no_data_does_not_darken_the_rest(tmp_path, dtype, no_data):
     values[0] = no_data
     tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb")
     np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[1:], BANDS[1:, :, :3])
+
+
+def test_the_channels_of_an_imagej_stack_are_bands(tmp_path):
+    slices = np.stack([BANDS[..., :3], BANDS[..., 3:]]).transpose(0, 3, 1, 2)
+    tifffile.imwrite(path := tmp_path / "a.tif", slices, imagej=True, metadata={"axes": "ZCYX"})
+    assert count_pages(path) == 2
+    np.testing.assert_array_equal(read_image(f"{path}#2"), BANDS[..., 3:])
+
+
+@pytest.mark.parametrize("how", [{}, {"byteorder": ">", "compression": "lzw"}])
+@pytest.mark.parametrize("dtype", [bool, np.int16, np.float32, np.int64])
+def test_a_mask_keeps_its_values(tmp_path, dtype, how):
+    values = np.tri(24, 40).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", values, **({} if dtype is bool else how))
+    np.testing.assert_array_equal(read_mask(tmp_path / "a.tif").pixels, values)
 
 
 def test_twelve_bits_of_colour_in_a_png(tmp_path):

@@ -34,7 +34,7 @@ _WARNINGS = {
     "assumed_empty": "Images without labels: {n}; taken to show no objects. If they are not "
     "labelled yet, set options.unlabelled=skip.",
     "stated_name": "Label files that name another image than their own name does: {n}; paired "
-    "with the image that they name. If the files were renamed, set options.match_by=name.",
+    "with the image that they name, whose size they state. If not, set options.match_by=name.",
     "stray_pair": "Pairs that lie apart from all others, like a README's figure: {n}; left out. "
     "To use them, move them to the others.",
     "class_folders": "Masks lie in several folders that the images do not have; read as one set. "
@@ -42,12 +42,15 @@ _WARNINGS = {
     "unknown_list_entry": "Entries of split lists that name no labelled image, or several: {n}; "
     "passed over. Where names repeat, write each with its folder.",
     "no_split": "Labelled images that are in no split: {n}; left out.",
+    "loose_images": "Labelled images that are in no split: {n}; trained on, beside the train "
+    "split. To leave them out, set options.train_split=train.",
+    "unused_file": "Files that are named for a split, but cannot be used as labels: {n}.",
     "listed_twice": "Images in both train and val: {n}; used for validation only.",
     "in_both_splits": "Images in both train and val: {n}; kept, so scores are too high.",
     "copies_in_both_splits": "Validation images with a copy of the same photograph in train, by "
     "the name before .rf.: {n}; kept, so scores are too high. Move all copies to one split.",
     "no_training": "Every image is for validation or testing. To train, add a train split, or "
-    "divide one with options.train_split=val.",
+    "divide one with options.train_split={detail}.",
     "no_validation": "There are no validation images, so nothing is scored. Set options.val_data.",
     "split_without_boxes": "Splits in which no image has a box: {n}; nothing can be learnt or "
     "scored there. Check the labels and options.classes.",
@@ -74,6 +77,7 @@ _WARNINGS = {
     "these holds it, name it in options.class_field: {detail}.",
     "not_a_region": "Points, lines and other labels that enclose no region: {n}; left out.",
     "empty_shape": "Shapes that cover no pixel of their image: {n}; left out.",
+    "hidden_class": "Classes that have shapes but no pixel, since others cover them: {detail}.",
     "box_as_mask": "Objects with a box and no outline: {n}; drawn as rectangles.",
     "crowd_as_object": "Masks marked iscrowd, as CVAT marks all brush masks: {n}; read as single "
     "objects, which are trained on and scored.",
@@ -97,6 +101,8 @@ _NOTES = {
     "options.format={detail}.",
     "unlabelled_folder": "Images in folders where none has labels: {n}; not used.",
     "empty_image": "Images with no objects: {n}; kept, as examples of background.",
+    "read_as_classes": "Each folder of masks is read as a class: {detail}. If they are versions of "
+    "one mask, name one in options.masks.",
     "absent_class": "Masks missing from a class's folder: {n}; that class is taken to be absent.",
     "stack": "TIFF stacks: {n}; each page is an image, and a stack stays in one split if it can.",
     "image_mode": "Images in Pillow's mode {detail}: {n}; read as 8-bit RGB.",

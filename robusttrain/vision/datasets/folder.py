@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -92,13 +93,7 @@ class DataFolder:
         if not (nearest := next(groups, [])):
             return None
         if len(namesakes) > 1 and not self.settings.old_rules:
-            # A mask or a preview may lie nearer to the label than the photograph does.
-            stated = folded(file_name(reference))
-            better = self._photographs(nearest, stated)
-            while not better and 0 < len(further := next(groups, [])) <= _MOST_RIVALS:
-                free = [name for name in further if not self._labelled_elsewhere(name, source)]
-                better = self._photographs(free, stated)
-            nearest = better or self._photographs(nearest, "") or nearest
+            nearest = self._photographs(nearest, groups, folded(file_name(reference)), source)
         return self._nearest(nearest, reference, source, self.split_of(folder_of(key)) or split)
 
     def _candidates(self, key: str, home: str, split: str) -> Iterator[list[str]]:
@@ -107,21 +102,42 @@ class DataFolder:
         split = self.split_of(folder_of(key)) or split
         # Try the label's own folders first: they tell clip7/0001.jpg from every other 0001.jpg.
         for ending in endings(folded(f"{home}/{key}")):
-            found = self.by_ending.get(ending, [])
+            found = self.nearby(ending, home)
             # val/1.jpg must not replace a train/1.jpg that is missing.
             if split and split in self._image_splits:
                 found = [n for n in found if self.split_of(folder_of(n)) in (split, "", "trainval")]
             if found:
                 yield found
 
-    def _photographs(self, names: list[str], stated: str) -> list[str]:
-        """Those with exactly the stated file name or, without one, those that are no masks."""
-        if is_image_name(stated):
-            return [name for name in names if folded(file_name(name)) == stated]
-        for family in set(map(family_of, names)) - self._is_mask.keys():
-            likeness = family[1][0] != "j" and mask_likeness(self.root, self._families[family])
+    def nearby(self, ending: str, home: str) -> list[str]:
+        """The images with that ending. Of very many, those in the nearest folder above `home`."""
+        found = self.by_ending.get(ending, [])
+        for above in naming.folders_above(home) if len(found) > _MOST_RIVALS else ():
+            start, end = (bisect_left(found, above + mark) for mark in "/0")  # they are sorted
+            if above and start < end:
+                return found[start:end]
+        return found
+
+    def _photographs(
+        self, nearest: list[str], further: Iterator[list[str]], stated: str, source: str
+    ) -> list[str]:
+        """The stated file, or else those that are no masks. A mask may lie nearer than they do."""
+
+        def among(names: list[str]) -> list[str]:
+            exact = [name for name in names if folded(file_name(name)) == stated]
+            return exact or [name for name in names if not self._is_like_a_mask(name)]
+
+        found = among(nearest)
+        while not found and 0 < len(group := next(further, [])) <= _MOST_RIVALS:
+            found = among([name for name in group if not self._labelled_elsewhere(name, source)])
+        return found or nearest
+
+    def _is_like_a_mask(self, name: str) -> bool:
+        if (family := family_of(name)) not in self._is_mask:
+            is_photo = family[1][0] == "j" or {*folded(family[0]).split("/")} & {*_IMAGE_FOLDERS}
+            likeness = 0 if is_photo else mask_likeness(self.root, self._families[family])
             self._is_mask[family] = likeness >= SURELY_A_MASK
-        return [name for name in names if not self._is_mask[family_of(name)]]
+        return self._is_mask[family]
 
     def _nearest(self, found: list[str], reference: str, source: str, split: str) -> str | None:
         if len(found) == 1:
@@ -164,7 +180,11 @@ def either(option: str, first: str, second: str) -> str:
         ending = file_name(wanted)
         shared = re.sub(r"\.[^.]*$|[\W_]$", "", posixpath.commonprefix([ending, file_name(rival)]))
         if own or ending == file_name(rival):
-            return own[-1] if own else f"{folder_of(wanted)}/*.{wanted.rpartition('.')[2]}"
+            return (
+                naming.for_any_split(own[-1], rival)
+                if own
+                else f"{folder_of(wanted)}/*.{wanted.rpartition('.')[2]}"
+            )
         return "*" + ending.removeprefix(shared) if shared else wanted
 
     return f"{option}='{pattern(first, second)}' or {option}='{pattern(second, first)}'"

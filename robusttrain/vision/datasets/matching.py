@@ -3,8 +3,10 @@
 import posixpath
 from collections import Counter, defaultdict
 from contextlib import suppress
+from urllib.parse import unquote
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets import naming
 from robusttrain.vision.datasets.folder import DataFolder, either, family_of
 from robusttrain.vision.datasets.images import inspect_image
 from robusttrain.vision.datasets.naming import bare_name, file_name, folded, folder_of, image_key
@@ -24,6 +26,8 @@ def match_images(folder: DataFolder, labels: Labels, per_image: bool) -> None:
         record.id = own or record.id
         if not per_image:
             record.image = folder.find_image(wanted, source, split_names.get(record.splits, ""))
+            if not record.image and "%" in wanted:  # as in a URL
+                record.image = folder.find_image(unquote(wanted), source)
         elif not wanted or image_key(stated) == image_key(own):
             record.image = folder.find_image(stated or own, source)
         elif image := folder.find_image(own, source):
@@ -60,7 +64,11 @@ def _statements_hold(
         for record, image in differing.items()
         if image and claims[image] == 1 and folder_of(image) == folder_of(str(record.image))
     ]
-    if 2 * len(credible) < len(differing):
+    if (
+        2 * len(credible) < len(differing)
+        or 10 * len(credible) <= len(records)
+        or len(credible) < 2
+    ):
         return False
     votes = 0
     for record, image in credible[:_SIZES_COMPARED]:
@@ -68,8 +76,8 @@ def _statements_hold(
             stated, own = (inspect_image(folder.root / str(n)) for n in (image, record.image))
             fits = [record.declared_size == (one.width, one.height) for one in (stated, own)]
             votes += fits[0] - fits[1]
-    if votes or len(credible) == len(differing):
-        return votes >= 0
+    if votes:
+        return votes > 0
     record, image = credible[0]
     raise DataError(
         f"{folder.root / record.source}: says that its image is {image}, but has the name of "
@@ -115,10 +123,15 @@ def add_unlabelled_images(folder: DataFolder, labels: Labels) -> None:
     if not (rest := [name for name in folder.images if name not in labelled]):
         return
     homes = {folder_of(name): splits for name, splits in labelled.items()}
+    splits = set(map(naming.split_of, homes))
+    splits |= {"train", "val"} if "" in splits else set()
     broken, taken = {image_key(bare_name(n)) for n in labels.errors}, set(map(image_key, labelled))
     for name in (name for name in rest if folded(bare_name(name)) not in broken):
         if (home := folder_of(name)) not in homes and not f"/{folded(home)}".endswith(listed):
-            labels.findings.add("unlabelled_folder", home or ".")
+            is_lost = naming.split_of(home) in {"train", "val"} - splits  # a whole split's labels
+            labels.findings.add(
+                *(("unpaired_image", name) if is_lost else ("unlabelled_folder", home or "."))
+            )
         elif as_empty and image_key(name) not in taken:
             labels.findings.add("assumed_empty", name)
             labels.records.append(

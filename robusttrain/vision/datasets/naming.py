@@ -77,12 +77,25 @@ def endings(path: str) -> Iterator[str]:
         path = path.partition("/")[2]
 
 
+def folders_above(path: str) -> Iterator[str]:
+    yield path
+    while path:
+        yield (path := folder_of(path))
+
+
+def for_any_split(name: str, other: str) -> str:
+    """`v2_{split}` for the folder `v2_train`, if `other` is of that split too."""
+    is_shared = split_of(name) == split_of(folder_of(other))
+    return re.sub("(?i)train|val|test", "{split}", name) if split_of(name) and is_shared else name
+
+
 def select(root: Path, names: list[str], pattern: str) -> list[str]:
     """The names that an option chooses: by a folder at any depth, a file or a pattern."""
     text = pattern.replace("\\", "/").removeprefix(f"{root.resolve().as_posix()}/")
     text = text.removeprefix("./").strip("/").casefold()
     forms = (text, f"*/{text}", f"{text}/*", f"*/{text}/*")
-    matches = re.compile("|".join(fnmatch.translate(form) for form in forms)).match
+    regex = "|".join(map(fnmatch.translate, forms))
+    matches = re.compile(regex.replace(re.escape("{split}"), "(?:train|val|test)")).match
     return [name for name in names if matches(name.casefold())]
 
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from robusttrain.errors import DataError
-from robusttrain.vision.datasets import alignment, naming
+from robusttrain.vision.datasets import alignment
 from robusttrain.vision.datasets.alignment import LabelledImage
-from robusttrain.vision.datasets.audit import NOT_READY
 from robusttrain.vision.datasets.boxes.repair import pack
 from robusttrain.vision.datasets.cache import Scan, cached_scan
 from robusttrain.vision.datasets.findings import Findings
@@ -27,6 +26,7 @@ from robusttrain.vision.datasets.masks.label_maps import find_label_maps
 from robusttrain.vision.datasets.masks.measuring import measure
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.datasets.progress import map_with_progress
+from robusttrain.vision.datasets.readiness import judge
 from robusttrain.vision.datasets.records import SPLITS, Labels, Record
 from robusttrain.vision.datasets.settings import ReadSettings
 from robusttrain.vision.datasets.walk import list_files
@@ -96,9 +96,14 @@ def _locate(path: Path) -> tuple[Path, Path | None]:
         raise DataError(
             f"{path}: is not a folder, a JSON, XML or CSV file of labels, or a data.yaml."
         )
-    holds_images = any(is_image_name(entry.name) for entry in path.parent.iterdir())
-    is_label_folder = re.search("anno|label|json", path.parent.name.lower())
-    return path.parents[1 if is_label_folder and not holds_images else 0], path
+    # The images may be in the folder above, as with annotations/a.json beside images/.
+    home = path.parent
+    if re.search("anno|label|json", home.name.lower()):
+        is_beside = not any(map(is_image_name, os.listdir(home)))
+    else:
+        has_images = any(is_image_name(name) for *_, names in os.walk(home) for name in names)
+        is_beside = not has_images and any(home.parent.glob("[iI]m[ag]*/"))
+    return home.parent if is_beside else home, path
 
 
 def _scan(folder: DataFolder, chosen: Path | None, names: list[str]) -> Scan:
@@ -128,7 +133,7 @@ def _scan(folder: DataFolder, chosen: Path | None, names: list[str]) -> Scan:
         labels.classes.setdefault(name, place)
     if not settings.draws:
         rows = pack(items, list(labels.classes), root, settings, findings)
-    _judge_images(items, settings, findings)
+    judge(items, settings, findings)
     facts = {
         "format": form,
         "title": FORMATS[form].title if form in FORMATS else form,
@@ -173,11 +178,15 @@ def _open_images(folder: DataFolder, labels: Labels) -> list[LabelledImage]:
         """The image, or its pages if its mask has as many."""
         pages = count_pages(f"{root}/{record.source}") if may_be_stacks else 1
         parts = [record]
-        if pages > 1 and count_pages(f"{root}/{record.image}") == pages:
-            endings = (f"#{page + 1}" for page in range(pages))
+        if pages > 1:
+            if (own := count_pages(f"{root}/{record.image}")) != pages:
+                raise DataError(
+                    f"{record.source}: has {pages} pages, but its image has {own}. Save one mask "
+                    "for each page, with a value for each class."
+                )
+            ends = (f"#{page + 1}" for page in range(pages))
             parts = [
-                replace(record, image=f"{record.image}{x}", source=record.source + x)
-                for x in endings
+                replace(record, image=f"{record.image}{x}", source=record.source + x) for x in ends
             ]
         return [LabelledImage(x, inspect_image(f"{root}/{x.image}", settings.bands)) for x in parts]
 
@@ -209,32 +218,6 @@ def _aligned(
             map(id, alignment.resolve_scales(members, settings.declared_size, root, findings))
         )
     return [item for item in items if id(item) in usable]
-
-
-def _judge_images(items: list[LabelledImage], settings: ReadSettings, findings: Findings) -> None:
-    """Say what the model will really get. A fault or a guess in most of the set spoils it."""
-    for item in items:
-        facts, name = item.facts, str(item.record.image)
-        if facts.look == "black":
-            findings.add("black_image", name)
-        elif facts.look == "mask" or (facts.look and naming.count_mask_words(name)):
-            findings.add("mask_as_image", name)
-        if facts.bands or facts.pages > 1 or facts.mode != "RGB":
-            findings.add("unread_bands", name, facts.bands > 0, str(facts.bands))
-            findings.add("unread_pages", name, facts.pages - 1)
-            findings.add("image_mode", name, settings.draws and facts.mode != "RGB", facts.mode)
-    faults = {
-        "are black, or look like masks": ["black_image", "mask_as_image"],
-        "cannot be read": ["unreadable", "turned_image"],
-        "have no label file; if that is right, set options.unlabelled=empty": ["assumed_empty"]
-        * (settings.unlabelled == "auto"),
-        "seem resized; if they are, set options.declared_size=rescale": ["rescaled"]
-        * (settings.declared_size == "auto"),
-    }
-    total = len(items) + findings.count("unreadable", "turned_image")
-    for fault, kinds in faults.items():
-        if 2 * (count := findings.count(*kinds)) > total:
-            findings.add(NOT_READY, detail=f"{count:,} of the {total:,} images {fault}")
 
 
 def _arrays(items: list[LabelledImage], root: Path, draws: bool) -> dict[str, np.ndarray]:

@@ -37,11 +37,13 @@ def given_in(options: Any, task: str) -> dict[str, Any]:
     """The data options among a trainer's. It may use a newer one's name for something else."""
     base = DetectionOptions if task == "detection" else SegmentationOptions
     given = {x.name: getattr(options, x.name) for x in fields(base) if hasattr(options, x.name)}
-    for name in given.keys() - POSITIONAL[task].split() if is_dataclass(options) else ():
+    for name in given.keys() - POSITIONAL[task].split():
         try:
-            bind(base, {name: given[name]}, "options", Source(""))
+            bound = getattr(bind(base, {name: given[name]}, "options", Source("")), name)
         except ConfigError:
+            bound = ""
+        is_other_type = isinstance(bound, str) and (not bound or not isinstance(given[name], str))
+        is_foreign = is_dataclass(options) and not isinstance(options, base)
+        if is_other_type or (is_foreign and name in ("images", "labels", "label_map")):
             del given[name]
-        if not isinstance(options, base):
-            given.pop(name, None)
     return given

@@ -66,12 +66,32 @@ def box_around(shapes: Iterable[Shape]) -> Corners:
     return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
 
 
+def area_of(shape: Shape) -> float:
+    if shape.kind >= ROWS:
+        return float(shape.values[5::2].sum())
+    xs, ys = shape.values[::2], shape.values[1::2]
+    return (
+        abs(
+            sum(
+                x * ys[at - 1] - xs[at - 1] * y
+                for at, (x, y) in enumerate(zip(xs, ys, strict=False))
+            )
+        )
+        / 2
+    )
+
+
 def encode(size: Sequence[float], shapes: list[tuple[int, Shape]], scale: Sequence[float]) -> bytes:
     """A canvas with shapes and their 32-bit labels, as whole numbers that `draw` takes."""
     if not 0 < round(size[0]) * round(size[1]) <= MAX_PIXELS:
         raise ValueError(f"its declared size is not 1 to {MAX_PIXELS:,} pixels")
     parts: list[Any] = [np.rint(size)]
     for label, (kind, values) in shapes:
+        if kind == COLUMNS and (values[2:4] != parts[0]).any():
+            raise ValueError(
+                f"its RLE is {values[2]}x{values[3]}, which is not its image's size (if the image "
+                "was resized, set options.declared_size=rescale)"
+            )
         if kind < ROWS:
             values = np.reshape(np.asarray(values, float), (-1, 2)) * scale
             if not (np.abs(values) < _MAX_COORDINATE).all():

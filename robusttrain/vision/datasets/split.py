@@ -13,12 +13,15 @@ from robusttrain.vision.datasets.records import SPLITS, UNLISTED
 from robusttrain.vision.datasets.scan import FolderScan
 from robusttrain.vision.datasets.settings import ReadSettings
 
+_MOST_COPIES = 10
+
 
 class Divider:
     """Sets of images are boolean arrays over `whole`, which joins the `scans`.
 
     So that its splits stay as released, segmentation on mask images or labelme (`as_masks`) scores
-    a val_data folder and a lone val split whole, and hashes whole paths where names repeat.
+    a val_data folder and a lone val split whole, trains on images that are in no split folder, and
+    hashes whole paths where names repeat.
     """
 
     def __init__(
@@ -111,8 +114,14 @@ class Divider:
             return self.loose if is_divided else self.inside["train"]
         train = self._split(self.trained, "train", "options.train_split: ")
         # A small folder that happens to be called train must not push out the rest of the set.
-        rest = self.loose & (self.table["splits"] == 0)
-        return train | rest if rest.sum() > train.sum() and not self.settings.train_split else train
+        # But a script that divides a set may leave the originals beside its copies.
+        digests = self.table["digest"]
+        rest = self.loose & (self.table["splits"] == 0) & ~np.isin(digests, digests[~self.loose])
+        outnumber = rest.sum() > train.sum() and not self.scored
+        if self.settings.train_split or not (self.as_masks or outnumber):
+            return train
+        self._report("loose_images", rest)
+        return train | rest
 
     def _part(self, train: np.ndarray, val: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Images in both go to validation, unless nothing would be left or the user chose so."""
@@ -137,11 +146,15 @@ class Divider:
         names = paths if self.as_masks and len(set(names)) < len(names) else names
         digests, origins = self.table["digest"][members], self.table["origin"][members]
         origins = np.where(origins * (not self.settings.old_rules), origins, digests)
-        held = hold_out(names, fraction, seed, _connected(digests, origins).tolist())
-        if self.as_masks and (not held.any() or held.mean() > (1 + fraction) / 2):
-            held = hold_out(names, fraction, seed)
-            parted = members[held & np.isin(origins, origins[~held]) & (origins != digests)]
-            self.findings.add_each("copies_in_both_splits", self.whole.images.select(parted))
+        # Far more copies than other photographs have are many photographs of one name.
+        _, of_image, copies = np.unique(origins, return_inverse=True, return_counts=True)
+        related = np.where(copies[of_image] > _MOST_COPIES * np.median(copies), digests, origins)
+        for groups in [_connected(digests, related), digests, *[None] * self.as_masks]:
+            held = hold_out(names, fraction, seed, None if groups is None else groups.tolist())
+            if held.any() and held.mean() <= (1 + fraction) / 2:
+                break
+        parted = members[held & np.isin(origins, origins[~held]) & (origins != digests)]
+        self.findings.add_each("copies_in_both_splits", self.whole.images.select(parted))
         return held
 
     def _indices(self, chosen: np.ndarray) -> np.ndarray:
@@ -149,10 +162,13 @@ class Divider:
         files = self.table["file"][members]  # they are sorted by name, so twins are neighbours
         for at in np.flatnonzero(files[1:] == files[:-1])[:1]:
             first, second = scan.sources.select(members[at : at + 2])
-            raise DataError(
-                f"{scan.root}: {first} and {second} both label {scan.images[members[at]]}. Set "
-                "options.data to the file to train on, and options.val_data to the one to score on."
+            fix = (
+                "options.data to the file to train on, and options.val_data to the one to score on"
             )
+            if not (self.trained or self.scored):
+                fix = f"{self.settings.labels_key}='{first}' to choose one; or {fix}"
+            name = scan.images[members[at]]
+            raise DataError(f"{scan.root}: {first} and {second} both label {name}. Set {fix}.")
         return members
 
     def _report(self, kind: str, chosen: np.ndarray) -> None:

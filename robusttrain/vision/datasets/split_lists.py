@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets import naming
@@ -28,9 +27,10 @@ def is_split_list(name: str) -> bool:
 
 
 def split_lists(folder: DataFolder) -> list[str]:
+    if pattern := folder.settings.split_lists:
+        named = [x for x in folder.with_suffix(".txt") if naming.split_of(naming.file_name(x))]
+        return folder.chosen(named, pattern, "options.split_lists")
     lists = list(filter(is_split_list, folder.with_suffix(".txt")))
-    if folder.settings.split_lists:
-        return folder.chosen(lists, folder.settings.split_lists, "options.split_lists")
     # VOC keeps lists for detection (Main), segmentation, actions and layout side by side.
     lists = [name for name in lists if not re.search("imagesets/(layout|action)/", name.lower())]
     return [n for n in lists if ("imagesets/main/" in n.lower()) != folder.settings.draws] or lists
@@ -55,7 +55,8 @@ def assign_splits(folder: DataFolder, labels: Labels) -> None:
                     f"{folder.root / labels.split_source}: train is {entry!r}, and no path in "
                     f"{folder.root} ends like that. Correct it."
                 )
-            labels.findings.add("unknown_list_entry", f"{labels.split_source} ({entry})", not found)
+            if not found and split != "test":
+                labels.findings.add("unknown_list_entry", f"{labels.split_source} ({entry})")
             for record in found or ():
                 record.splits |= SPLITS[split]
     if any(record.splits for record in records) and not folder.settings.split_lists:
@@ -69,7 +70,7 @@ def assign_splits(folder: DataFolder, labels: Labels) -> None:
         home = folder_of(record.image or record.source)
         named = folder.split_of(home) or folder.split_of(folder_of(record.source) * (not old_masks))
         own, covered = SPLITS.get(named, 0), 0
-        for above in _folders_above(home) if given else ():
+        for above in naming.folders_above(home) if given else ():
             covered |= given.get(above, 0)
         # A folder's name gives only the splits that no list gives.
         is_overruled = (covered & own and not old_masks) or (covered & SPLITS["train"] and not own)
@@ -87,7 +88,7 @@ def _read_lists(folder: DataFolder, labels: Labels, finder: "_Finder") -> dict[s
             naming.split_of(naming.file_name(name).lower().replace("list", "")) or "train"
         ]
         owner, members = _LIST_FOLDER.sub("", folder_of(name)), finder.listed_in(name)
-        if not any(owner in _folders_above(folder_of(str(one.image))) for one in members):
+        if not any(owner in naming.folders_above(folder_of(str(one.image))) for one in members):
             owner, members = "", [] if folder.settings.old_masks else members
         for record in members:
             record.splits |= split
@@ -104,12 +105,6 @@ def _read_lists(folder: DataFolder, labels: Labels, finder: "_Finder") -> dict[s
     return given
 
 
-def _folders_above(path: str) -> Iterator[str]:
-    yield path
-    while path:
-        yield (path := folder_of(path))
-
-
 class _Finder:
     """Finds records by the longest ending of a path, since it may be from another machine."""
 
@@ -117,6 +112,10 @@ class _Finder:
         self.folder, self.labels = folder, labels
         self.by_image: dict[str | None, list[Record]] = defaultdict(list)
         self.by_label_name: dict[str, list[Record]] = defaultdict(list)
+        self.by_folder: dict[str, list[Record]] = defaultdict(list)
+        for record in labels.records if labels.split_entries else ():
+            for above in naming.folders_above(folder_of(record.image or record.source)):
+                self.by_folder[above].append(record)
         for record in labels.records if labels.split_entries or split_lists(folder) else ():
             self.by_image[record.image].append(record)
             if not labels.ids_by_source and labels.format != "masks":
@@ -128,19 +127,21 @@ class _Finder:
             return self.named(entry, source) or None
         if not folded(entry):
             return self.labels.records
-        homes = [folder_of(record.image or record.source) for record in self.labels.records]
-        places = sorted({above for home in set(homes) for above in _folders_above(home)})
-        if is_list := entry.lower().endswith(".txt"):
-            places = self.folder.with_suffix(".txt")
+        is_list = entry.lower().endswith(".txt")
+        places = self.folder.with_suffix(".txt") if is_list else self.by_folder
+        if (
+            not is_list
+            and (exact := entry.removeprefix("./").rstrip("/")) in places
+            and "/" not in source
+        ):
+            return self.by_folder[exact]
         for ending in endings(folded(entry)):
             if not is_list and naming.split_of(folded(entry)) != naming.split_of(ending):
                 break  # a missing "valid/images" is not any "images"
             if matches := [place for place in places if f"/{folded(place)}".endswith(f"/{ending}")]:
                 home = folded(folder_of(source))
                 best = min(matches, key=lambda m: (not folded(m).startswith(home), len(m)))
-                inside = zip(self.labels.records, homes, strict=True)
-                below = [record for record, at in inside if f"{at}/".startswith(f"{best}/")]
-                return self.listed_in(best) if is_list else below
+                return self.listed_in(best) if is_list else self.by_folder[best]
         return None
 
     def listed_in(self, source: str) -> list[Record]:
@@ -159,7 +160,7 @@ class _Finder:
         key, split_of = image_key(reference), self.folder.split_of
         split = split_of(folder_of(key))
         for ending in endings(key):
-            images = self.folder.by_ending.get(ending, ())
+            images = self.folder.nearby(ending, folder_of(source))
             found = [record for image in images for record in self.by_image.get(image, ())]
             found = found or self.by_label_name.get(ending, [])
             homes = {record: split_of(folder_of(record.image or record.source)) for record in found}

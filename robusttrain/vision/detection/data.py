@@ -136,10 +136,10 @@ class DetectionData:
         labels = scan.facts["labels"]
         named = dict(zip(labels, labels, strict=True))
         if settings.label_map and not scan.facts["has_used_label_map"]:
-            named = {
-                x.label or x.name: x.name
-                for x in from_option(settings.label_map, scan.root).entries
-            }
+            entries = from_option(settings.label_map, scan.root).entries
+            mapped = {entry.label or entry.name: entry.name for entry in entries}
+            is_renaming = isinstance(settings.label_map, Mapping) and mapped.keys() & named.keys()
+            named = named | mapped if is_renaming else mapped
         elif scan.facts["format"] == "masks" and settings.classes:
             named = {"object": class_name(settings.classes[-1])}
         classes = list(
@@ -147,7 +147,8 @@ class DetectionData:
         )
         if not labels:
             raise DataError(
-                f"{scan.root}: no image has a box, so there are no classes. Label some first."
+                f"{scan.root / scan.sources[0]}: gives no box with a class, nor does another "
+                "file. Label some objects, or export them with their classes."
             )
         if not {*classes} & {*map(named.get, labels)}:
             option = "options.classes" if settings.classes else "options.label_map"

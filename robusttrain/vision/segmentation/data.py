@@ -15,6 +15,7 @@ from robusttrain.vision.datasets.masks.decoding import COLOR_CODES
 from robusttrain.vision.datasets.masks.demo import demo_folder
 from robusttrain.vision.datasets.masks.measuring import mask_turns
 from robusttrain.vision.datasets.masks.stats import MaskStats, codes_of_rows
+from robusttrain.vision.datasets.records import SPLITS
 from robusttrain.vision.datasets.settings import ReadSettings, given_in
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
 from robusttrain.vision.segmentation.dataset import SegmentationDataset
@@ -163,7 +164,8 @@ class SegmentationData:
 
     def _report_empty_splits(self) -> None:
         findings, train = self._all.findings, self._members["train"]
-        findings.add("no_training", count=not train.size)
+        own = "val" if (self._scan.table["splits"] & SPLITS["val"]).any() else "test"
+        findings.add("no_training", count=not train.size, detail=own)
         findings.add("no_validation", count=not self._members["val"].size)
         for split, members in self._members.items():
             if not self._pixel_counts[split].any():

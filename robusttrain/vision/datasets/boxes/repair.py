@@ -51,7 +51,7 @@ def pack(
     sizes = np.array([(f.facts.height, f.facts.width) for f in items], np.int64).reshape(-1, 2)
     if settings.box_format == "auto" and (inverted := findings.count("inverted_box")) >= 3:
         fit = ((boxes[:, :2] + boxes[:, 2:]) * scales <= sizes[image][:, ::-1] + 1).all()
-        if inverted > len(boxes) * (0.1 if fit else 0.5) and not settings.old_rules:
+        if inverted > len(boxes) * (0.25 if fit else 0.5) and not settings.old_rules:
             raise DataError(
                 f"{root}: {inverted:,} of {len(boxes):,} boxes end before they begin, as in "
                 f"{findings.first('inverted_box')}. If their corners hold x, y, width and height, "

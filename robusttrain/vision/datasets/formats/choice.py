@@ -37,7 +37,13 @@ def _read_chosen_format(folder: DataFolder, chosen: Path | None, names: list[str
     settings, asked = folder.settings, _asked_format(folder, chosen)
     masks, found = Labels("masks"), {}
     if asked == "masks" or (asked == "auto" and settings.draws and not (chosen or settings.labels)):
-        masks = mask_files.read(folder)
+        try:
+            masks = mask_files.read(folder)
+        except DataError as error:  # several sets of masks may have been drawn from one of shapes
+            drawn = LabelReader(folder, None, asked, names).found if not settings.labels else {}
+            others = [n for n, one in drawn.items() if any(r.shapes for r in one.records)]
+            advice = "".join(f" Or read the shapes, with options.format={n}." for n in others)
+            raise DataError(f"{error}{advice}") from None
         if asked == "masks" or mask_likeness(folder.root, [one.source for one in masks.records]):
             found = {"masks": masks} if masks.example else {}
         is_whole = masks.findings.count("unpaired_image") < _STRAY_SHARE * len(masks.records)
@@ -69,7 +75,9 @@ def _asked_format(folder: DataFolder, chosen: Path | None) -> str:
         return settings.format
     pattern = (settings.labels or "").replace(EACH_CLASS, "*")
     names_masks = settings.draws and pattern and naming.select(folder.root, folder.images, pattern)
-    return "masks" if names_masks or settings.object_masks is True else "auto"
+    return (
+        "masks" if names_masks or (settings.object_masks is True and not settings.draws) else "auto"
+    )
 
 
 def _without_plain_boxes(
@@ -144,10 +152,14 @@ def _explain_no_labels(folder: DataFolder, masks: Labels, problems: dict[str, st
     elif files:
         formats = ", ".join(one.title for one in FORMATS.values())
         text += f" {files[0]} is for no image here, or is in none of these formats: {formats}."
+        text += " A table needs a header such as filename,class,xmin,ymin,xmax,ymax." * files[
+            0
+        ].lower().endswith(reading.CSV)
     if folder.settings.draws:
         text += (
             " A mask has its image's name, in a folder such as masks/ or with an ending such as "
-            "_mask. For other layouts, set options.images and options.masks."
+            "_mask. For other layouts, set options.images and options.masks: each to a folder, or "
+            "to a pattern such as 'gt_*.tif', whose * is what the names share."
         )
     elif any(map(naming.count_mask_words, folder.images)):
         text += " If there are masks with a value for each object, set options.object_masks=true."

@@ -1,14 +1,19 @@
 """A folder of masks for each class, such as masks/crack/ and masks/rust/."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import lru_cache
 from itertools import combinations
+
+import numpy as np
 
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets import naming, shapes
 from robusttrain.vision.datasets.folder import DataFolder, either
 from robusttrain.vision.datasets.formats import pairing
 from robusttrain.vision.datasets.formats.parsing import class_name
+from robusttrain.vision.datasets.images import is_image_name
 from robusttrain.vision.datasets.masks.decoding import foreground
 from robusttrain.vision.datasets.naming import folder_of
 from robusttrain.vision.datasets.records import Labels, Record
@@ -20,32 +25,32 @@ Layers = dict[str, dict[str, str]]  # for each image, the mask of each class
 
 
 def find_layers(
-    folder: DataFolder, images: dict[str, str], masks: list[str], labels: Labels
+    folder: DataFolder, images: dict[str, str], masks: list[str], paired: int, labels: Labels
 ) -> Layers:
-    """Empty unless options.masks asks for class folders, or `masks` clearly lie in some."""
-    pattern = folder.settings.labels or ""
-    homes = {home: _class_in(home, pattern) for home in set(map(folder_of, masks))}
-    by_class = defaultdict(list)
+    """Empty unless options.masks asks for them, or they label more than the `paired` images."""
+    pattern, by_class = folder.settings.labels or "", defaultdict(list)
     for name in masks:
-        by_class[homes[folder_of(name)]].append(name)
+        by_class[
+            _class_in(name, pattern) if EACH_CLASS in pattern else _class_of(folder_of(name))
+        ].append(name)
     by_class.pop("", None)
-    others = [name for name in folder.images if not homes.get(folder_of(name))]
-    # With images/site1/ and masks/site1/, the folders only divide the set.
-    mirrored = by_class.keys() & {
-        x for home in set(map(folder_of, others)) for x in home.split("/")
-    }
-    if EACH_CLASS not in pattern and (mirrored or not 2 <= len(by_class) < 255):
+    if EACH_CLASS not in pattern and not 2 <= len(by_class) < 255:
         return {}
+    taken = {name for files in by_class.values() for name in files}
+    others = [name for name in folder.images if name not in taken]
     layers, lone = defaultdict[str, dict[str, str]](dict), []
     for label, files in sorted(by_class.items()):
-        found = pairing.find_pairs(
-            folder.root, others + files, images, pairing.stems_of(files, pattern)
-        )
+        stems = pairing.stems_of(files, pattern.replace(EACH_CLASS, label))
+        found = pairing.find_pairs(folder.root, others + files, images, stems)
         lone += found.lone_masks
         for image, mask in found.pairs:
             layers[image][label] = mask
-    if not layers or (EACH_CLASS not in pattern and not _are_classes(folder, layers, labels)):
-        return {}
+    if EACH_CLASS not in pattern:
+        shared = [own for own in layers.values() if len(own) > 1]
+        if len(layers) <= paired or not shared:
+            return {}
+        _refuse_versions(folder, shared)
+        labels.findings.add("read_as_classes", detail=", ".join(sorted(by_class)))
     labels.format, labels.classes = "class folders", {class_name(x): x for x in sorted(by_class)}
     labels.findings.add_each("missing_image", lone)
     labels.findings.add_each("unpaired_image", (n for n in images or others if n not in layers))
@@ -65,13 +70,30 @@ def read_layers(folder: DataFolder, layers: Layers, record: Record) -> None:
             record.add(class_name(label), shapes.box_around(outline))
 
 
-def _class_in(home: str, pattern: str) -> str:
+def warn_of_folders(pairs: list[tuple[str, str]], labels: Labels) -> None:
+    """With each image's only mask in masks/a/ or masks/b/, those may be classes or mere parts."""
+    examples = {(folder_of(image), folder_of(mask)): mask for image, mask in pairs}
+    found = {
+        label: mask
+        for (own, home), mask in examples.items()
+        if (label := _class_of(home))
+        and naming.neutral_parts(label)[0] not in naming.neutral_parts(own)
+    }
+    if len(found) > 1 and len({own for own, _ in examples}) < len(examples):
+        label, mask = next(iter(found.items()))
+        labels.findings.add("class_folders", mask, detail=_pattern_for(label, mask))
+
+
+def _class_in(name: str, pattern: str) -> str:
+    before, _, after = pattern.replace("\\", "/").removeprefix("./").partition(EACH_CLASS)
+    before, after = (re.escape(x).replace(r"\*", "[^/]*") for x in (before, after.rstrip("/")))
+    match = re.search(f"(?:^|/){before}([^/]+?){after}(?:/|$)", name, re.IGNORECASE)
+    return match[1] if match and not is_image_name(match[1]) else ""
+
+
+@lru_cache(maxsize=4096)
+def _class_of(home: str) -> str:
     """The part of a mask's folder that may name its class: "crack" in train/masks/crack."""
-    if EACH_CLASS in pattern:
-        before, _, after = pattern.replace("\\", "/").removeprefix("./").partition(EACH_CLASS)
-        before, after = (re.escape(x).replace(r"\*", ".*") for x in (before, after.split("/")[0]))
-        match = re.search(f"(?:^|/){before}([^/]+){after}(?:/|$)", home, re.IGNORECASE)
-        return match[1] if match else ""
     parts = home.split("/")
     for place in reversed(range(1, len(parts))):
         if any(naming.neutral_parts(parts[place])) and not naming.split_of(parts[place]):
@@ -79,26 +101,27 @@ def _class_in(home: str, pattern: str) -> str:
     return ""
 
 
-def _are_classes(folder: DataFolder, layers: Layers, labels: Labels) -> bool:
-    """Two annotators, or two versions, mark the same pixels. Two classes mostly do not."""
-    shared = [own for own in layers.values() if len(own) > 1]
-    (label, name), *others = (shared or list(layers.values()))[0].items()
-    parent = naming.file_name(name.rpartition(f"/{label}/")[0])
-    pattern = f"{'*' if naming.split_of(parent) else parent}/{EACH_CLASS}"
-    if not shared:
-        labels.findings.add("class_folders", name, detail=pattern)
-        return False
-    common = total = 0
-    try:
+def _pattern_for(label: str, mask: str) -> str:
+    parent = naming.file_name(mask.rpartition(f"/{label}/")[0])
+    return f"{naming.for_any_split(parent, mask)}/{EACH_CLASS}"
+
+
+def _refuse_versions(folder: DataFolder, shared: list[dict[str, str]]) -> None:
+    """Two annotators, or two forms of one mask, mark the same pixels. Classes mostly do not."""
+    common, smaller = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    has_background = False
+    with suppress(DataError, ValueError):  # masks of many values, or of several sizes
         for own in shared[:: max(1, len(shared) // _SAMPLED)]:
-            for a, b in combinations([foreground(folder.root / x) for x in own.values()], 2):
-                common, total = common + (a & b).sum(), total + (a | b).sum()
-    except (DataError, ValueError):  # masks of many values, or of several sizes
-        total = 0
-    if 2 * common >= total:
-        raise DataError(
-            f"{folder.root}: {name} and {others[0][1]} could be two versions of one mask, or two "
-            f"classes. Choose a version with {either('options.masks', name, others[0][1])}, or "
-            f"read each folder as a class with options.masks='{pattern}'."
-        )
-    return True
+            masks = {label: foreground(folder.root / name) for label, name in own.items()}
+            has_background |= not np.logical_or.reduce([*masks.values()]).all()
+            for a, b in combinations(masks, 2):
+                common[a, b] += (masks[a] & masks[b]).sum()
+                smaller[a, b] += min(masks[a].sum(), masks[b].sum())
+        if has_background and all(5 * common[pair] <= smaller[pair] for pair in common):
+            return
+    (label, first), (_, second), *_ = shared[0].items()
+    raise DataError(
+        f"{folder.root}: {first} and {second} could be two versions of one mask, or two classes. "
+        f"Choose a version with {either('options.masks', first, second)}, or read each folder as "
+        f"a class with options.masks='{_pattern_for(label, first)}'."
+    )

@@ -7,11 +7,15 @@ import numpy as np
 
 from robusttrain.vision.datasets import shapes
 from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, PLAIN
-from robusttrain.vision.datasets.formats.parsing import LabelFile, class_name, is_set, number
+from robusttrain.vision.datasets.formats.parsing import (
+    LabelFile,
+    class_name,
+    is_set,
+    number,
+    rotation,
+)
 from robusttrain.vision.datasets.records import Record
 from robusttrain.watch.heartbeat import note_progress
-
-_MIN_BOXES = 20
 
 
 def read(file: LabelFile) -> None:
@@ -31,8 +35,7 @@ def read(file: LabelFile) -> None:
             _read_object(file, record, name, entry, all_crowd)
         if place % 65536 == 0:
             note_progress()
-    if file.settings.box_format == "auto":
-        _refuse_corners(file)
+    file.refuse_corners()
 
 
 def _key(value: Any) -> str:
@@ -101,14 +104,16 @@ def _read_object(
     corners = (math.nan, math.nan, math.nan, math.nan)
     if has_box := isinstance(box, list) and len(box) == 4:
         left, top, right, bottom = map(number, box or ())
+        if file.settings.box_format == "center":
+            left, top = left - right / 2, top - bottom / 2
         if file.settings.box_format != "corners":
             right, bottom = left + right, top + bottom
         corners = left, top, right, bottom
     count = len(record.boxes)
     if isinstance(outline, list | dict) and any(outline) and (file.settings.draws or not has_box):
         file.outline(record, name, _shapes(outline), flag)
-    elif extra and number(extra.get("rotation") or 0) % 360:
-        file.outline(record, name, [shapes.rectangle(corners, number(extra["rotation"]))], flag)
+    elif extra and (degrees := rotation(extra.get("rotation"))):
+        file.outline(record, name, [shapes.rectangle(corners, degrees)], flag)
     else:
         record.add(name, corners, flag)
     if len(record.boxes) > count and "area" in entry:
@@ -118,6 +123,8 @@ def _read_object(
 def _shapes(outline: Any) -> list[shapes.Shape]:
     if isinstance(outline, dict):
         (height, width), runs = outline["size"], outline["counts"]
+        if not runs:
+            return [shapes.Shape(shapes.POLYGON, [])]
         runs = _decompress(runs) if isinstance(runs, str) else runs
         return [shapes.run_lengths(shapes.COLUMNS, (0, 0, number(width), number(height)), runs)]
     parts = outline if all(isinstance(part, list) for part in outline) else [outline]
@@ -138,20 +145,3 @@ def _decompress(text: str) -> np.ndarray:
     runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes & 16) << shifts + 1)[ends]
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     return runs
-
-
-def _refuse_corners(file: LabelFile) -> None:
-    """Some converters write two corners, where COCO has x, y, width and height."""
-    boxed = (one for one in file.records.values() if not one.shapes)
-    count = outside = 0
-    for size, (left, top, right, bottom) in ((r.declared_size, b) for r in boxed for b in r.boxes):
-        if not (
-            size and 2 * left <= right <= left + size[0] and 2 * top <= bottom <= top + size[1]
-        ):
-            return
-        count, outside = count + 1, outside + (right > size[0] + 1 or bottom > size[1] + 1)
-    if count >= _MIN_BOXES and outside > count / 4:
-        raise file.error(
-            'every "bbox" seems to hold two corners, where COCO has [x, y, width, height]. Set '
-            "options.box_format=corners if so, or options.box_format=xywh if not."
-        )

@@ -4,8 +4,7 @@ from xml.etree.ElementTree import Element
 
 from robusttrain.vision.datasets import shapes
 from robusttrain.vision.datasets.formats.parsing import LabelFile, coordinates, is_set, number
-from robusttrain.vision.datasets.naming import split_of
-from robusttrain.vision.datasets.records import SPLITS, Record
+from robusttrain.vision.datasets.records import Record
 
 _BY_POINTS = {"polygon": shapes.POLYGON, "polyline": shapes.LINE, "points": shapes.POINT}
 
@@ -15,16 +14,21 @@ def read(file: LabelFile) -> None:
     for label in root.iterfind("meta/*/labels/label"):
         if label.findtext("type") not in ("tag", "skeleton") and not label.findtext("parent"):
             file.classes.setdefault(file.name(label.findtext("name")), len(file.classes) + 1)
+    found: list[tuple[Record, str | None, Element]] = []
     for image in root.iterfind("image"):
-        record = file.image(image.attrib["name"], image.get("width"), image.get("height"))
-        record.splits = SPLITS.get(split_of(image.get("subset", "")), 0)
-        for item in sorted(image, key=lambda item: number(item.get("z_order", 0))):
-            _read_shape(file, record, item.get("label"), item)
-    size = [root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
+        size = image.get("width"), image.get("height")
+        record = file.image(image.attrib["name"], *size, image.get("subset", ""))
+        found += [(record, item.get("label"), item) for item in image]
+    width, height = (root.findtext(f"meta//original_size/{side}") for side in ("width", "height"))
     for track in root.iterfind("track"):
         for item in (item for item in track if not is_set(item.get("outside"))):
-            record = file.image(f"frame_{int(item.attrib['frame']):06}", *size)
-            _read_shape(file, record, track.get("label"), item)
+            name = f"frame_{int(item.attrib['frame']):06}"
+            found.append(
+                (file.image(name, width, height, track.get("subset", "")), track.get("label"), item)
+            )
+    for record, of_class, item in sorted(found, key=lambda one: number(one[2].get("z_order", 0))):
+        file.current = record
+        _read_shape(file, record, of_class, item)
 
 
 def _read_shape(file: LabelFile, record: Record, label: str | None, item: Element) -> None:

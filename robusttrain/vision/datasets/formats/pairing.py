@@ -191,6 +191,8 @@ class _Matcher:
                     f"{self.root / other[0].name}: both {files[0].name} and {files[1].name} could "
                     f"be its {role}. Choose with "
                     f"{either(f'options.{role}s', files[0].name, files[1].name)}."
+                    + " If each is a class, write {class} in place of its name."
+                    * (role == "mask")
                 )
                 return
         self.pairs.append((images[0].name, masks[0].name))
@@ -219,19 +221,20 @@ class _Matcher:
         taken: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for pair in self.pairs:
             taken[naming.folder_of(naming.folder_of(pair[1]))].append(pair)
-        for (folder, _, _), names in self.families.items():
-            pairs, file = taken.get(naming.folder_of(folder)), self.single.get(names[0])
-            if (
-                not pairs
-                or len(names) < 3
-                or folder in self.paired_folders
-                or not file
-                or file.role
-            ):
+        lone: dict[str, list[_File]] = defaultdict(list)
+        for file in (file for file in self.single.values() if not file.role):
+            lone[file.folder if not self.old_rules else "|".join(file.family)].append(file)
+        starts = {
+            at: {_first_word(image) for image, _ in pairs} for at, pairs in taken.items() if lone
+        }
+        for files in lone.values():
+            file, above = files[0], naming.folder_of(files[0].folder)
+            folder, pairs, names = file.folder, taken.get(above), [one.name for one in files]
+            if not pairs or len(names) < 3 or folder in self.paired_folders:
                 continue
-            starts = {_first_word(image) for image, _ in pairs} if not self.old_rules else ()
-            is_akin = 2 * sum(_first_word(name) in starts for name in names) >= len(pairs)
-            if (is_akin or len(names) == len(pairs)) and self._likeness(file) >= SURELY_A_MASK:
+            akin = sum(_first_word(name) in starts[above] for name in names) * (not self.old_rules)
+            is_parallel = len(names) == len(pairs) or 2 * akin >= len(pairs)
+            if is_parallel and self._likeness(file) >= SURELY_A_MASK:
                 (image, mask), other = pairs[0], names[0]
                 images = either("options.images", image, other).partition(" or ")[0]
                 raise DataError(

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -14,8 +14,8 @@ from robusttrain.errors import DataError
 from robusttrain.vision.datasets.boxes.annotations import PLAIN
 from robusttrain.vision.datasets.findings import Findings
 from robusttrain.vision.datasets.images import refuse_lfs_pointer
-from robusttrain.vision.datasets.naming import bare_name
-from robusttrain.vision.datasets.records import Record
+from robusttrain.vision.datasets.naming import bare_name, split_of
+from robusttrain.vision.datasets.records import SPLITS, Record
 from robusttrain.vision.datasets.settings import ReadSettings
 from robusttrain.vision.datasets.shapes import LINE, POINT, TRACED, Shape, box_around
 
@@ -23,8 +23,9 @@ MAX_DATASET_FILE_BYTES = 2**31
 MAX_LABEL_FILE_BYTES = 2**28  # labelme puts the whole image inside
 MAX_CLASSES = 100_000
 MAX_XML_DEPTH = 64
-CLASS_FIELDS = ("class", "classname", "label", "labelname", "name", "category", "categoryname")
+CLASS_FIELDS = ("class", "classname", "label", "labelname", "category", "categoryname")
 ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
+_MIN_BOXES = 20
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f\ufeff\u200b\ud800-\udfff]")
 _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
 _NO_OBJECT = ("__ignore__", "_background_", "__background__")
@@ -53,15 +54,19 @@ class LabelFile:
     def note(self, kind: str, count: int = 1) -> None:
         self.findings.add(kind, self.source, count)
 
-    def image(self, name: Any, width: Any = None, height: Any = None) -> Record:
+    def image(self, name: Any, width: Any = None, height: Any = None, subset: str = "") -> Record:
         """The record of the image that the file names. Without a name, it is the file's own."""
         wanted = str(name or "").strip()
+        if subset and not (ABSOLUTE.match(wanted) or wanted.startswith(f"{subset}/")):
+            wanted = f"{subset}/{wanted}"  # two subsets may each have an image of one name
         if wanted not in self.records:
             size = (math.nan,) * 2 if width is None else (number(width), number(height))
             declared = (size[0], size[1]) if math.isfinite(sum(size)) else None
             self.note("foreign_path", bool(ABSOLUTE.match(wanted)))
             own = bare_name(wanted or self.source)
-            self.records[wanted] = Record(self.source, wanted, own, declared)
+            self.records[wanted] = Record(
+                self.source, wanted, own, declared, None, SPLITS.get(split_of(subset), 0)
+            )
         self.current = self.records[wanted]
         return self.current
 
@@ -116,20 +121,33 @@ class LabelFile:
             raise self.error(f"is not valid XML ({error}). Save it again.") from None
         return element
 
-    def class_field(self, fields: Iterable[str], guess: bool = True) -> str | None:
+    def class_field(self, fields: Iterable[str], usual: Sequence[str], guess: bool) -> str | None:
         """Which of a table's columns, or of an object's attributes, holds the class."""
         by_key = {plain_key(field): field for field in fields}
         if asked := self.settings.class_field:
             if plain_key(asked) not in by_key and by_key:
                 raise self.error(f"has no {asked!r} for options.class_field, but {[*by_key]}.")
             return by_key.get(plain_key(asked))
-        found = [by_key[key] for key in CLASS_FIELDS if key in by_key]
-        if len(found := found or [*by_key.values()] * guess) > 1:
-            raise self.error(
-                f"the class could be in {found[0]!r} or {found[1]!r}. Choose with "
-                f"options.class_field='{found[0]}' or options.class_field='{found[1]}'."
-            )
+        found = [by_key[key] for key in usual if key in by_key] or [*by_key.values()] * guess
+        if len(found) > 1:
+            choices = " or ".join(f"options.class_field='{field}'" for field in found)
+            raise self.error(f"several fields could hold the class. Choose with {choices}.")
         return found[0] if found else None
+
+    def refuse_corners(self) -> None:
+        """Some converters write two corners, where x, y, width and height belong."""
+        count = outside = 0
+        for record in (one for one in self.records.values() if not one.shapes):
+            width, height = record.declared_size or (-1, -1)
+            for left, top, right, bottom in record.boxes:
+                if not (2 * left <= right <= left + width and 2 * top <= bottom <= top + height):
+                    return
+                count, outside = count + 1, outside + (right > width + 1 or bottom > height + 1)
+        if count >= _MIN_BOXES and outside > count / 4 and self.settings.box_format == "auto":
+            raise self.error(
+                "every box seems to hold two corners, where [x, y, width, height] belongs. Set "
+                "options.box_format=corners if so, or options.box_format=xywh if not."
+            )
 
 
 def class_name(value: Any) -> str:
@@ -156,6 +174,11 @@ def number(value: Any) -> float:
 def coordinates(points: Iterable[Any]) -> list[float]:
     """From a list of [x, y]."""
     return [number(value) for x, y in points for value in (x, y)]
+
+
+def rotation(value: Any) -> float:
+    """In degrees. An attribute of that name may also hold a word, such as "front"."""
+    return degrees % 360 if math.isfinite(degrees := number(value)) else 0.0
 
 
 def is_set(flag: Any) -> bool:

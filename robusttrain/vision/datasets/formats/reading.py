@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,7 @@ class LabelReader:
         self.found: dict[str, Labels] = {}
         self.problems: dict[str, str] = {}  # of the files that are empty, or not even text
         self._format_of: dict[str, str] = {}  # by file; "" if it fits no format
+        self._about_images: set[str] = set()  # they fit no format, but name a split and images
         sources = self._sources(asked) if asked != "masks" else []
         if chosen and asked != "yolo":
             sources = [chosen.relative_to(folder.root).as_posix()]
@@ -109,12 +111,14 @@ class LabelReader:
         chosen, folder = FORMATS[name], self.folder
         homes = {folder_of(source) for source, known in self._format_of.items() if known == name}
 
+        lacking = {"train", "val"} - {split_of(x) for x, f in self._format_of.items() if f == name}
+
         def belongs(source: str, known: str) -> bool:
             home, is_unread = folder_of(source), source in self.problems
             if known == name or not source.lower().endswith(chosen.suffixes):
                 return False
             if not chosen.per_image:
-                return not homes or (is_unread and bool(split_of(source)))
+                return not homes or (is_unread and split_of(source) in lacking)
             if not homes or home in homes:
                 return chosen.suffixes == TEXT or folder.has_image_named_like(source)
             is_in_labels = is_unread or (not known and count_mask_words(home) > 0)
@@ -128,6 +132,8 @@ class LabelReader:
             raise self._manifest_error
         if labels.errors and not chosen.per_image:
             raise DataError(f"{folder.root}/{next(iter(labels.errors.values()))}")
+        for source in sorted(self._about_images) if not chosen.per_image else ():
+            labels.findings.add("unused_file", source, split_of(source) in lacking)
         labels.records.sort(key=lambda record: record.source)
         if name != "yolo":
             _check_units(folder, labels)
@@ -174,23 +180,33 @@ class LabelReader:
         fitting = (
             n for n, one in FORMATS.items() if lower.endswith(one.suffixes) and one.is_in(ends)
         )
+        faults = []
+        # A COCO file may have a key such as "shapes" too. A text file's rows are one thing only.
+        for name in [forced] if forced else islice(fitting, 1 if lower.endswith(TEXT) else None):
+            try:
+                return name, self._parse(name, source, text)
+            except DataError as error:
+                faults.append((name, DataError(str(error))))  # the traceback would hold the text
+        if not faults and split_of(source) and re.search(r"\.(jpe?g|png)\b", ends, re.IGNORECASE):
+            self._about_images.add(source)
+        return faults[0] if faults else ("", LabelFile(source, "", self.folder.settings, False))
+
+    def _parse(self, name: str, source: str, text: str) -> LabelFile:
         file = LabelFile(source, text, self.folder.settings, self.manifest.has_keypoints)
-        if not (name := forced or next(fitting, "")):
-            return name, file
         try:
             FORMATS[name].read(file)
-        except DataError as error:
-            return name, DataError(str(error))  # without the traceback, which holds the text
+        except DataError:
+            raise
         except (*_FAULTS, csv.Error, zlib.error) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
             problem = f"is not {FORMATS[name].title} as its tools write it ({cause}{file.where})."
-            return name, file.error(f"{problem} Export it again.")
+            raise file.error(f"{problem} Export it again.") from None
         if not FORMATS[name].per_image:
             split = SPLITS.get(self.folder.split_of(posixpath.splitext(source)[0]), 0)
             for record in file.records.values():
                 record.splits = record.splits or split
         file.text = ""
-        return name, file
+        return file
 
 
 def _check_units(folder: DataFolder, labels: Labels) -> None:

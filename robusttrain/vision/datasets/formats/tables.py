@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import product
 
 from robusttrain.vision.datasets import shapes
-from robusttrain.vision.datasets.boxes.annotations import DIFFICULT, PLAIN
+from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT, PLAIN
 from robusttrain.vision.datasets.formats.parsing import (
+    CLASS_FIELDS,
     LabelFile,
     fields_of,
     is_set,
@@ -16,35 +17,59 @@ from robusttrain.vision.datasets.formats.parsing import (
     plain_key,
 )
 from robusttrain.vision.datasets.images import is_image_name
-from robusttrain.vision.datasets.naming import split_of
-from robusttrain.vision.datasets.records import SPLITS
 
-_IMAGE = "filename file imagename imagepath imgname imgpath filepath path image img imageid frame"
+# In falling order of certainty.
+_IMAGE = (
+    "(image|img)?(file|f)name",
+    "(image|img|file)(name|path|file)?|path",
+    "(image|img)id|frame|name",
+)
 _SIZES = ("w h", "width height", "bboxwidth bboxheight")
 _BOXES = {
-    "corners": ["xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "xtl ytl xbr ybr"],
-    "centre": map(" ".join, product(["xcenter ycenter", "centerx centery", "cx cy"], _SIZES)),
+    "corners": [
+        "xmin ymin xmax ymax",
+        "x1 y1 x2 y2",
+        "left top right bottom",
+        "xtl ytl xbr ybr",
+        "roix1 roiy1 roix2 roiy2",
+    ],
+    "center": map(" ".join, product(["xcenter ycenter", "centerx centery", "cx cy"], _SIZES)),
     "xywh": [
         *map(" ".join, product(["x y", "xmin ymin", "left top", "bboxx bboxy"], _SIZES)),
         "bbox",
     ],
 }
 _FORMS = [(form, names.split()) for form, spellings in _BOXES.items() for names in spellings]
-_CLASS_NUMBERS = ("classid", "categoryid", "labelid", "labels", "type")
+_OTHER_CLASS_FIELDS = ("name", "classid", "categoryid", "labelid", "labels", "type")
 _WITHOUT_HEADER = ["filename", "xmin", "ymin", "xmax", "ymax", "class", "width", "height"]
 
 
 def header_of(text: str) -> tuple[int, str, list[str]] | None:
     """The line after the header, which may have a title above it; the delimiter; the columns."""
-    for place, line in enumerate(text[:8192].split("\n")[:8]):
-        for delimiter in ",;\t|":
+    for delimiter in ",;\t|":
+        lengths = set[int]()
+        for place, line in enumerate(text[:8192].split("\n")[:8]):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             keys = list(map(plain_key, cells))
-            if {*keys} & {*_IMAGE.split()} and (_box_columns(keys) or "regionattributes" in keys):
+            if _image_column(keys) and (_box_columns(keys) or "regionattributes" in keys):
                 return place + 1, delimiter, keys
-            if len(cells) in (6, 8) and _pattern(cells[1:5]) == "nnnn" and is_image_name(cells[0]):
-                return place, delimiter, _WITHOUT_HEADER
+            # A line of as many cells above it would be a header that is not understood.
+            if (
+                len(cells) in {6, 8} - lengths
+                and _pattern(cells[1:6]) == "nnnnw"
+                and is_image_name(cells[0])
+            ):
+                return (
+                    0 if place and is_image_name(text.split(delimiter)[0]) else place,
+                    delimiter,
+                    _WITHOUT_HEADER,
+                )
+            lengths.add(len(cells) * (not is_image_name("".join(cells[:1]))))
     return None
+
+
+def _image_column(keys: list[str]) -> str:
+    return next((key for form in _IMAGE for key in keys if re.fullmatch(form, key)), "")
 
 
 def rows_of(file: LabelFile) -> Iterator[tuple[int, dict[str, str]]]:
@@ -53,7 +78,6 @@ def rows_of(file: LabelFile) -> Iterator[tuple[int, dict[str, str]]]:
         raise file.error("has no header such as filename,class,xmin,ymin,xmax,ymax. Add one.")
     start, delimiter, keys = header
     lines = file.text.split("\n")
-    start = 0 if keys is _WITHOUT_HEADER and is_image_name(lines[0].split(delimiter)[0]) else start
     rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     for row in ([cell.strip() for cell in row] for row in rows):
         if any(row[len(keys) :]):
@@ -70,31 +94,40 @@ def read_csv(file: LabelFile) -> None:
     rows = list(rows_of(file))
     keys = list(rows[0][1]) if rows else _WITHOUT_HEADER
     form, columns = _box_columns(keys) or ("", [])
-    image = next(key for key in _IMAGE.split() if key in keys)
-    field = file.class_field(keys, guess=False) or next(
-        (k for k in _CLASS_NUMBERS if k in keys), ""
-    )
-    if not field and (
-        unused := [key for key in keys if key not in (image, *columns, *_WITHOUT_HEADER)]
-    ):
-        file.findings.add("no_class_column", file.source, detail=", ".join(unused))
-    if file.settings.box_format != "auto":
-        form = file.settings.box_format
-    sides = [] if "width" in columns else ["width", "height"]
+    image = _image_column(keys)
+    others = [key for key in keys if key not in (image, *columns, "width", "height", "split")]
+    field = file.class_field(others, CLASS_FIELDS, False)
+    field = field or next((key for key in _OTHER_CLASS_FIELDS if key in others), None)
+    file.findings.add("no_class_column", file.source, bool(others and not field), ", ".join(others))
+    form = form if file.settings.box_format == "auto" else file.settings.box_format
     for line, row in rows:
         if not row[image]:
             raise file.error("names no image. Fill in the cell, or remove the row.", line)
-        record = file.image(row[image], *(row.get(f"image{key}", row.get(key)) for key in sides))
-        record.splits |= SPLITS.get(split_of(row.get("split") or row.get("subset", "")), 0)
-        cells = [row[key] for key in columns]
-        if not any(cells):
+        size = (
+            row.get(f"image{x}", None if x in columns else row.get(x)) for x in ("width", "height")
+        )
+        record = file.image(
+            row[image], next(size), next(size), row.get("split", row.get("subset", ""))
+        )
+        if not any(cells := [row[key] for key in columns]):
             continue  # an image without objects
         cells = cells if len(cells) > 1 else re.findall(r"[^\s,;()[\]]+", cells[0])
         x, y, a, b = map(number, cells)
-        x, y = (x - a / 2, y - b / 2) if form == "centre" else (x, y)
-        box = (x, y, a, b) if form == "corners" else (x, y, x + a, y + b)
+        x, y = (x - a / 2, y - b / 2) if form == "center" else (x, y)
         flag = DIFFICULT if is_set(row.get("difficult")) else PLAIN
+        flag = CROWD if is_set(row.get("iscrowd") or row.get("isgroupof")) else flag
+        box = (x, y, a, b) if form == "corners" else (x, y, x + a, y + b)
         record.add(file.name(row[field] if field else "object"), box, flag)
+    if form == "xywh" and file.settings.box_format == "auto":
+        file.refuse_corners()
+        boxes = [box for record in file.records.values() for box in record.boxes]
+        if boxes and all(
+            max(b) <= 1.5 and 3 * b[0] >= b[2] - 0.01 and 3 * b[1] >= b[3] - 0.01 for b in boxes
+        ):
+            raise file.error(
+                "x and y could be each box's centre, as in YOLO, or its top left corner. Set "
+                "options.box_format=center or options.box_format=xywh."
+            )
 
 
 def _pattern(fields: list[str]) -> str:

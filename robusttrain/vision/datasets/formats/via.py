@@ -2,19 +2,30 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from robusttrain.vision.datasets import shapes
-from robusttrain.vision.datasets.formats.parsing import LabelFile, coordinates, number
+from robusttrain.vision.datasets.formats.parsing import CLASS_FIELDS, LabelFile, coordinates, number
 from robusttrain.vision.datasets.formats.tables import rows_of
 from robusttrain.vision.datasets.records import Record
 
 
 def read(file: LabelFile) -> None:
-    regions = list(_regions(file))
-    field = file.class_field(dict.fromkeys(key for *_, attributes in regions for key in attributes))
-    for record, geometry, attributes in (region for region in regions if region[1]):
+    regions = [region for region in _regions(file) if region[1]]
+    filled = Counter(key for *_, attributes in regions for key, x in attributes.items() if x)
+    usual = [key for key in filled if 2 * filled[key] >= len(regions) and key != "image_quality"]
+    field = file.class_field(filled if file.settings.class_field else usual, CLASS_FIELDS, True)
+    file.findings.add("no_class_column", file.source, bool(filled and not field), ", ".join(filled))
+    # A project lists every image, also those that nobody has looked at yet.
+    for record in {*file.records.values()} - {record for record, *_ in regions}:
+        if file.settings.unlabelled == "skip":
+            del file.records[record.wanted]
+    file.findings.add_each(
+        "assumed_empty", sorted({*file.records} - {r.wanted for r, *_ in regions})
+    )
+    for record, geometry, attributes in regions:
         label, file.current = attributes.get(field) if field else "object", record
         if isinstance(label, dict):  # checkboxes
             label = "+".join(key for key, is_checked in label.items() if is_checked)

@@ -6,7 +6,13 @@ from xml.etree.ElementTree import Element
 
 from robusttrain.vision.datasets import shapes
 from robusttrain.vision.datasets.boxes.annotations import DIFFICULT, PLAIN
-from robusttrain.vision.datasets.formats.parsing import ABSOLUTE, LabelFile, is_set, number
+from robusttrain.vision.datasets.formats.parsing import (
+    ABSOLUTE,
+    LabelFile,
+    is_set,
+    number,
+    rotation,
+)
 
 
 def read(file: LabelFile) -> None:
@@ -36,7 +42,7 @@ def read(file: LabelFile) -> None:
         elif not boxes:
             raise file.error(f"object {place} has no <bndbox>. Add it, or remove that.")
         else:
-            degrees = number(extra.get("rotation") or 0) % 360  # CVAT's
+            degrees = rotation(extra.get("rotation"))  # CVAT's
             outlines = [shapes.rectangle(box, degrees) for box in boxes if degrees]
         if outlines:
             file.outline(record, name, outlines, flag)

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from robusttrain.config.text import read_text
 from robusttrain.errors import DataError
 from robusttrain.vision.datasets.folder import DataFolder
 from robusttrain.vision.datasets.formats import parsing
@@ -34,7 +35,8 @@ def read_manifest(folder: DataFolder, chosen: Path | None, given: list[str]) -> 
     found = [_from_yaml(chosen, chosen.name)] if chosen else []
     for name in [] if chosen else folder.with_suffix(".yaml", ".yml"):
         path = folder.root / name
-        if "names" in parsing.read_label_text(path, _MAX_BYTES) and "names" in _load_yaml(path):
+        text = (parsing.read_label_text if "data" in name else read_text)(path, _MAX_BYTES)
+        if "names" in text and "names" in _load_yaml(path):
             found.append(_from_yaml(path, name))
     manifest, *others = [m for m in found if m.source == "data.yaml"] or found or [Manifest()]
     for other in (m for m in others if (m.names, m.entries) != (manifest.names, manifest.entries)):

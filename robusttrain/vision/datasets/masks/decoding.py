@@ -87,6 +87,10 @@ def packed_to_codes(packed: np.ndarray) -> np.ndarray:
 def read_mask(path: Path | str) -> Mask:
     """The mask, upright by its own EXIF tag. Colour pixels come packed: see `codes_of`."""
     image, orientation = decode(path)
+    if bands := image.info.get("unread_bands"):
+        raise DataError(
+            f"{path}: has {bands} bands. Save the mask as one, with a value for each class."
+        )
     lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and _is_lossy_webp(path))
     image = turn_upright(image, orientation)
     if image.mode == "P":
@@ -194,7 +198,12 @@ def _flatten_alpha(image: Image.Image, path: Path | str) -> np.ndarray:
 
 
 def _whole_numbers(values: np.ndarray, path: Path | str) -> np.ndarray:
-    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
+    values = (
+        np.where(np.isnan(values) | (values <= -9999), -1, values)
+        if values.dtype.kind != "u"
+        else values
+    )  # "no data"
+    if values.dtype.kind == "f" and not ((values < 2**31).all() and (values % 1 == 0).all()):
         raise DataError(f"{path}: holds fractions, not class values. Save whole numbers in it.")
     values = values.astype(np.int32)
     stem = os.path.splitext(path)[0]

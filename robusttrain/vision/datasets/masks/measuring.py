@@ -56,9 +56,14 @@ def measure(
         rows.append(values.tobytes())
         findings.add("mask_resized", record.source, is_resized)
         if form != "masks":
+            findings.add("empty_image", str(record.image), not record.boxes)
             findings.add("empty_shape", record.place, empty)
             findings.add("box_as_mask", record.place, len(record.boxes) - len(record.shapes))
-    return kept, np.frombuffer(b"".join(rows), VALUE)
+    values = np.frombuffer(b"".join(rows), VALUE)
+    seen = set(np.unique(values["code"]).tolist()) if form != "masks" else set()
+    for name in sorted({name for item in kept for name in item.record.names}):
+        findings.add("hidden_class", count=decoding.label_code(name) not in seen, detail=name)
+    return kept, values
 
 
 def _measure(root: Path, form: str, by_size: bool, item: LabelledImage) -> tuple[Any, bool, int]:
@@ -66,6 +71,8 @@ def _measure(root: Path, form: str, by_size: bool, item: LabelledImage) -> tuple
     try:
         item.drawing = b"" if form == "masks" else _drawing(item, form, by_size)
         mask = decoding.draw_mask(item.drawing) if item.drawing else decoding.read_mask(path)
+    except DataError:
+        raise
     except ValueError as error:
         raise DataError(f"{item.record.place}: cannot be drawn: {error}. Correct it.") from None
     found = decoding.count_values(mask.pixels)
@@ -91,17 +98,18 @@ def _measure(root: Path, form: str, by_size: bool, item: LabelledImage) -> tuple
 
 
 def _drawing(item: LabelledImage, form: str, by_size: bool) -> bytes:
-    record, order = item.record, range(len(item.record.boxes))
+    record, order = item.record, list(range(len(item.record.boxes)))
     size: Any = item.size if record.relative else np.divide(item.size, item.scale)
     if by_size and min(record.declared_size or [0]) > 0:
         size = record.declared_size
-    areas = [(right - left) * (bottom - top) for left, top, right, bottom in record.boxes]
-    parts = [
-        (decoding.label_code(record.names[row]) - decoding.LABEL_CODES, shape)
-        # Later shapes cover earlier ones. Where the order means nothing, small ones stay visible.
-        for row in (order if form in _IN_FILE_ORDER else sorted(order, key=lambda row: -areas[row]))
-        for shape in record.shapes.get(row) or [shapes.rectangle(record.boxes[row])]
-    ]
+    outlines = [record.shapes.get(row) or [shapes.rectangle(record.boxes[row])] for row in order]
+    # Later shapes cover earlier ones. Where the order means nothing, small ones stay visible.
+    if form in _IN_FILE_ORDER:
+        order = sorted(order, key=record.shapes.__contains__)  # a box may frame the outlines
+    elif len({*record.names}) > 1:
+        order = sorted(order, key=lambda row: -sum(map(shapes.area_of, outlines[row])))
+    labels = [decoding.label_code(name) - decoding.LABEL_CODES for name in record.names]
+    parts = [(labels[row], shape) for row in order for shape in outlines[row]]
     return shapes.encode(size, parts, item.size if record.relative else (1, 1))
 
 

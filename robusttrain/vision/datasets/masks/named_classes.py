@@ -1,7 +1,7 @@
 """Match a label map, a list of names or the shapes' labels to the mask values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -160,6 +160,8 @@ def from_shapes(stats: MaskStats, given: LabelMap | None) -> Draft:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
         if labels and not named.keys() & {*labels}:
             raise DataError(f"{given.source}: names none of the labels: {listed(labels, 30)}.")
+        if isinstance(stats.options.label_map, Mapping) and not is_labelme:
+            named = {label: label for label in labels} | named
     named["__ignore__"] = None
     backgrounds = [label for label in named if label.lower() in BACKGROUND_NAMES]
     background = next(iter(backgrounds), "background")

@@ -24,8 +24,7 @@ from robusttrain.wording import listed
 _SMALLEST_GAP_OF_GREY_LEVELS = 25
 _STRAY_SHARE = 1e-4
 _SPECK_PIXELS = 64
-# In how many different numbers of values the masks must end, each counting up from 1.
-_LENGTHS_FOR_DOUBT, _LENGTHS_FOR_OBJECTS = 3, 6
+_LENGTHS_FOR_DOUBT, _VALUES_FOR_DOUBT = 3, 16
 _WHITES = (255, 65535)
 _VOC_INDEX = {color_code(voc_color(index)): index for index in (*range(64), 255)}
 
@@ -73,15 +72,15 @@ def as_objects(stats: MaskStats, may_be_found: bool) -> Draft | None:
         counts = np.bincount(rows["image"][is_object])
         sums = np.bincount(rows["image"][is_object], codes[is_object])
         count_up = (sums == counts * (counts + 1) / 2)[counts > 0]
-        lengths = len(np.unique(counts[counts > 0]))
-        if (
-            lengths < _LENGTHS_FOR_DOUBT and counts.max(initial=0) < IGNORE
-        ) or count_up.mean() < 0.95:
+        # Masks that show every class count up too, but all to the same number.
+        lengths, most = len(np.unique(counts[counts > 0])), counts.max(initial=0)
+        varies = lengths >= (2 if most >= _VALUES_FOR_DOUBT else _LENGTHS_FOR_DOUBT)
+        if not (varies or most >= IGNORE) or count_up.mean() < 0.95:
             return None
-        choice = lengths >= _LENGTHS_FOR_OBJECTS or counts.max() >= IGNORE
+        choice = most >= IGNORE
         detail = "They are read as classes. To join them into one, set options.object_masks=true."
         if choice:
-            detail = "They are joined into one class. If not, set options.object_masks=false."
+            detail = "They are too many for classes, so they are joined into one."
         stats.findings.add("numbered_objects", stats.scan.sources[counts.argmax()], 1, detail)
     if not choice or choice == "auto":
         return None
