@@ -2,7 +2,8 @@
 
 Each image has ten boxes of 80 classes, and twenty detections. Times are CPU seconds. The runs use
 the detector recipe's reader and augmentation, with a model of one weight so that they are quick.
-The scan of masks is measured on the same images, each with a PNG mask.
+The scan of masks is measured on the same images, each with a PNG mask. So are the scan of polygons,
+ten to an image, and the memory of a worker that draws them.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from PIL import Image
 from torch import nn
 
 from robusttrain import TrainingStopped, load_config
+from robusttrain.recipes.deeplab import DeepLab
 from robusttrain.recipes.detector import Detector
 from robusttrain.vision import (
     Boxes,
@@ -66,6 +68,27 @@ class Probe(Detector):
         self.first_step_time = self.first_step_time or time.process_time()
         if self.step == self.stop_at:
             signal.raise_signal(signal.SIGTERM)
+
+
+class MaskProbe(DeepLab):
+    """Notes its loader worker's memory through one epoch."""
+
+    worker_megabytes: list[float]
+
+    @staticmethod
+    def collate(samples: Any, split: str) -> Any:
+        return os.getpid()
+
+    def build_model(self) -> nn.Module:
+        return nn.Linear(1, 1, bias=False)
+
+    def count_items(self, batch: Any) -> dict[str, int]:
+        return {}
+
+    def compute_losses(self, model: Any, batch: Any) -> Any:
+        if self.step % 10 == 9 and self.step + 5 < (self.total_steps or 0):
+            self.worker_megabytes.append(own_megabytes(batch))
+        return model.weight.square().sum()
 
 
 def own_megabytes(pid: int) -> float:
@@ -165,6 +188,36 @@ def measure_mask_scan(scratch: Path) -> dict[str, float]:
     return {"first scan of masks, s": first, "second scan of masks, s": second}
 
 
+def measure_polygons(scratch: Path, count: int, with_epoch: bool) -> dict[str, float]:
+    root, random = scratch / "polygons", np.random.default_rng(0)
+    root.mkdir()
+    (root / "images").symlink_to(scratch / "data/images")
+    images = [{"id": index, "file_name": f"{index}.jpg"} for index in range(count)]
+    annotations = [
+        {"image_id": row // BOXES_PER_IMAGE, "category_id": row % CLASSES, "segmentation": [points]}
+        for row, points in enumerate(
+            random.integers(SIDE, size=(count * BOXES_PER_IMAGE, 12)).tolist()
+        )
+    ]
+    (root / "all.json").write_text(json.dumps({"images": images, "annotations": annotations}))
+    del images, annotations
+    column = {
+        "first scan of polygons, s": timed(lambda: SegmentationData(SimpleNamespace(data=root)))[1]
+    }
+    if with_epoch:
+        settings = [f"options.data={root}", f"run.dir={scratch / 'polygon-run'}", "run.devices=1"]
+        settings += ["options.val_fraction=0", "train.epochs=1", f"train.batch_size={BATCH}"]
+        probe = MaskProbe(
+            load_config("configs/deeplab.yaml", [*settings, "data.workers=1", "log.report=false"])
+        )
+        probe.worker_megabytes = []
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            probe.fit()
+        column["polygon worker at the start, MB"] = probe.worker_megabytes[0]
+        column["polygon worker at the end, MB"] = probe.worker_megabytes[-1]
+    return column
+
+
 def measure_an_epoch(scratch: Path, count: int) -> dict[str, float]:
     _, early = resumes(scratch, run(scratch, 1, workers=0)[0].step)
     probe, _ = run(scratch, count // BATCH - 3 * REPEATS, workers=1)
@@ -194,6 +247,7 @@ def main() -> None:
             write_set(scratch / "data", count, arguments.yolo)
             column = {"images": count, **measure_scan_and_scoring(scratch)}
             column |= {} if arguments.no_epoch else measure_an_epoch(scratch, count)
+            column |= measure_polygons(scratch, count, not arguments.no_epoch)
             columns.append(column | measure_mask_scan(scratch))
     small, large = columns
     print(f"{'':32}{'small':>12}{'large':>12}{'ratio':>8}")

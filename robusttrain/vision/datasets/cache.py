@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from robusttrain.vision.datasets.walk import FileList
 from robusttrain.watch.heartbeat import note_progress
 
 FORMAT_VERSION = 3  # raise it when all readers change, so that old scans are made again
-_KEPT_SCANS = 64
+_KEPT_SCANS = 128
 _HEADER = "__header__"
 
 
@@ -41,9 +42,8 @@ def cached_scan(kind: str, files: FileList, settings: Any, scan: Callable[[], Sc
 
     `kind` names the reader and the version of its result. An exception is not cached.
     """
-    for name in files.names:
-        if not name.isascii() and is_image_name(name):
-            require_encodable(name)
+    for name in filter(is_image_name, filterfalse(str.isascii, files.names)):
+        require_encodable(name)
     key = json.dumps([kind, str(files.root.resolve()), settings], sort_keys=True, default=str)
     stamp = [FORMAT_VERSION, __version__, files.fingerprint]
     try:

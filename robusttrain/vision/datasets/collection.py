@@ -58,7 +58,11 @@ class Collection:
 
     def paths(self, members: np.ndarray) -> list[str]:
         root = os.path.join(self.scan.root, "")
-        return [n if os.path.isabs(n) else root + n for n in self.scan.images.select(members)]
+        is_joined = len(self.scans) > 1
+        return [
+            n if is_joined and os.path.isabs(n) else root + n
+            for n in self.scan.images.select(members)
+        ]
 
     def listed_findings(self) -> list[Finding]:
         return self.findings.listed(self.settings, self.scan.root, self.scan.facts["as_masks"])

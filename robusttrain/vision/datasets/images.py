@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -143,20 +144,19 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _look(image: Image.Image) -> str:
-    is_grey = len(image.getbands()) == 1
+    is_grey = image.mode == "P"
     image = image if image.mode == "L" else _as_rgb(image)
-    low, high = np.reshape(image.getextrema(), (-1, 2)).T
-    if high.max() < _DARKEST or (low == high).all():
+    extrema: Any = image.getextrema()
+    lows, highs = zip(*([extrema] if image.mode == "L" else extrema), strict=True)
+    if max(highs) < _DARKEST or lows == highs:
         return "black"
     if not (colors := image.getcolors(_FEW_COLORS)):
         return ""
     # The strokes of a scanned page or a drawing have few colours too, but no solid inside.
-    grey = np.asarray(image.convert("L"))
-    solid = grey.size - edges_of(grey).sum() - max(colors)[0]
-    is_solid = solid + edges_of(grey).sum() / 2 > 0.6 * (grey.size - max(colors)[0])
-    return (
-        "mask" if is_grey or (low == low[0]).all() & (high == high[0]).all() else "flat"
-    ) * bool(is_solid)
+    drawn = image.width * image.height - max(colors)[0]
+    if edges_of(np.asarray(image.convert("L"))).sum() / 2 >= 0.4 * drawn:
+        return ""
+    return "mask" if is_grey or len({*lows}) == len({*highs}) == 1 else "flat"
 
 
 def _open(path: Path | str, data: bytes | None, bands: Bands) -> Image.Image:

@@ -36,7 +36,13 @@ class PackedStrings:
         return [whole[start:end] for start, end in pairwise(self._offsets.tolist())]
 
     def select(self, indices: np.ndarray) -> "PackedStrings":
-        return PackedStrings(map(self.each_raw().__getitem__, indices.tolist()))
+        whole, ends = self._bytes.tobytes(), self._offsets[np.add.outer(indices, [0, 1])]
+        chosen = PackedStrings()
+        chosen._bytes = np.frombuffer(
+            b"".join(map(whole.__getitem__, map(slice, *ends.T.tolist()))), np.uint8
+        )
+        chosen._offsets = np.concatenate([[0], np.cumsum(ends[:, 1] - ends[:, 0])])
+        return chosen
 
     def to_arrays(self, name: str) -> dict[str, np.ndarray]:
         return {f"{name}_bytes": self._bytes, f"{name}_offsets": self._offsets}

@@ -29,7 +29,7 @@ from robusttrain.vision.datasets.progress import map_with_progress
 from robusttrain.vision.datasets.readiness import judge
 from robusttrain.vision.datasets.records import SPLITS, Labels, Record
 from robusttrain.vision.datasets.settings import ReadSettings
-from robusttrain.vision.datasets.walk import list_files
+from robusttrain.vision.datasets.walk import FileList, list_files
 
 IMAGE = np.dtype(
     [
@@ -51,13 +51,17 @@ _COPY = re.compile(r"([^/]*)\.rf\.\w+\.\w+$|(.*)#\d+$")
 
 @dataclass
 class FolderScan:
-    root: Path
+    files: FileList
     images: PackedStrings
     sources: PackedStrings  # each image's label file or mask
     extras: PackedStrings  # its id for detection, and its encoded shapes for segmentation
     table: np.ndarray  # of IMAGE
     rows: np.ndarray  # its boxes, or the values of its mask
     facts: dict[str, Any]
+
+    @property
+    def root(self) -> Path:
+        return self.files.root
 
 
 def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> FolderScan:
@@ -67,7 +71,7 @@ def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> F
     key = {k: v for k, v in asdict(settings).items() if k not in _DECIDED_LATER.split()}
     key |= {"label_map": None, "object_masks": settings.object_masks is True}
     # Only YOLO needs the names during the scan. For other formats, new names need no new scan.
-    if any(name[-4:].lower() == ".txt" and not is_about_the_set(name) for name in files.names):
+    if not all(is_about_the_set(name) for name in files.names if name.endswith((".txt", ".TXT"))):
         key["names"] = names, str(settings.label_map)
         if isinstance(settings.label_map, str) and os.path.isfile(settings.label_map):
             key["edited"] = os.stat(settings.label_map).st_mtime_ns
@@ -77,7 +81,7 @@ def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> F
     )
     images, sources, extras = (PackedStrings.from_arrays(scan.arrays, name) for name in STRINGS)
     return FolderScan(
-        files.root, images, sources, extras, scan.arrays["table"], scan.arrays["rows"], scan.facts
+        files, images, sources, extras, scan.arrays["table"], scan.arrays["rows"], scan.facts
     )
 
 

@@ -4,10 +4,12 @@ import hashlib
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from robusttrain.errors import DataError
+from robusttrain.vision.datasets.cache import Scan, cached_scan
 from robusttrain.vision.datasets.findings import Findings
 from robusttrain.vision.datasets.records import SPLITS, UNLISTED
 from robusttrain.vision.datasets.scan import FolderScan
@@ -140,12 +142,29 @@ class Divider:
         fraction, seed = self.settings.val_fraction, self.settings.split_seed
         if not 0 < fraction < 1 or not members.size:
             return np.full(len(members), fraction >= 1)
+        digests, origins = self.table["digest"][members], self.table["origin"][members]
+        origins = np.where(origins * (not self.settings.old_rules), origins, digests)
+        key = [
+            fraction,
+            seed,
+            self.as_masks,
+            hashlib.sha256(self.table[members].tobytes() + origins.tobytes()).hexdigest(),
+        ]
+        draw = partial(self._draw, members, digests, origins)
+        held = cached_scan("hold-out", self.whole.files, key, draw).arrays["held"]
+        parted = members[
+            held & (origins != digests) & np.isin(origins, origins[~held & (origins != digests)])
+        ]
+        self.findings.add_each("copies_in_both_splits", self.whole.images.select(parted))
+        return held
+
+    def _draw(self, members: np.ndarray, digests: np.ndarray, origins: np.ndarray) -> Scan:
+        """Copies stay together, unless that leaves one side with nearly everything."""
+        fraction, seed = self.settings.val_fraction, self.settings.split_seed
         # By the bare name, so that moving or converting the files keeps the split.
         paths = [name.rpartition(".")[0] for name in self.whole.images.select(members)]
         names = [path.rpartition("/")[2] for path in paths]
         names = paths if self.as_masks and len(set(names)) < len(names) else names
-        digests, origins = self.table["digest"][members], self.table["origin"][members]
-        origins = np.where(origins * (not self.settings.old_rules), origins, digests)
         # Far more copies than other photographs have are many photographs of one name.
         _, of_image, copies = np.unique(origins, return_inverse=True, return_counts=True)
         related = np.where(copies[of_image] > _MOST_COPIES * np.median(copies), digests, origins)
@@ -153,9 +172,7 @@ class Divider:
             held = hold_out(names, fraction, seed, None if groups is None else groups.tolist())
             if held.any() and held.mean() <= (1 + fraction) / 2:
                 break
-        parted = members[held & np.isin(origins, origins[~held]) & (origins != digests)]
-        self.findings.add_each("copies_in_both_splits", self.whole.images.select(parted))
-        return held
+        return Scan({}, {"held": held})
 
     def _indices(self, chosen: np.ndarray) -> np.ndarray:
         members, scan = np.flatnonzero(chosen), self.whole

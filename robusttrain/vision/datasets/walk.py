@@ -31,7 +31,7 @@ def list_files(root: Path | str) -> FileList:
     root = Path(root).expanduser()
     if not root.is_dir():
         raise DataError(f"{root}: is not a folder. Give the folder that holds the data.")
-    stamps: dict[str, str] = {}
+    stamps: list[str] = []  # each file's name, size and time
     skipped: list[str] = []
     above_root = frozenset(_identity(folder) for folder in root.resolve().parents)
     pending = deque([("", above_root | {_identity(root)})])
@@ -51,7 +51,7 @@ def list_files(root: Path | str) -> FileList:
                 skipped.append(f"{name} ({error.strerror})")
                 continue
             if entry.is_file():
-                stamps[name] = f"{status.st_size} {status.st_mtime_ns}"
+                stamps.append(f"{name}\0{status.st_size} {status.st_mtime_ns}")
             elif entry.is_dir() and (identity := _identity(entry.path)) not in ancestors:
                 folders += 1
                 pending.append((name + "/", ancestors | {identity}))
@@ -62,8 +62,8 @@ def list_files(root: Path | str) -> FileList:
                 f"{root}: holds more than {MAX_FILES:,} files or {MAX_FILES // 10:,} folders. "
                 "Give the folder of one dataset."
             )
-    names = sorted(stamps)
-    listing = "\0".join(f"{name}\0{stamps[name]}" for name in names)
+    stamps.sort()
+    names, listing = [stamp[: stamp.index("\0")] for stamp in stamps], "\0".join(stamps)
     digest = hashlib.sha256(listing.encode("utf-8", "surrogateescape")).hexdigest()
     return FileList(root, names, digest, sorted(skipped))
 
@@ -74,7 +74,7 @@ def _entries(root: Path, prefix: str, skipped: list[str]) -> list[os.DirEntry[st
             found = [
                 entry
                 for entry in entries
-                if not entry.name.startswith(".") and entry.name.lower() not in _JUNK_NAMES
+                if entry.name[0] != "." and entry.name.lower() not in _JUNK_NAMES
             ]
     except OSError as error:
         if not prefix:

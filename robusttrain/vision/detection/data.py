@@ -163,18 +163,15 @@ class DetectionData:
         scan, findings = self._all.scan, self._all.findings
         table, is_member = scan.table[members], np.zeros(len(scan.table), bool)
         is_member[members] = True
-        image, labels = scan.rows["image"], self._class_of[scan.rows["label"]]
-        for index, count in zip(
-            *np.unique(image[is_member[image] & (labels < 0)], return_counts=True), strict=True
-        ):
-            findings.add("other_class", scan.images[index], count)
-        kept = is_member[image] & (labels >= 0)
-        counts = np.bincount(image[kept], minlength=len(is_member))[members]
+        rows = scan.rows.compress(is_member[scan.rows["image"]])
+        if (is_other := self._class_of[rows["label"]] < 0).any():
+            findings.add_each("other_class", scan.images.select(rows["image"][is_other]))
+            rows = rows.compress(~is_other)
+        counts = np.bincount(rows["image"], minlength=len(is_member))[members]
         findings.add_each("empty_image", (scan.images[index] for index in members[counts == 0]))
         ids, are_numbers = scan.extras.select(members), table["id_is_number"]
-        if len(set(ids.each_raw())) < len(
-            ids
-        ):  # files that were merged, or one name in several folders
+        # Ids repeat in files that were merged, and with one name in several folders.
+        if len(set(ids.each_raw())) < len(ids):
             inside = f"{os.path.abspath(self._all.scans.get(label, scan).root)}/"
             ids = PackedStrings(name.removeprefix(inside) for name in scan.images.select(members))
             are_numbers = np.zeros(len(ids), bool)
@@ -184,10 +181,10 @@ class DetectionData:
             np.ascontiguousarray(are_numbers),
             np.stack([table["height"], table["width"]], axis=1).astype(np.int64),
             np.concatenate([[0], np.cumsum(counts)]),
-            scan.rows["box"][kept],
-            labels[kept],
-            scan.rows["area"][kept],
-            scan.rows["flag"][kept],
+            rows["box"].copy(),
+            self._class_of[rows["label"]],
+            rows["area"].copy(),
+            rows["flag"].copy(),
         )
 
     def _ids_of(self, label: str, members: np.ndarray) -> list[int | str]:

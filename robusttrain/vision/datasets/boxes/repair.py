@@ -13,7 +13,9 @@ from robusttrain.vision.datasets.boxes.annotations import CROWD, DIFFICULT
 from robusttrain.vision.datasets.findings import Findings
 from robusttrain.vision.datasets.settings import ReadSettings
 
-BOX = np.dtype([("image", "i4"), ("label", "i4"), ("box", "f8", 4), ("area", "f8"), ("flag", "i1")])
+BOX = np.dtype(
+    [("image", "i4"), ("label", "i4"), ("box", "f8", 4), ("area", "f8"), ("flag", "i1")], align=True
+)
 _MIN_BOXES = 20
 _ROUNDING = 0.51  # a box may pass the edge by this many pixels without a finding
 

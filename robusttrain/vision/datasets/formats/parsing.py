@@ -28,6 +28,7 @@ ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
 _MIN_BOXES = 20
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f\ufeff\u200b\ud800-\udfff]")
 _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
+_ODD_TAG = re.compile(r"</[a-z_]*[A-Z:]|xmlns|<[A-Z]")
 _NO_OBJECT = ("__ignore__", "_background_", "__background__")
 
 
@@ -107,19 +108,22 @@ class LabelFile:
             raise self.error("defines XML entities, which labels never need. Remove them.")
         # Scripts write file names with "&" unescaped, and blank lines above the declaration.
         text = _BARE_AMPERSAND.sub("&amp;", self.text.lstrip())
-        parser: Any = ElementTree.XMLPullParser(("start", "end"))
-        depth = 0
+        too_deep = self.error(f"nests over {MAX_XML_DEPTH} tags deep. Export it again.")
+        start = text[: 2**20]  # enough to refuse a huge file of that kind unparsed
+        if start.count("<") - 2 * start.count("</") - start.count("/>") - start.count("<!") > 1000:
+            raise too_deep
         try:
-            for start in range(0, len(text) + 2**16, 2**16):
-                parser.feed(text[start : start + 2**16]) if start < len(text) else parser.close()
-                for event, element in parser.read_events():
-                    if event == "end":
-                        depth, element.tag = depth - 1, element.tag.rpartition("}")[2].lower()
-                    elif (depth := depth + 1) > MAX_XML_DEPTH:
-                        raise self.error(f"nests over {MAX_XML_DEPTH} tags deep. Export it again.")
+            level = [root := ElementTree.fromstring(text)]
         except ElementTree.ParseError as error:
             raise self.error(f"is not valid XML ({error}). Save it again.") from None
-        return element
+        for _ in range(MAX_XML_DEPTH):
+            if not (level := [child for element in level for child in element]):
+                break
+        else:
+            raise too_deep
+        for element in root.iter() if _ODD_TAG.search(text) else ():
+            element.tag = element.tag.rpartition("}")[2].lower()
+        return root
 
     def class_field(self, fields: Iterable[str], usual: Sequence[str], guess: bool) -> str | None:
         """Which of a table's columns, or of an object's attributes, holds the class."""

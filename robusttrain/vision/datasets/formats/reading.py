@@ -111,7 +111,9 @@ class LabelReader:
         chosen, folder = FORMATS[name], self.folder
         homes = {folder_of(source) for source, known in self._format_of.items() if known == name}
 
-        lacking = {"train", "val"} - {split_of(x) for x, f in self._format_of.items() if f == name}
+        lacking = {"train", "val"} - {
+            *map(split_of, self.found.get(name, Labels(name)).ids_by_source)
+        }
 
         def belongs(source: str, known: str) -> bool:
             home, is_unread = folder_of(source), source in self.problems
