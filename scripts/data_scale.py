@@ -80,7 +80,7 @@ class MaskProbe(DeepLab):
         return os.getpid()
 
     def build_model(self) -> nn.Module:
-        return nn.Linear(1, 1, bias=False)
+        return nn.ModuleDict({"backbone": nn.Linear(1, 1, bias=False)})
 
     def count_items(self, batch: Any) -> dict[str, int]:
         return {}
@@ -88,7 +88,7 @@ class MaskProbe(DeepLab):
     def compute_losses(self, model: Any, batch: Any) -> Any:
         if self.step % 10 == 9 and self.step + 5 < (self.total_steps or 0):
             self.worker_megabytes.append(own_megabytes(batch))
-        return model.weight.square().sum()
+        return model.backbone.weight.square().sum()
 
 
 def own_megabytes(pid: int) -> float:

@@ -214,3 +214,4 @@ def test_two_lists_of_names(build):
     choices += [{"classes": ["plane", "boat"]}, {"classes": ["boat", "plane"]}]
     firsts = [Boxes(root, **choice).objects["train/0.jpg"][0][0] for choice in choices]
     assert firsts == ["plane", "boat", "plane", "boat"]
+    assert "as aerial.names lists them" in Boxes(root, **choices[0]).data.notes[-1]

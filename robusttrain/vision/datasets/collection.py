@@ -42,9 +42,13 @@ class Collection:
         kind = OldDivider if settings.old_rules else Divider
         self._divider = kind(self.scan, self.scans, settings, self.findings)
         self.members, self.split_note = self._divider.divide()
-        self.old_rules_notes = [
-            "This run began with an earlier release, and keeps its rules for images and splits."
-        ] * settings.old_rules
+        self.further_notes = []
+        if named_by := self.scan.facts["named_by"]:
+            self.further_notes += [f"The class numbers are named from 0, as {named_by} lists them."]
+        if settings.old_rules:
+            self.further_notes += [
+                "This run began with an earlier release, and keeps its rules for images and splits."
+            ]
 
     def further_split(self, name: str) -> tuple[np.ndarray, Notices]:
         """The images of a split such as "test", and what to say when it is scored."""

@@ -46,6 +46,7 @@ _TO_UPRIGHT = {
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
 _JPEG_END = b"\xff\xd9"
 _PAGE = re.compile(r"(.*)#(\d+)", re.DOTALL)
+_EMBEDDED = re.compile(r'"imageData"\s*:\s*("[^"]*")')
 _DARKEST, _FEW_COLORS = 16, 16
 
 # MAX_PIXELS is the limit here; Pillow starts to warn at half of it.
@@ -165,8 +166,10 @@ def _open(path: Path | str, data: bytes | None, bands: Bands) -> Image.Image:
     if data is None and file[-1].isdigit() and (named := _PAGE.fullmatch(file)):
         file, page = named[1], int(named[2]) - 1
     elif data is None and file[-5:].lower() == ".json":
-        copy = json.loads(read_text(file, MAX_FILE_BYTES), strict=False)["imageData"]
-        data = base64.b64decode(str(copy).rpartition("base64,")[2])
+        copy = _EMBEDDED.search(read_text(file, MAX_FILE_BYTES))
+        data = (
+            base64.b64decode(json.loads(copy[1], strict=False).rpartition(",")[2]) if copy else None
+        )
     size = os.stat(file).st_size if data is None else len(data)
     if size == 0:
         raise DataError(f"{path}: is empty (0 bytes). Copy it again, or remove it.")

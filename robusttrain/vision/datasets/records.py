@@ -56,6 +56,7 @@ class Labels:
     findings: Findings = field(default_factory=Findings)
     split_entries: dict[str, list[str]] = field(default_factory=dict)  # from a YOLO manifest
     split_source: str = ""
+    named_by: str = ""  # the list whose order names YOLO's class numbers
 
     @property
     def example(self) -> str:

@@ -46,18 +46,19 @@ IMAGE = np.dtype(
 )
 STRINGS = ("images", "sources", "extras")
 _DECIDED_LATER = "data val_data train_split val_split val_fraction split_seed classes ignore_value"
+_UNUSABLE = ("unreadable", "not_a_mask", "mask_shape", "turned_image")
 _COPY = re.compile(r"([^/]*)\.rf\.\w+\.\w+$|(.*)#\d+$")
 
 
 @dataclass
 class FolderScan:
     files: FileList
-    images: PackedStrings
-    sources: PackedStrings  # each image's label file or mask
-    extras: PackedStrings  # its id for detection, and its encoded shapes for segmentation
     table: np.ndarray  # of IMAGE
-    rows: np.ndarray  # its boxes, or the values of its mask
+    rows: np.ndarray  # each image's boxes, or the values of its mask
     facts: dict[str, Any]
+    images: PackedStrings
+    sources: PackedStrings  # its label file or mask
+    extras: PackedStrings  # its id for detection, and its encoded shapes for segmentation
 
     @property
     def root(self) -> Path:
@@ -79,10 +80,8 @@ def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> F
     scan = cached_scan(
         "folder", files, [key, chosen], lambda: _scan(DataFolder(files, settings), chosen, names)
     )
-    images, sources, extras = (PackedStrings.from_arrays(scan.arrays, name) for name in STRINGS)
-    return FolderScan(
-        files, images, sources, extras, scan.arrays["table"], scan.arrays["rows"], scan.facts
-    )
+    strings = {name: PackedStrings.from_arrays(scan.arrays, name) for name in STRINGS}
+    return FolderScan(files, scan.arrays["table"], scan.arrays["rows"], scan.facts, **strings)
 
 
 def _locate(path: Path) -> tuple[Path, Path | None]:
@@ -124,9 +123,7 @@ def _scan(folder: DataFolder, chosen: Path | None, names: list[str]) -> Scan:
     if settings.draws:
         items, rows = measure(items, root, form, as_masks, findings)
         if 2 * len(items) < opened or not items:
-            kind = max(
-                ("unreadable", "not_a_mask", "mask_shape", "turned_image"), key=findings.count
-            )
+            kind = max(_UNUSABLE, key=findings.count)
             raise DataError(
                 f"{root}/{findings.first(kind)} {opened - len(items)} of the {opened} pairs cannot "
                 "be used. If these are not the images and masks, set options.images and "
@@ -148,6 +145,7 @@ def _scan(folder: DataFolder, chosen: Path | None, names: list[str]) -> Scan:
         "has_used_label_map": form == "yolo" and isinstance(settings.label_map, str),
         "map_files": find_label_maps(folder.names) if form == "masks" else [],
         "split_source": labels.split_source,
+        "named_by": labels.named_by,
         "absent": absent,
         "findings": findings.kinds,
     }
@@ -175,7 +173,6 @@ def _absent_splits(root: Path, labels: Labels) -> dict[str, str]:
 
 def _open_images(folder: DataFolder, labels: Labels) -> list[LabelledImage]:
     root, settings, findings = folder.root, folder.settings, labels.findings
-
     may_be_stacks = labels.format == "masks" and settings.draws and not settings.old_rules
 
     def inspect(record: Record) -> list[LabelledImage]:
@@ -195,10 +192,8 @@ def _open_images(folder: DataFolder, labels: Labels) -> list[LabelledImage]:
         return [LabelledImage(x, inspect_image(f"{root}/{x.image}", settings.bands)) for x in parts]
 
     records = sorted((one for one in labels.records if one.image), key=lambda one: str(one.image))
-    items = []
-    for record, result in zip(
-        records, map_with_progress(inspect, records, "Scanning images"), strict=True
-    ):
+    items, results = [], map_with_progress(inspect, records, "Scanning images")
+    for record, result in zip(records, results, strict=True):
         if isinstance(result, DataError):
             findings.add("unreadable", str(result).removeprefix(f"{root}/"))
         else:
@@ -218,9 +213,8 @@ def _aligned(
         by_split[item.record.splits].append(item)
     for members in by_split.values():
         alignment.resolve_turns(members, settings, root, findings)
-        usable.update(
-            map(id, alignment.resolve_scales(members, settings.declared_size, root, findings))
-        )
+        kept = alignment.resolve_scales(members, settings.declared_size, root, findings)
+        usable.update(map(id, kept))
     return [item for item in items if id(item) in usable]
 
 
@@ -237,11 +231,10 @@ def _arrays(items: list[LabelledImage], root: Path, draws: bool) -> dict[str, np
         hashes = hashed(f"{root}/{name}"), origin if copy and copy[2] else facts.digest, origin
         return *sizes, is_labelled, isinstance(record.id, int), *hashes, *item.mask_facts
 
-    return {
-        "table": np.array(list(map(row, items)), IMAGE),
-        **PackedStrings(str(item.record.image) for item in items).to_arrays("images"),
-        **PackedStrings(item.record.source for item in items).to_arrays("sources"),
-        **PackedStrings(x.drawing if draws else str(x.record.id) for x in items).to_arrays(
-            "extras"
-        ),
-    }
+    arrays = {"table": np.array(list(map(row, items)), IMAGE)}
+    texts = [
+        (x.record.image, x.record.source, x.drawing if draws else str(x.record.id)) for x in items
+    ]
+    for place, name in enumerate(STRINGS):
+        arrays |= PackedStrings(own[place] or b"" for own in texts).to_arrays(name)
+    return arrays

@@ -56,7 +56,7 @@ class DetectionData:
             f"Read {found.scan.root} as {found.scan.facts['title']}: {counts}.",
             found.split_note,
             f"Classes ({len(self.classes)}): {listed(self.classes, 12)}.",
-            *found.old_rules_notes,
+            *found.further_notes,
         ]
         self.findings = found.listed_findings()
 

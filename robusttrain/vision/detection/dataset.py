@@ -105,6 +105,6 @@ class DetectionDataset(Dataset[BoxSample]):
 
     def audit(self) -> Audit:
         notes, findings = self._summary.notes, self._summary.findings
-        counts = np.bincount(self.annotations.labels, minlength=len(self.classes)).tolist()
+        counts = np.bincount(self.classes_by_image()[2], minlength=len(self.classes)).tolist()
         class_counts = dict(zip(self.classes, counts, strict=True))
         return Audit(notes, class_counts, "boxes", findings, list(self.annotations.files))

@@ -44,7 +44,7 @@ class SegmentationData:
         self._report_empty_splits()
         self._findings = found.listed_findings()
         self._notes = [self._describe_layout(), reading, found.split_note, self.sizing.describe()]
-        self._notes += found.old_rules_notes
+        self._notes += found.further_notes
         if notify:
             announce(notify, self._notes, self._findings)
 

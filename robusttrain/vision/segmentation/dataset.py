@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, default_collate
 from robusttrain.vision.datasets.audit import Audit, Notices
 from robusttrain.vision.datasets.images import open_rgb, turn_upright
 from robusttrain.vision.datasets.masks.class_table import ClassTable
-from robusttrain.vision.datasets.masks.decoding import LABEL_CODES, draw_mask, read_mask, show_code
+from robusttrain.vision.datasets.masks.decoding import draw_mask, read_mask, show_code
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.drawing import BACKGROUND_NAMES, class_colors, draw_labels
 from robusttrain.vision.segmentation.augmentation import MaskAugmentation
@@ -93,20 +93,12 @@ class SegmentationDataset(Dataset[Sample]):
         """Each class's colour in `draw_sample`, with the mask value that it stands for."""
         classes = self.codebook.classes
         colors = class_colors(len(classes), [one.color for one in classes if one.color])
-        values = [
-            show_code(one.codes[0])
-            if one.codes and classes[-1].codes[:1] < (LABEL_CODES,)
-            else one.name
-            for one in classes
-        ]
-        names = [
-            x.name if x.name == value else f"{x.name} ({value})"
-            for x, value in zip(classes, values, strict=True)
-        ]
-        return {
-            name: None if one.name.lower() in BACKGROUND_NAMES else color
-            for name, one, color in zip(names, classes, colors.tolist(), strict=True)
-        }
+        are_shapes, legend = bool(self.drawings and self.drawings.raw(0)), {}
+        for one, color in zip(classes, colors.tolist(), strict=True):
+            value = one.name if are_shapes or not one.codes else show_code(one.codes[0])
+            name = one.name if value == one.name else f"{one.name} ({value})"
+            legend[name] = None if one.name.lower() in BACKGROUND_NAMES else color
+        return legend
 
     def draw_sample(self, index: int) -> np.ndarray:
         image, mask = self[index][:2] if self.augmentation else self.load(index)

@@ -30,9 +30,8 @@ def find_layers(
     """Empty unless options.masks asks for them, or they label more than the `paired` images."""
     pattern, by_class = folder.settings.labels or "", defaultdict(list)
     for name in masks:
-        by_class[
-            _class_in(name, pattern) if EACH_CLASS in pattern else _class_of(folder_of(name))
-        ].append(name)
+        label = _class_in(name, pattern) if EACH_CLASS in pattern else _class_of(folder_of(name))
+        by_class[label].append(name)
     by_class.pop("", None)
     if EACH_CLASS not in pattern and not 2 <= len(by_class) < 255:
         return {}

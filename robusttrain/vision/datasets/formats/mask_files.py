@@ -70,6 +70,15 @@ def read(folder: DataFolder) -> Labels:
             labels.findings.add("unlabelled_folder", folder_of(name))
         else:
             labels.findings.add("unpaired_image", name)
+    if (
+        settings.unlabelled == "empty"
+        and labels.records
+        and labels.findings.count("unpaired_image")
+    ):
+        raise DataError(
+            f"{folder.root / labels.findings.first('unpaired_image')}: has no mask, and none "
+            "can be made up for options.unlabelled=empty. Save a blank one, or drop the option."
+        )
     if layers or not settings.draws:
         read_one = (
             partial(class_folders.read_layers, folder, layers)

@@ -59,6 +59,7 @@ def name_classes(folder: DataFolder, labels: Labels, manifest: Manifest) -> None
     for class_id, name in names.items():
         if labels.classes.setdefault(name, class_id) != class_id:
             labels.findings.add("repeated_class", f"{name} ({manifest.named_by})")
+    labels.named_by = manifest.named_by if manifest.names else ""
     labels.split_entries, labels.split_source = manifest.entries, manifest.source
 
 
