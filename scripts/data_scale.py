@@ -38,6 +38,7 @@ from robusttrain.vision import (
 
 SIDE, CLASSES, BOXES_PER_IMAGE = 64, 80, 10
 BATCH, REPEATS = 50, 3
+STEP_TIMES: list[float] = []  # not an attribute, which a resume would restore
 
 
 class Probe(Detector):
@@ -46,7 +47,6 @@ class Probe(Detector):
     def __init__(self, config: Any, stop_at: int) -> None:
         super().__init__(config)
         self.stop_at = stop_at
-        self.first_step_time = 0.0
         self.worker_megabytes: list[float] = []
 
     @staticmethod
@@ -65,7 +65,7 @@ class Probe(Detector):
         return model.weight.square().sum()
 
     def on_step_end(self) -> None:
-        self.first_step_time = self.first_step_time or time.process_time()
+        STEP_TIMES.append(time.process_time())
         if self.step == self.stop_at:
             signal.raise_signal(signal.SIGTERM)
 
@@ -147,7 +147,7 @@ def run(scratch: Path, stop_at: int, workers: int) -> tuple[Probe, float]:
     probe = Probe(load_config("configs/detector.yaml", settings), stop_at)
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(TrainingStopped):
         probe.fit()
-    return probe, probe.first_step_time - started
+    return probe, next(moment for moment in STEP_TIMES if moment > started) - started
 
 
 def resumes(scratch: Path, step: int) -> tuple[int, float]:

@@ -161,7 +161,7 @@ def class_name(value: Any) -> str:
 
 
 def plain_key(title: Any) -> str:
-    return re.sub(r"[\W_]", "", str(title).casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", str(title)).casefold())
 
 
 def number(value: Any) -> float:

@@ -6,7 +6,12 @@ import zlib
 import numpy as np
 
 from robusttrain.vision.datasets import shapes
-from robusttrain.vision.datasets.formats.parsing import MAX_LABEL_FILE_BYTES, LabelFile, coordinates
+from robusttrain.vision.datasets.formats.parsing import (
+    MAX_LABEL_FILE_BYTES,
+    LabelFile,
+    coordinates,
+    plain_key,
+)
 from robusttrain.vision.datasets.images import decode
 
 _BY_POINTS = {"polygon": shapes.POLYGON, "line": shapes.LINE, "point": shapes.POINT}
@@ -16,7 +21,7 @@ def read(file: LabelFile) -> None:
     content = file.json()
     record = file.image("", content["size"].get("width"), content["size"].get("height"))
     for item in content["objects"]:
-        name, form = file.name(item["classTitle"]), str(item.get("geometryType") or "").lower()
+        name, form = file.name(item["classTitle"]), plain_key(item.get("geometryType") or "")
         if item.get("bitmap"):
             data = base64.b64decode(item["bitmap"]["data"])
             if not data.startswith(b"\x89PNG"):

@@ -77,7 +77,7 @@ def rows_of(file: LabelFile) -> Iterator[tuple[int, dict[str, str]]]:
     if (header := header_of(file.text)) is None:
         raise file.error("has no header such as filename,class,xmin,ymin,xmax,ymax. Add one.")
     start, delimiter, keys = header
-    lines = file.text.split("\n")
+    lines = [f"{line}\n" for line in file.text.split("\n")]
     rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     for row in ([cell.strip() for cell in row] for row in rows):
         if any(row[len(keys) :]):

@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from robusttrain.vision.datasets import shapes
-from robusttrain.vision.datasets.formats.parsing import CLASS_FIELDS, LabelFile, coordinates, number
+from robusttrain.vision.datasets.formats.parsing import (
+    CLASS_FIELDS,
+    LabelFile,
+    coordinates,
+    number,
+    plain_key,
+)
 from robusttrain.vision.datasets.formats.tables import rows_of
 from robusttrain.vision.datasets.records import Record
 
@@ -57,7 +63,7 @@ def _read_shape(file: LabelFile, record: Record, name: str, geometry: dict[str, 
     def values(keys: str) -> list[float]:
         return [number(geometry[key]) for key in keys.split()]
 
-    form = geometry["name"].lower()
+    form = plain_key(geometry["name"])
     if form == "rect":
         x, y, width, height = values("x y width height")
         return record.add(name, (x, y, x + width, y + height))
@@ -66,6 +72,8 @@ def _read_shape(file: LabelFile, record: Record, name: str, geometry: dict[str, 
         shape = shapes.ellipse(x, y, across, down, math.degrees(number(geometry.get("theta", 0))))
     elif form == "point":
         shape = shapes.Shape(shapes.POINT, values("cx cy"))
+    elif form not in ("polygon", "polyline"):
+        raise ValueError(f"{geometry['name']!r} is no kind of region")
     else:
         points = coordinates(zip(geometry["all_points_x"], geometry["all_points_y"], strict=True))
         # People draw outlines with the line tool too, and end them where they began.
