@@ -387,3 +387,51 @@ def test_a_trainers_own_option_may_have_a_data_options_name(tmp_path):
         "255",
     ]
     assert DeepLab.Options("a", None, "images", "masks").masks == "masks"
+
+
+def test_a_validation_folder_numbers_its_classes_as_training_does(tmp_path):
+    labelled(Boxes, labelled(Boxes, tmp_path, "train", range(2)), "valid", [2])
+    _write(tmp_path / "data.yaml", "train: train\nnames: [cat, dog]")
+    found = Boxes(tmp_path, val_data=tmp_path / "valid", classes=["dog", "cat"])
+    assert {objects[0][0] for objects in found.objects.values()} == {"cat"}
+    _save(_photo(5), tmp_path / "voc/5.jpg")
+    _write(tmp_path / "voc/5.xml", _voc("5.jpg", 5, ["cat"]))
+    assert "options.classes" in refusal(Boxes, tmp_path / "voc", val_data=tmp_path / "valid")
+
+
+def test_an_edit_to_a_manifest_outside_the_folder_is_seen(tmp_path):
+    labelled(Boxes, tmp_path / "set", "train", range(2))
+    for name in ("cat", "lynx"):
+        _write(tmp_path / "config/d.yaml", f"path: ../set\ntrain: train\nnames: [{name}]")
+        assert DetectionData(tmp_path / "config/d.yaml").classes == [name]
+
+
+@both_tasks
+def test_polygons_that_are_mostly_cut_off_are_not_ready(tmp_path, task):
+    for number in range(3):
+        _save(_photo(number), tmp_path / f"{number}.jpg")
+        _write(tmp_path / f"{number}.txt", "0 0.5 0.5 1.6 0.5 1.6 1.6 0.5 1.6")
+    assert "3 of the 3" in task(tmp_path).findings["not_ready"].message
+
+
+@both_tasks
+def test_unlisted_images_are_counted_whatever_their_folder_is_called(tmp_path, task):
+    labelled(task, tmp_path, "train_val", range(5))
+    _write(tmp_path / "train_val/train.txt", "0\n1")
+    _write(tmp_path / "train_val/val.txt", "2")
+    assert task(tmp_path).findings["no_split" if task is Boxes else "unlisted"].count == 2
+
+
+def test_masks_beside_yolo_labels_are_no_backgrounds(tmp_path):
+    for number in range(3):
+        _save(_mask(number), labelled(Boxes, tmp_path, ".", [number]) / f"{number}_mask.png")
+    assert sorted(Boxes(tmp_path).objects) == ["0.jpg", "1.jpg", "2.jpg"]
+
+
+def test_classes_are_chosen_after_the_label_map_and_a_typo_is_reported(tmp_path):
+    scenes = writers.random_scenes(random.Random(0))
+    root = writers.write(tmp_path, scenes, writers.coco(scenes))
+    for task in (Boxes, Masks):
+        found = task(root, label_map={"boat": "ship", "Sea lion": "seal"}, classes=["ship"])
+        assert [name for name in found.classes if name != "background"] == ["ship"]
+        assert "Sea lion" in found.findings["unused_name"].message

@@ -36,8 +36,23 @@ class Collection:
             prefix = f"{scan.root.absolute()}/" * (len(self.scans) > 1)
             self.findings.merge(Findings(scan.facts["findings"]), prefix)
             # YOLO's class numbers get the training set's names, unless a folder has its own.
-            if scan.facts["format"] == "yolo" and not all(map(str.isdecimal, scan.facts["labels"])):
-                names = names or scan.facts["labels"]
+            if (
+                len(self.scans) == 1
+                and scan.facts["named_by"]
+                and not (names and settings.old_rules)
+            ):
+                names = scan.facts["labels"]
+        numbered = [
+            x
+            for x in self.scans.values()
+            if x.facts["format"] == "yolo" and not x.facts["named_by"]
+        ]
+        named = [x for x in self.scans.values() if not all(map(str.isdecimal, x.facts["labels"]))]
+        if numbered and named and not (settings.old_rules or settings.label_map):
+            raise DataError(
+                f"{numbered[0].root}: has class numbers without names, but {named[0].root} has "
+                "names. Give the names of 0, 1 and so on, in options.classes."
+            )
         self.scan = _joined(list(self.scans.values()))
         kind = OldDivider if settings.old_rules else Divider
         self._divider = kind(self.scan, self.scans, settings, self.findings)

@@ -78,6 +78,9 @@ _WARNINGS = {
     "not_a_region": "Points, lines and other labels that enclose no region: {n}; left out.",
     "empty_shape": "Shapes that cover no pixel of their image: {n}; left out.",
     "hidden_class": "Classes that have shapes but no pixel, since others cover them: {detail}.",
+    "clipped_shape": "Shapes of which much lies outside their image: {n}; clipped. Were the images "
+    "resized after labelling?",
+    "unused_name": "The options name classes that no label has: {detail}. Check their spelling.",
     "box_as_mask": "Objects with a box and no outline: {n}; drawn as rectangles.",
     "crowd_as_object": "Masks marked iscrowd, as CVAT marks all brush masks: {n}; read as single "
     "objects, which are trained on and scored.",

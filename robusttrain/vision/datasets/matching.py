@@ -1,6 +1,7 @@
 """Give each record its image. What one file cannot decide is decided by the whole set."""
 
 import posixpath
+import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from urllib.parse import unquote
@@ -132,7 +133,7 @@ def add_unlabelled_images(folder: DataFolder, labels: Labels) -> None:
             labels.findings.add(
                 *(("unpaired_image", name) if is_lost else ("unlabelled_folder", home or "."))
             )
-        elif as_empty and image_key(name) not in taken:
+        elif as_empty and not {image_key(name), _without_mask_ending(name, folder)} & taken:
             labels.findings.add("assumed_empty", name)
             labels.records.append(
                 Record(name, name, bare_name(name), None, name, homes.get(home, 0))
@@ -140,6 +141,13 @@ def add_unlabelled_images(folder: DataFolder, labels: Labels) -> None:
         else:
             advice = " If they show no objects, set options.unlabelled=empty to train on them."
             labels.findings.add("unpaired_image", name, detail=advice)
+
+
+def _without_mask_ending(name: str, folder: DataFolder) -> str:
+    """The key of a.jpg for a_mask.png, which is no photograph without objects."""
+    parts = re.fullmatch(r"(.*)[_. -]([^/]*)", image_key(name))
+    is_mask = parts and naming.count_mask_words(parts[2]) and not folder.settings.old_rules
+    return parts[1] if parts and is_mask else ""
 
 
 def drop_stand_ins(folder: DataFolder, records: list[Record]) -> None:

@@ -41,7 +41,11 @@ def judge(items: list[LabelledImage], settings: ReadSettings, findings: Findings
             images,
             "images seem resized; if they are, set options.declared_size=rescale",
         ),
-        (count("unnamed_object", "empty_shape"), objects, "objects are left out"),
+        (
+            count("unnamed_object", "empty_shape", "clipped_shape"),
+            objects,
+            "objects are lost or cut",
+        ),
         (
             count("box_as_mask") * (settings.format == "auto"),
             objects,

@@ -22,7 +22,7 @@ from robusttrain.vision.datasets.formats import yolo_manifest
 from robusttrain.vision.datasets.formats.choice import read_labels
 from robusttrain.vision.datasets.formats.reading import FORMATS, is_about_the_set
 from robusttrain.vision.datasets.images import count_pages, inspect_image, is_image_name
-from robusttrain.vision.datasets.masks.label_maps import find_label_maps
+from robusttrain.vision.datasets.masks.label_maps import find_file, find_label_maps
 from robusttrain.vision.datasets.masks.measuring import measure
 from robusttrain.vision.datasets.packed import PackedStrings
 from robusttrain.vision.datasets.progress import map_with_progress
@@ -74,8 +74,11 @@ def scan_folder(data: str | Path, settings: ReadSettings, names: list[str]) -> F
     # Only YOLO needs the names during the scan. For other formats, new names need no new scan.
     if not all(is_about_the_set(name) for name in files.names if name.endswith((".txt", ".TXT"))):
         key["names"] = names, str(settings.label_map)
-        if isinstance(settings.label_map, str) and os.path.isfile(settings.label_map):
-            key["edited"] = os.stat(settings.label_map).st_mtime_ns
+    # These two may lie outside the folder, whose own files the cache watches.
+    for file in (chosen, settings.label_map if "names" in key else None):
+        with suppress(DataError):
+            if isinstance(file, str | Path):
+                key[f"time of {file}"] = find_file(str(file), root).stat().st_mtime_ns
     chosen = chosen and (chosen if settings.draws else chosen.absolute())
     scan = cached_scan(
         "folder", files, [key, chosen], lambda: _scan(DataFolder(files, settings), chosen, names)

@@ -73,7 +73,9 @@ def assign_splits(folder: DataFolder, labels: Labels) -> None:
         for above in naming.folders_above(home) if given else ():
             covered |= given.get(above, 0)
         # A folder's name gives only the splits that no list gives.
-        is_overruled = (covered & own and not old_masks) or (covered & SPLITS["train"] and not own)
+        is_overruled = (covered & own and not old_masks) or (
+            covered & SPLITS["train"] and named in ("", "trainval")
+        )
         record.splits = UNLISTED if is_overruled or (given and old_rules and not old_masks) else own
 
 

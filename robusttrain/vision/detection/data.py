@@ -139,6 +139,8 @@ class DetectionData:
             entries = from_option(settings.label_map, scan.root).entries
             mapped = {entry.label or entry.name: entry.name for entry in entries}
             is_renaming = isinstance(settings.label_map, Mapping) and mapped.keys() & named.keys()
+            unused = sorted(map(str, mapped.keys() - named.keys()))
+            self._all.findings.add("unused_name", count=len(unused), detail=", ".join(unused))
             named = named | mapped if is_renaming else mapped
         elif scan.facts["format"] == "masks" and settings.classes:
             named = {"object": class_name(settings.classes[-1])}

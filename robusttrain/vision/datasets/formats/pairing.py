@@ -66,6 +66,8 @@ def find_pairs(
             files.append(_File(name, "mask", masks[name]))
         elif images and name in images:
             files.append(_File(name, "image", images[name]))
+        elif masks and CITYSCAPES_MASK.search(name):
+            continue
         elif not (images and masks) and not _BY_PRODUCTS.search(name):
             files.append(_File(name, "image" if masks else "mask" if images else "", _stem(name)))
         if place % 4096 == 0:

@@ -57,6 +57,7 @@ def measure(
         findings.add("mask_resized", record.source, is_resized)
         if form != "masks":
             findings.add("empty_image", str(record.image), not record.boxes)
+            findings.add("clipped_shape", record.place, 0 if by_size else _count_clipped(item))
             findings.add("empty_shape", record.place, empty)
             findings.add("box_as_mask", record.place, len(record.boxes) - len(record.shapes))
     values = np.frombuffer(b"".join(rows), VALUE)
@@ -95,6 +96,13 @@ def _measure(root: Path, form: str, by_size: bool, item: LabelledImage) -> tuple
     values["index"] = found.values if mask.kind == "palette" else -1
     values["count"], values["solid"] = found.counts, found.solid
     return values, is_resized, mask.empty_shapes
+
+
+def _count_clipped(item: LabelledImage) -> int:
+    """The objects whose boxes lose a fifth or more at the image's edge."""
+    corners = np.reshape(item.record.boxes, (-1, 2, 2)) * item.scale
+    whole, inside = (np.ptp(x, axis=1).prod(1) for x in (corners, corners.clip(0, item.size)))
+    return int(((inside > 0) & (inside < 0.8 * whole)).sum())
 
 
 def _drawing(item: LabelledImage, form: str, by_size: bool) -> bytes:

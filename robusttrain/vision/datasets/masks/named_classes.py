@@ -160,8 +160,13 @@ def from_shapes(stats: MaskStats, given: LabelMap | None) -> Draft:
         named = {e.label or e.name or "__ignore__": e.name for e in given.entries}
         if labels and not named.keys() & {*labels}:
             raise DataError(f"{given.source}: names none of the labels: {listed(labels, 30)}.")
+        unused = named.keys() - {*labels, *BACKGROUND_NAMES, "__ignore__"}
+        stats.findings.add("unused_name", count=len(unused), detail=", ".join(sorted(unused)))
         if isinstance(stats.options.label_map, Mapping) and not is_labelme:
             named = {label: label for label in labels} | named
+            if kept := [*(stats.options.classes or ())]:
+                kept_labels = [x for name in (*kept, None) for x in named if named[x] == name]
+                named = {label: named[label] for label in kept_labels}
     named["__ignore__"] = None
     backgrounds = [label for label in named if label.lower() in BACKGROUND_NAMES]
     background = next(iter(backgrounds), "background")
