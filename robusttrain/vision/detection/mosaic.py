@@ -100,7 +100,9 @@ def _tile(source: Labelled, scale: float, index: int) -> Tile:
     size = np.maximum(np.rint(np.multiply(source.sizing.resized(*stored), scale)), 1).astype(int)
     objects = source.annotations.objects(index)
     objects.xyxy *= np.tile((size / stored)[::-1], 2)
-    picture = open_rgb(source.annotations.files[index], source.bands, min(stored / size))
+    picture = open_rgb(
+        source.annotations.files[index], bands=source.bands, shrink=min(stored / size)
+    )
     return Tile(picture, size[::-1], objects)
 
 

@@ -86,7 +86,8 @@ def pack(
         )
         findings.add(NOT_READY, detail=reason)
     rows = np.zeros(kept, BOX)
-    for name, column in zip(BOX.names or (), (image, labels, boxes, areas, flags), strict=True):
+    columns: list[np.ndarray] = [image, labels, boxes, areas, flags]
+    for name, column in zip(BOX.names or (), columns, strict=True):
         rows[name] = column[keep]
     return rows
 
